@@ -1,0 +1,98 @@
+"""The rule that combines `Loss.aux` across microbatches."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt.accumulation import reducers
+from jaxckpt.accumulation.batches import Split
+from jaxckpt.accumulation.paths import named_leaves, show
+from jaxckpt.errors import ConfigError
+
+Rule = Literal["rows", "like_loss", "add", "any"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AuxCombiner:
+    """Combines each leaf of `aux` by its own rule. Totals and rows are lists, with None as filler.
+
+    Attributes:
+        shapes: One full microbatch's `aux`, abstract.
+        rules: The rule for each of its leaves.
+    """
+
+    shapes: Any
+    rules: tuple[Rule, ...]
+
+    @classmethod
+    def of(cls, micro: Any, whole: Any, split: Split) -> "AuxCombiner":
+        """Chooses rules from the abstract `aux` of a microbatch and of the whole batch.
+
+        It takes both to tell a row per example from an array that just happens to be as long as
+        a microbatch.
+        """
+        rules: list[Rule] = []
+        for (path, leaf, _), full in zip(named_leaves(micro), jax.tree.leaves(whole), strict=True):
+            row = leaf.shape[1:]
+            if (leaf.shape, full.shape) == ((split.size, *row), (split.length, *row)):
+                rules.append("rows")
+            elif leaf.shape != full.shape:
+                raise ConfigError(
+                    f"Loss.aux at {show(path)} has shape {leaf.shape} for a microbatch and "
+                    f"{full.shape} for the batch, so it cannot be combined. Reduce it, or give it "
+                    "one row per example on its first axis."
+                )
+            elif jnp.issubdtype(leaf.dtype, jnp.inexact):
+                rules.append("like_loss")
+            else:
+                rules.append("any" if leaf.dtype == bool else "add")
+        return cls(micro, tuple(rules))
+
+    def zeros(self) -> list[Any]:
+        """The totals before any microbatch."""
+        return [
+            None if rule == "rows" else jnp.zeros(leaf.shape, _total_type(rule, leaf.dtype))
+            for rule, leaf in self._pairs(self.shapes)
+        ]
+
+    def add(self, totals: list[Any], aux: Any, coefficient: Any, counts: Any) -> list[Any]:
+        """The totals with one more microbatch, which is left out unless it `counts`."""
+
+        def add_leaf(rule: Rule, leaf: Any, total: Any) -> Any:
+            if rule == "rows":
+                return None
+            if rule == "like_loss":
+                return reducers.add(total, leaf, coefficient)
+            leaf = reducers.keep_if(counts, leaf)
+            return total | leaf if rule == "any" else total + leaf.astype(total.dtype)
+
+        return [add_leaf(*pair, x) for pair, x in zip(self._pairs(aux), totals, strict=True)]
+
+    def rows(self, aux: Any) -> list[Any]:
+        """The leaves of one microbatch's `aux` that are to be joined."""
+        return [leaf if rule == "rows" else None for rule, leaf in self._pairs(aux)]
+
+    def finish(
+        self, totals: list[Any], divisor: Any, split: Split, stacked: list[Any], short: Any
+    ) -> Any:
+        """The batch's `aux`, from the totals and the full and short microbatches' `rows`."""
+        leaves = []
+        for index, (rule, leaf) in enumerate(self._pairs(self.shapes)):
+            if rule == "rows":
+                leaves.append(split.join(stacked[index], short[index] if short else None))
+            elif rule == "like_loss":
+                leaves.append(reducers.divide(totals[index], divisor).astype(leaf.dtype))
+            else:
+                leaves.append(totals[index])
+        return jax.tree.structure(self.shapes).unflatten(leaves)
+
+    def _pairs(self, aux: Any) -> list[tuple[Rule, Any]]:
+        return list(zip(self.rules, jax.tree.leaves(aux), strict=True))
+
+
+def _total_type(rule: Rule, dtype: Any) -> Any:
+    if rule == "like_loss":
+        return reducers.wide(dtype)
+    return jnp.int32 if rule == "add" and dtype.itemsize < 4 else dtype

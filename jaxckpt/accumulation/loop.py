@@ -1,0 +1,190 @@
+"""The compiled loop that differentiates an objective one microbatch at a time."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt import checks
+from jaxckpt.accumulation import modes, reducers
+from jaxckpt.accumulation.auxiliary import AuxCombiner
+from jaxckpt.accumulation.batches import Split, batch_length
+from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean
+from jaxckpt.accumulation.objective import Extras, Objective, Summary, summarize
+from jaxckpt.accumulation.paths import lookup, named_leaves, nest, overlay
+from jaxckpt.errors import ConfigError
+
+_EXACT = WeightedMean()
+
+
+class BatchResult(NamedTuple):
+    """What `run_microbatches` gives.
+
+    Attributes:
+        value: The combined loss, in float32 or wider.
+        weight: The sum of the declared weights, or else the number of examples, as a float.
+        aux: The combined `Loss.aux`.
+        grads: A tree like `params`, in the same types.
+        rest: `rest` after the last microbatch. Leaves that did not change are the ones passed in.
+        extras: The same weight and aux, with only the changed leaves of `rest`.
+    """
+
+    value: jax.Array
+    weight: jax.Array
+    aux: Any
+    grads: Any
+    rest: Any
+    extras: Extras
+
+
+class _Carry(NamedTuple):
+    sums: Any  # of the value and the gradients
+    aux: list[Any]
+    weight: jax.Array
+    divisor: jax.Array
+    streams: Any
+    statistics: Any
+    position: jax.Array
+
+
+def run_microbatches(
+    objective: Objective,
+    params: Any,
+    rest: Any,
+    batch: Any,
+    key: Any,
+    *,
+    microbatch_size: int,
+    mode: GcAccumulationMode = _EXACT,
+    summary: Summary | None = None,
+) -> BatchResult:
+    """The value and gradients of `objective` on `batch`. Call it under `jax.jit`.
+
+    Full microbatches run in one `lax.scan`, and a short last one runs after it, so `objective`
+    must accept both sizes. Microbatch `i` gets `fold_in(key, i)` and the state that the one before
+    left. One of weight 0 adds nothing and leaves the statistics alone. If the batch fits in one
+    microbatch there is no loop and no accumulator, and `key` is passed as it is.
+
+    Args:
+        objective: From `make_objective`, perhaps wrapped.
+        params: The trained arrays.
+        rest: The model's other arrays.
+        batch: A pytree of arrays with one row per example, and scalars.
+        key: A random key, a pytree of them, or None.
+        microbatch_size: The most examples in one call of `objective`.
+        mode: How to combine the microbatches.
+        summary: `summarize`'s result for the whole batch. Without it, an `aux` that is not all
+            scalars costs one more trace of `objective`, at the whole batch's shape.
+    """
+    size = checks.whole_number("microbatch_size", microbatch_size, minimum=1)
+    length = batch_length(batch)
+    modes.check_capacity(mode, -(-length // size), f"A batch of {length} at microbatch_size={size}")
+    if size >= length:
+        return _run_once(objective, params, rest, batch, key, mode, length)
+
+    # Fixed weights refer to positions, so their microbatches are the rows one would expect.
+    split = Split(length, size, interleave=modes.fixed_weights(mode) is None)
+    # Jitted so that finding the shapes and building the loop share one trace.
+    differentiate = jax.jit(jax.value_and_grad(objective, has_aux=True))
+
+    def evaluate(state: Any, index: jax.Array, rows: int) -> Any:
+        return differentiate(params, state, split.take(batch, index, rows), _fold(key, index))
+
+    start = jnp.zeros((), jnp.int32)
+    (value, form), _ = jax.eval_shape(lambda: evaluate(rest, start, size))
+    whole_aux = form.aux
+    if any(leaf.shape for leaf in jax.tree.leaves(form.aux)):
+        whole_aux = (summary or summarize(objective, params, rest, batch, key)).aux
+    combiner = AuxCombiner.of(form.aux, whole_aux, split)
+
+    def advance(carry: _Carry, rows: int) -> tuple[_Carry, list[Any]]:
+        state = overlay(overlay(rest, carry.streams), carry.statistics)
+        (value, extras), grads = evaluate(state, carry.position, rows)
+        weight, coefficient = _weigh(mode, extras, carry.position, rows)
+        return _Carry(
+            sums=reducers.add(carry.sums, (value, grads), coefficient),
+            aux=combiner.add(carry.aux, extras.aux, coefficient, weight != 0),
+            weight=carry.weight + weight,
+            divisor=carry.divisor + coefficient,
+            streams=extras.streams,
+            statistics=_statistics_after(state, extras),
+            position=carry.position + 1,
+        ), combiner.rows(extras.aux)
+
+    carry = _Carry(
+        sums=(jnp.zeros((), reducers.wide(value.dtype)), reducers.zeros(params)),
+        aux=combiner.zeros(),
+        weight=reducers.as_weight(0),
+        divisor=reducers.as_weight(0),
+        streams=_part_of(rest, form.streams),
+        statistics=_part_of(rest, form.statistics),
+        position=start,
+    )
+    carry, stacked = jax.lax.scan(lambda c, _: advance(c, size), carry, length=split.count)
+    short = None
+    if split.remainder:
+        carry, short = advance(carry, split.remainder)
+
+    divisor = carry.divisor if mode._averages else reducers.as_weight(1)
+    value, grads = reducers.divide(carry.sums, divisor)
+    aux = combiner.finish(carry.aux, divisor, split, stacked, short)
+    extras = Extras(carry.weight, aux, carry.streams, carry.statistics, form.updates_form)
+    return _result(value, reducers.cast_like(grads, params), rest, extras)
+
+
+def _run_once(
+    objective: Objective,
+    params: Any,
+    rest: Any,
+    batch: Any,
+    key: Any,
+    mode: GcAccumulationMode,
+    length: int,
+) -> BatchResult:
+    (value, extras), grads = jax.value_and_grad(objective, has_aux=True)(params, rest, batch, key)
+    weight, coefficient = _weigh(mode, extras, 0, length)
+    if extras.weight is not None or modes.fixed_weights(mode) is not None:
+        value, grads = reducers.keep_if(coefficient != 0, (value, grads))
+    # Arrays in aux stay as they are: one size cannot tell which have a row per example.
+    aux = jax.tree.map(
+        lambda x: x if x.shape else reducers.keep_if(coefficient != 0, x), extras.aux
+    )
+    statistics = _statistics_after(rest, extras)
+    extras = dataclasses.replace(extras, weight=weight, aux=aux, statistics=statistics)
+    return _result(value.astype(reducers.wide(value.dtype)), grads, rest, extras)
+
+
+def _result(value: jax.Array, grads: Any, rest: Any, extras: Extras) -> BatchResult:
+    return BatchResult(value, extras.weight, extras.aux, grads, extras.apply(rest), extras)
+
+
+def _weigh(
+    mode: GcAccumulationMode, extras: Extras, index: Any, rows: int
+) -> tuple[jax.Array, jax.Array]:
+    """A microbatch's weight, and the coefficient with which it is added."""
+    weight = reducers.as_weight(rows if extras.weight is None else extras.weight)
+    coefficient = reducers.as_weight(mode._coefficient(index, weight))
+    return weight, jnp.where(weight == 0, 0, coefficient)
+
+
+def _statistics_after(rest: Any, extras: Extras) -> Any:
+    """The statistics to keep. Those of nothing but padding are meaningless, and often NaN."""
+    if extras.weight is None:
+        return extras.statistics
+    before = _part_of(rest, extras.statistics)
+    is_empty = reducers.as_weight(extras.weight) == 0
+    return jax.tree.map(lambda old, new: jnp.where(is_empty, old, new), before, extras.statistics)
+
+
+def _part_of(rest: Any, like: Any) -> Any:
+    return nest((path, lookup(rest, path)) for path, _, _ in named_leaves(like))
+
+
+def _fold(key: Any, index: jax.Array) -> Any:
+    try:
+        return jax.tree.map(lambda one: jax.random.fold_in(one, index), key)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            "key must be a key from jax.random.key, a pytree of such keys, or None."
+        ) from error

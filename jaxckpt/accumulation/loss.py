@@ -1,0 +1,35 @@
+"""What a loss function returns."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """A loss, with what is needed to combine it exactly across microbatches. It is a pytree.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> def loss_fn(model, batch, key):
+        ...     errors = (batch["x"] @ model["w"] - batch["y"]) ** 2
+        ...     tokens = batch["mask"].sum()
+        ...     return Loss((errors * batch["mask"]).sum() / tokens, weight=tokens)
+
+    Attributes:
+        value: The scalar to minimise.
+        weight: Declares that `value` is a mean over this many independent examples or tokens.
+            A microbatch of weight 0 is left out, even if its value is NaN.
+        aux: A pytree of arrays to report. Across microbatches, arrays with a row for each example
+            are joined in the batch's order; other floats are combined as `value` is; integers are
+            added; a bool is true if it was in any microbatch.
+        updates: New values for state that is not trained, under the model's own names: for linen,
+            the collections that `apply(..., mutable=...)` returns. NNX models need none.
+    """
+
+    value: Any
+    weight: Any = None
+    aux: Any = None
+    updates: Any = None

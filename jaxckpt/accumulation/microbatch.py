@@ -1,0 +1,86 @@
+"""`microbatch_value_and_grad`: a whole batch's gradients in a microbatch's memory."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxckpt import checks
+from jaxckpt.accumulation.batches import batch_length
+from jaxckpt.accumulation.loop import run_microbatches
+from jaxckpt.accumulation.loss import Loss
+from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean, parse_mode
+from jaxckpt.accumulation.objective import Extras, make_objective
+from jaxckpt.accumulation.partition import Layout, split_model
+from jaxckpt.accumulation.paths import named_leaves
+from jaxckpt.errors import ConfigError
+
+_EXACT = WeightedMean()
+
+
+def microbatch_value_and_grad(
+    loss_fn: Callable[[Any, Any, Any], Any],
+    *,
+    microbatch_size: int,
+    mode: GcAccumulationMode | str = _EXACT,
+    wrt: Any = None,
+) -> Callable[..., tuple[Loss, Any]]:
+    """Differentiates `loss_fn` one microbatch at a time, in one compiled loop.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> def loss_fn(model, batch, key):
+        ...     return jnp.mean(model["w"] * batch)
+        >>> f = microbatch_value_and_grad(loss_fn, microbatch_size=4)
+        >>> loss, grads = f({"w": jnp.ones(())}, jnp.arange(10.0))
+        >>> float(loss.weight), round(float(grads["w"]), 3)
+        (10.0, 4.5)
+
+    Args:
+        loss_fn: `(model, batch, key) -> Loss`, or a bare scalar, which weighs as its number of
+            examples.
+        microbatch_size: The most examples in one call of `loss_fn`. It need not divide the batch.
+        mode: How to combine microbatches. The default gives the full batch's result for a loss
+            that is a mean.
+        wrt: What to train. For NNX, a filter; by default `nnx.Param`. Otherwise a function
+            `(path, leaf) -> bool` or a prefix tree of bools; by default linen's "params", or all
+            floating-point arrays of any other pytree.
+
+    Returns:
+        `f(model, batch, key=None) -> (Loss, grads)`. For NNX, `grads` is an `nnx.State`, and the
+        model's statistics and random streams advance in place, once a microbatch. For linen, it
+        is `{"params": ...}`, and `Loss.updates` has the final statistics. For any other pytree it
+        is the same tree, with None for what is not trained.
+    """
+    if not callable(loss_fn):
+        raise ConfigError(f"loss_fn must be a function of (model, batch, key), not {loss_fn!r}.")
+    size = checks.whole_number("microbatch_size", microbatch_size, minimum=1)
+    parsed = parse_mode(mode)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def microbatched(
+        layout: Layout, params: Any, rest: Any, batch: Any, key: Any
+    ) -> tuple[jax.Array, Extras, Any]:
+        objective = make_objective(loss_fn, layout)
+        result = run_microbatches(
+            objective, params, rest, batch, key, microbatch_size=size, mode=parsed
+        )
+        return result.value, result.extras, result.grads
+
+    def value_and_grad(model: Any, batch: Any, key: Any = None) -> tuple[Loss, Any]:
+        batch_length(batch)
+        layout, params, rest = split_model(model, wrt)
+        value, extras, grads = microbatched(layout, params, rest, batch, key)
+        rest = extras.apply(rest)
+        if layout.kind == "nnx":
+            changed = named_leaves(extras.streams) + named_leaves(extras.statistics)
+            layout.write_back(model, params, rest, [path for path, _, _ in changed])
+        updates = None
+        if extras.updates_form is not None:
+            treedef, paths = extras.updates_form
+            leaves = {path: leaf for path, leaf, _ in named_leaves(layout.tree(params, rest))}
+            updates = treedef.unflatten(leaves[path] for path in paths)
+        return Loss(value, extras.weight, extras.aux, updates), layout.gradients(grads)
+
+    return value_and_grad

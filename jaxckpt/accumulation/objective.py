@@ -1,0 +1,194 @@
+"""Turns a user's loss function into a pure function of array pytrees."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt.accumulation import passthrough
+from jaxckpt.accumulation.loss import Loss
+from jaxckpt.accumulation.partition import Layout, tree_of
+from jaxckpt.accumulation.paths import Path, is_array, lookup, named_leaves, nest, overlay, show
+from jaxckpt.errors import ConfigError
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Extras:
+    """All that one call of the loss gives besides its value. A pytree of arrays.
+
+    Attributes:
+        weight: `Loss.weight`, or None if the loss declared none.
+        aux: `Loss.aux`.
+        streams: The random streams that the call advanced, as nested dicts: a part of `rest`.
+        statistics: Likewise, all other state that the call changed.
+        updates_form: The structure and leaf paths of `Loss.updates`, if there were any.
+    """
+
+    weight: Any
+    aux: Any
+    streams: Any
+    statistics: Any
+    updates_form: Any = dataclasses.field(default=None, metadata={"static": True})
+
+    def apply(self, rest: Any) -> Any:
+        """`rest` after the call."""
+        return overlay(overlay(rest, self.streams), self.statistics)
+
+
+Objective = Callable[[Any, Any, Any, Any], tuple[jax.Array, Extras]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """What `summarize` learns from shapes alone.
+
+    Attributes:
+        weighted: Whether the loss declared a weight.
+        statistics: Paths such as `norm/mean` of the changed state that is not a random stream.
+        aux: The shapes and types of `Loss.aux`.
+    """
+
+    weighted: bool
+    statistics: tuple[str, ...]
+    aux: Any
+
+
+def make_objective(loss_fn: Callable[..., Any], layout: Layout) -> Objective:
+    """Returns the pure function `objective(params, rest, batch, key) -> (value, Extras)`.
+
+    It can be traced, wrapped in rematerialization and differentiated with `has_aux=True`.
+    Changed state keeps the shape and type that it has in `rest`. What the loss does to trained
+    weights or to static attributes, as `model.eval()` does, lasts for that call only.
+    """
+    if not callable(loss_fn):
+        raise ConfigError(f"loss_fn must be a function of (model, batch, key), not {loss_fn!r}.")
+
+    def call(params: Any, rest: Any, batch: Any, key: Any) -> tuple[Loss, dict[Path, Any]]:
+        model = layout.merge(params, rest)
+        loss = _checked(loss_fn(model, batch, key))
+        state = _mutated(layout, model) | _declared(layout, params, loss.updates)
+        return loss, {path: x for path, x in state.items() if x is not lookup(rest, path)}
+
+    def objective(params: Any, rest: Any, batch: Any, key: Any) -> tuple[jax.Array, Extras]:
+        loss, changed = call(params, rest, batch, key)
+        suspects = [path for path in changed if layout.roles[path] == "state"]
+
+        def suspects_after(arrays: list[Any]) -> list[Any]:
+            before = dict(zip(suspects, arrays, strict=True))
+            after = before | call(params, overlay(rest, nest(before.items())), batch, key)[1]
+            return [after[path] for path in suspects]
+
+        if suspects:
+            same = passthrough.untouched(suspects_after, [lookup(rest, p) for p in suspects])
+            for path, is_same in zip(suspects, same, strict=True):
+                if is_same:
+                    del changed[path]
+
+        def part(role: str) -> Any:
+            return nest(
+                (path, _conform(path, new, lookup(rest, path)))
+                for path, new in changed.items()
+                if layout.roles[path] == role
+            )
+
+        form = None
+        if loss.updates is not None:
+            paths = tuple(path for path, _, _ in named_leaves(loss.updates))
+            form = (jax.tree.structure(loss.updates), paths)
+        return loss.value, Extras(loss.weight, loss.aux, part("random"), part("state"), form)
+
+    return objective
+
+
+def summarize(objective: Objective, params: Any, rest: Any, batch: Any, key: Any) -> Summary:
+    """Describes `objective` without running it. The arguments may be abstract."""
+    _, extras = jax.eval_shape(objective, params, rest, batch, key)
+    statistics = tuple(show(path) for path, _, _ in named_leaves(extras.statistics))
+    return Summary(extras.weight is not None, statistics, extras.aux)
+
+
+def _checked(result: Any) -> Loss:
+    """What the loss function returned, as a `Loss` of arrays."""
+    loss = result if isinstance(result, Loss) else Loss(result)
+    if not _is_numeric(loss.value):
+        raise ConfigError(
+            f"loss_fn must return a scalar or a Loss of one, not a {type(loss.value).__name__}. "
+            "To return more, write Loss(value, aux=...)."
+        )
+    value = jnp.asarray(loss.value)
+    if value.shape != () or not jnp.issubdtype(value.dtype, jnp.floating):
+        raise ConfigError(
+            f"loss_fn must return a floating-point scalar, not {value.dtype} of shape "
+            f"{value.shape}. Take the mean over the batch."
+        )
+    weight = loss.weight
+    if weight is not None:
+        if not _is_numeric(weight) or jnp.shape(weight) != ():
+            raise ConfigError(
+                f"Loss.weight must be one number, such as mask.sum(), not {weight!r}."
+            )
+        if isinstance(weight, int | float) and not 0 <= weight < float("inf"):
+            raise ConfigError(f"Loss.weight must be finite and at least 0, not {weight!r}.")
+        weight = jnp.asarray(weight)
+    for path, leaf, _ in named_leaves(loss.aux):
+        if not _is_numeric(leaf):
+            raise ConfigError(
+                f"Loss.aux holds a {type(leaf).__name__} at {show(path)}. Only arrays and "
+                "numbers can leave a compiled function."
+            )
+    return Loss(value, weight, jax.tree.map(jnp.asarray, loss.aux), loss.updates)
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, int | float | complex)
+
+
+def _mutated(layout: Layout, model: Any) -> dict[Path, Any]:
+    """The untrained arrays of an NNX model, after the loss has had it."""
+    if layout.kind != "nnx":
+        return {}
+    leaves = {path: leaf for path, leaf, _ in named_leaves(tree_of(model, "nnx"))}
+    for path in sorted(leaves.keys() ^ layout.roles.keys(), key=show):
+        if path in leaves:
+            raise ConfigError(
+                f"loss_fn added the variable {show(path)} to the model, whose structure must stay "
+                "the same. Take sown values out with nnx.pop and return them in Loss.aux."
+            )
+        raise ConfigError(
+            f"loss_fn removed the variable {show(path)} from the model, whose structure must stay "
+            "the same. Remove it before training."
+        )
+    return {path: x for path, x in leaves.items() if layout.roles[path] in ("state", "random")}
+
+
+def _declared(layout: Layout, params: Any, updates: Any) -> dict[Path, Any]:
+    """The untrained arrays that `Loss.updates` names."""
+    state = {}
+    for path, leaf, _ in named_leaves(updates):
+        role = layout.roles.get(path)
+        if role is None:
+            raise ConfigError(
+                f"Loss.updates holds {show(path)}, which the model lacks. Use the model's own "
+                "names, as in {'batch_stats': ...}, and return anything else in Loss.aux."
+            )
+        if role == "trained" and leaf is not lookup(params, path):
+            raise ConfigError(
+                f"Loss.updates changes {show(path)}, which is trained. Leave it out, or freeze it "
+                "with wrt=."
+            )
+        if role in ("state", "random"):
+            state[path] = leaf
+    return state
+
+
+def _conform(path: Path, new: Any, old: Any) -> Any:
+    new = jnp.asarray(new)
+    if new.shape != old.shape:
+        raise ConfigError(
+            f"loss_fn changed the shape of {show(path)} from {old.shape} to {new.shape}. State "
+            "must keep its shape; return the value in Loss.aux instead."
+        )
+    return new if new.dtype == old.dtype else new.astype(old.dtype)

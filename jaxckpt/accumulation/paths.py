@@ -1,0 +1,84 @@
+"""Paths of leaves under the user's own names, and nested dicts built from them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from flax.core import meta
+from jax import tree_util
+
+Path = tuple[Any, ...]
+
+
+def is_array(leaf: object) -> bool:
+    """Whether `leaf` is an array: concrete, traced or abstract."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_box(node: object) -> bool:
+    """Whether `node` is one of Flax's wrappers that attach metadata to a value."""
+    return isinstance(node, nnx.Variable | meta.AxisMetadata)
+
+
+def plain(key_path: Iterable[Any]) -> Path:
+    """Turns JAX's key objects into the names and indices that they stand for."""
+    return tuple(_name(key) for key in key_path)
+
+
+def _name(key: Any) -> Any:
+    if isinstance(key, tree_util.GetAttrKey):
+        return key.name
+    if isinstance(key, tree_util.SequenceKey):
+        return key.idx
+    return getattr(key, "key", key)
+
+
+def show(path: Path) -> str:
+    """A path as people read it: `blocks/0/kernel`."""
+    return "/".join(map(str, path)) or "(root)"
+
+
+def named_leaves(tree: Any) -> list[tuple[Path, Any, Any]]:
+    """`(path, leaf, box)` for each leaf in flattening order, with `box` None if it has none.
+
+    A box adds no name of its own, so an NNX weight is at `dense/kernel`, not
+    `dense/kernel/value`.
+    """
+    found: list[tuple[Path, Any, Any]] = []
+    for key_path, node in jax.tree.leaves_with_path(tree, is_leaf=is_box):
+        path = plain(key_path)
+        if is_box(node):
+            inside = jax.tree.leaves_with_path(node)
+            found.extend((path + plain(keys[1:]), leaf, node) for keys, leaf in inside)
+        else:
+            found.append((path, node, None))
+    return found
+
+
+def nest(items: Iterable[tuple[Path, Any]]) -> Any:
+    """Nested dicts that hold each value at its path. The empty path gives the value itself."""
+    root: dict[Any, Any] = {}
+    for path, value in items:
+        if not path:
+            return value
+        node = root
+        for name in path[:-1]:
+            node = node.setdefault(name, {})
+        node[path[-1]] = value
+    return root
+
+
+def lookup(tree: Any, path: Path) -> Any:
+    """The value at `path` in nested dicts."""
+    for name in path:
+        tree = tree[name]
+    return tree
+
+
+def overlay(tree: Any, changes: Any) -> Any:
+    """A copy of the nested dicts `tree`, with the leaves that `changes` holds replaced."""
+    if not isinstance(changes, dict):
+        return changes
+    return tree | {name: overlay(tree[name], change) for name, change in changes.items()}

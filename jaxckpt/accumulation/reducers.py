@@ -1,0 +1,71 @@
+"""The jitted arithmetic that every form of accumulation shares.
+
+A running total is a pytree like the gradients, in float32 or wider. Gradients are left out by
+selection, never by multiplying with zero, which would keep a NaN.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def wide(dtype: Any) -> np.dtype:
+    """The type in which values of `dtype` are added up."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    is_wide = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4
+    return np.dtype(dtype if is_wide else np.float32)
+
+
+def as_weight(weight: Any) -> jax.Array:
+    """A weight or coefficient in the widest float type that is enabled."""
+    return jnp.asarray(weight, jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def zeros(tree: Any) -> Any:
+    """An empty total for `tree`. Not jitted, as that would lose the leaves' sharding."""
+    return jax.tree.map(lambda x: jnp.zeros_like(x, wide(jnp.result_type(x))), tree)
+
+
+def _add(total: Any, tree: Any, coefficient: Any, restart: Any = False) -> Any:
+    """`total + coefficient * tree`. With `restart`, whatever `total` held counts as zero."""
+
+    def add_leaf(old: jax.Array, new: jax.Array) -> jax.Array:
+        term = jnp.asarray(coefficient, old.dtype) * new.astype(old.dtype)
+        return jnp.where(restart, 0, old) + jnp.where(coefficient == 0, 0, term)
+
+    return jax.tree.map(add_leaf, total, tree)
+
+
+add = jax.jit(_add)
+# For a total held outside any compiled function: its buffers are reused, so it is consumed.
+add_in_place = jax.jit(_add, donate_argnums=0)
+
+
+@jax.jit
+def divide(total: Any, divisor: Any) -> Any:
+    """`total / divisor`. A divisor of 0 means that nothing was added, and leaves the zeros."""
+    divisor = jnp.where(divisor == 0, 1, divisor)
+    return jax.tree.map(lambda x: x / divisor.astype(x.dtype), total)
+
+
+def cast_like(tree: Any, like: Any) -> Any:
+    """`tree` in the types of `like`, which may be abstract."""
+    return jax.tree.map(
+        lambda x, y: x if jnp.result_type(x) == y.dtype else jnp.asarray(x, y.dtype), tree, like
+    )
+
+
+@jax.jit
+def keep_if(condition: Any, tree: Any) -> Any:
+    """`tree` if `condition` holds, and otherwise zeros."""
+    return jax.tree.map(lambda x: jnp.where(condition, x, jnp.zeros_like(x)), tree)
+
+
+@jax.jit
+def all_finite(tree: Any) -> jax.Array:
+    """Whether `tree` is free of NaN and infinity."""
+    flags = (jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
+    return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
