@@ -86,7 +86,7 @@ class AuxCombiner:
                 leaves.append(reducers.divide(totals[index], divisor).astype(leaf.dtype))
             else:
                 leaves.append(totals[index])
-        return jax.tree.structure(self.shapes).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
     def _pairs(self, aux: Any) -> list[tuple[Rule, Any]]:
         return list(zip(self.rules, jax.tree.leaves(aux), strict=True))

@@ -98,7 +98,8 @@ class Layout:
         )
 
     def _divide(self, leaves: list[Any]) -> tuple[Any, Any]:
-        params, rest = [], []
+        params: list[tuple[Path, Any]] = []
+        rest: list[tuple[Path, Any]] = []
         for slot, leaf in zip(self.slots, leaves, strict=True):
             if slot.role != "static":
                 item = (slot.path, leaf if is_array(leaf) else jnp.asarray(leaf))

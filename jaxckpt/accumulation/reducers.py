@@ -69,3 +69,12 @@ def all_finite(tree: Any) -> jax.Array:
     """Whether `tree` is free of NaN and infinity."""
     flags = (jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
     return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
+
+
+@jax.jit
+def norm(total: jax.Array) -> jax.Array:
+    """The L2 norm of one array, scaled so that squaring a huge gradient does not overflow."""
+    magnitudes = jnp.abs(total)
+    largest = magnitudes.max(initial=0)
+    scale = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+    return scale * jnp.sqrt(jnp.square(magnitudes / scale).sum())
