@@ -1,0 +1,68 @@
+"""A save that runs on a thread, and whose failure cannot go unseen."""
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  Its exit hook has to be registered before ours.
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+from jaxckpt.errors import CheckpointError
+
+logger = logging.getLogger("jaxckpt.storage")
+
+# Saves that are running, or whose failure nobody has been told of.
+_unreported: set["BackgroundSave"] = set()
+
+
+class BackgroundSave:
+    """Runs `work`, which reports any failure as a `CheckpointError`."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._failure: str | None = None
+        self._done = threading.Event()
+        _unreported.add(self)
+        try:
+            threading.Thread(target=self._run, args=(work,), name="jaxckpt-save").start()
+        except RuntimeError:  # No thread to be had, as while the interpreter exits.
+            self._run(work)
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+            _unreported.discard(self)
+        except BaseException as error:
+            # Only the text is kept, as the traceback holds the copy of the state.
+            self._failure = str(error) or repr(error)
+            logger.error("%s", self._failure)
+            logger.debug("The failure in full:", exc_info=True)
+        finally:
+            self._done.set()
+
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def wait(self) -> str | None:
+        """Waits for the end, and returns the failure's message, which the caller must report."""
+        self._done.wait()
+        _unreported.discard(self)
+        return self._failure
+
+
+def _wait_for_all() -> None:
+    for save in list(_unreported):
+        save._done.wait()
+
+
+def _report_at_exit() -> None:
+    # Python writes an exit hook's exception to standard error, however logging is set up.
+    failures = [failure for save in list(_unreported) if (failure := save.wait())]
+    if failures:
+        raise CheckpointError("\n".join(failures))
+
+
+# Orbax needs thread pools, which Python shuts down before it runs `atexit` hooks. Only this hook
+# of `threading` comes earlier. Without it a save at exit fails, and is reported.
+getattr(threading, "_register_atexit", atexit.register)(_wait_for_all)
+atexit.register(_report_at_exit)
+os.register_at_fork(after_in_child=_unreported.clear)

@@ -1,0 +1,349 @@
+"""The `Checkpointer`: what a training loop calls."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxckpt import checks
+from jaxckpt.errors import CheckpointError, ConfigError, CorruptCheckpointError
+from jaxckpt.storage import (
+    folder,
+    manifest,
+    metadata,
+    orbax_io,
+    reader,
+    restoring,
+    sigterm,
+    snapshot,
+)
+from jaxckpt.storage.background import BackgroundSave
+from jaxckpt.storage.config import CheckpointConfig
+from jaxckpt.storage.saving import Save
+from jaxckpt.storage.writer import Writer
+
+# A writer elsewhere may rotate away the step being read, and then there is a newer one.
+_READ_ATTEMPTS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """What a step held.
+
+    Attributes:
+        state: A new tree like the target, or plain dicts, lists and tuples if there was none.
+        step: The step's number.
+        gradients: Plain containers of NumPy arrays. None if none were saved, or if only a part of
+            the state was asked for.
+        metrics: The saved metrics, as Python numbers.
+        extra: The saved JSON data.
+    """
+
+    state: Any
+    step: int
+    gradients: Any = None
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    extra: Any = None
+
+
+class Checkpointer:
+    """Saves and restores any pytree, so that no crash, full disk or flipped bit spoils a run.
+
+    A folder has one writer at a time, from its first `save` or `rewind` until `close`, and any
+    number of readers. If a background save fails, the next call of any method raises its error.
+    Use a Checkpointer from one thread.
+
+    Example:
+        with Checkpointer(CheckpointConfig("runs/a", checkpoint_frequency=100)) as ckpt:
+            restored = ckpt.resume(initial_state())
+            state = restored.state
+            for i in range(restored.step, 10_000):
+                state = train_step(state, batch_at(i))
+                ckpt.maybe_save(i + 1, state)
+    """
+
+    def __init__(self, config: CheckpointConfig) -> None:
+        if not isinstance(config, CheckpointConfig):
+            raise ConfigError(
+                f"config must be a CheckpointConfig, such as CheckpointConfig('runs/a'), "
+                f"not {config!r}."
+            )
+        self._config = config
+        self._root = Path(config.checkpoint_dir)
+        if os.path.exists(self._root / manifest.FILE_NAME):
+            raise ConfigError(
+                f"checkpoint_dir is the folder of one step. Give {self._root.parent}, which holds "
+                "the steps, and choose among them with restore(step=...)."
+            )
+        self._writer: Writer | None = None
+        self._running: BackgroundSave | None = None
+        self._current_step: int | None = None  # The one last saved or resumed from.
+        self._closed = False
+        self._sigterm = sigterm.SigtermWatch() if config.save_on_sigterm else None
+
+    @property
+    def config(self) -> CheckpointConfig:
+        return self._config
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        gradients: Any = None,
+        metrics: Mapping[str, Any] | None = None,
+        extra: Any = None,
+    ) -> None:
+        """Saves the values that the arguments have now.
+
+        The step is durable when this returns, or with `async_save`, when `wait` does. A save first
+        waits for the one before, so there is never more than one copy of the state.
+
+        Args:
+            step: Must be later than every step in the folder; see `rewind`.
+            state: Any pytree of arrays, numbers and strings. It may hold NNX objects.
+            gradients: Another pytree. Required and saved only with `save_gradients=True`.
+            metrics: Numbers by name, such as the one that `keep_best` ranks by.
+            extra: JSON data, such as the position in the dataset.
+        """
+        self._save(_step_number(step), state, gradients, metrics, extra)
+        if self._sigterm is not None and self._sigterm.received:
+            self.close()
+
+    def maybe_save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        gradients: Any = None,
+        metrics: Mapping[str, Any] | None = None,
+        extra: Any = None,
+    ) -> bool:
+        """Saves if `step` is a multiple of `checkpoint_frequency`, and says whether it did.
+
+        Otherwise it touches neither disk nor device, given `step` as a Python int. The step that
+        was just saved or resumed from is not saved again.
+        """
+        step = _step_number(step)
+        self._check_open()
+        if self._running is not None and self._running.done():
+            self.wait()
+        stopping = self._sigterm is not None and self._sigterm.received
+        if stopping:
+            self.wait()
+        due = stopping or step % self._config.checkpoint_frequency == 0
+        due = due and step != self._current_step
+        if due:
+            self._save(step, state, gradients, metrics, extra)
+        if stopping:
+            self.close()
+        return due
+
+    def restore(
+        self,
+        target: Any = None,
+        step: int | None = None,
+        *,
+        cast: bool = False,
+        partial: bool = False,
+        donate: bool = False,
+    ) -> Restored:
+        """Returns exactly what was saved at `step`, or at the newest step, or raises.
+
+        Args:
+            target: A tree of arrays or `jax.ShapeDtypeStruct`s, which gives the result its classes
+                and shardings. It is not modified. Top-level parts that it lacks are not read:
+                `{"model": model}` reads the weights alone.
+            step: Which step.
+            cast: Convert arrays to the target's dtypes, where a difference would be an error.
+            partial: Let the target lack saved leaves at any depth.
+            donate: Delete the target's JAX arrays, once the step is verified, to make room.
+
+        Raises:
+            CorruptCheckpointError: The step is damaged. `resume` would take the one before.
+            CheckpointError: There is no such step, or the target does not match it.
+        """
+        for name, value in {"cast": cast, "partial": partial, "donate": donate}.items():
+            if checks.flag(name, value) and target is None:
+                raise ConfigError(f"{name}=True needs a target to restore into.")
+        step = None if step is None else _step_number(step)
+        self._prepare()
+        fill: Callable[[reader.Step], tuple[Any, Any]] = restoring.as_saved
+        if target is not None:
+            may_omit: restoring.MayOmit = "anything" if partial else "parts"
+            fill = restoring.Target(target, may_omit=may_omit, cast=cast, donate=donate).fill
+            del target  # So that its arrays can be freed, unless the caller holds them too.
+        return self._read(functools.partial(reader.open_step, self._root, step), fill)
+
+    def resume(self, state: Any, *, cast: bool = False, donate: bool = False) -> Restored:
+        """Restores the newest sound step into `state`, or gives step 0 and `state` in a new folder.
+
+        Damaged steps are passed over with a warning. If no sound one is left it raises
+        `CorruptCheckpointError`, and never starts afresh. `state` must have a place for all that
+        was saved. `cast` and `donate` are as in `restore`.
+        """
+        checks.flag("cast", cast)
+        checks.flag("donate", donate)
+        self._prepare()
+        if reader.is_new(self._root):
+            return Restored(state, 0)
+        fill = restoring.Target(state, may_omit="nothing", cast=cast, donate=donate).fill
+        del state  # So that its arrays can be freed, unless the caller holds them too.
+        restored = self._read(functools.partial(reader.open_newest_sound, self._root), fill)
+        self._current_step = restored.step
+        return restored
+
+    def steps(self) -> list[int]:
+        """Returns the steps whose files are all there, oldest first. `verify` reads them too."""
+        self.wait()
+        return reader.listed_steps(self._root)
+
+    def verify(self, step: int | None = None) -> list[int]:
+        """Compares every byte of every step, or of one, with its checksums. Returns those steps.
+
+        Raises:
+            CorruptCheckpointError: Naming each damaged step.
+        """
+        step = None if step is None else _step_number(step)
+        self.wait()
+        steps = [own for own in folder.own_steps(self._root) if step in (None, own)]
+        if not steps and (step is not None or reader.listed_steps(self._root)):
+            opened = reader.open_step(self._root, step)
+            raise CheckpointError(f"{opened.label} has no checksums, so it cannot be verified.")
+        results = folder.verify(self._root, steps)
+        damage = [str(error) for error in results.values() if error is not None]
+        if damage:
+            self._distrust()
+            raise CorruptCheckpointError("\n".join(damage))
+        return list(results)
+
+    def rewind(self, step: int) -> list[int]:
+        """Takes the steps after `step` out of the run, so that they can be saved anew.
+
+        Nothing is deleted: their folders are renamed `step_<N>.rewound`. Returns those steps.
+        """
+        step = _step_number(step, minimum=-1)
+        self._prepare()
+        later = self._open_writer().rewind(step)
+        if self._current_step in later:
+            self._current_step = None
+        return later
+
+    def wait(self) -> None:
+        """Returns when the last save is durable, or raises its error."""
+        if self._running is None:
+            return
+        failure = self._running.wait()
+        self._running = None
+        if failure is not None:
+            self._current_step = None
+            raise CheckpointError(failure)
+
+    def close(self) -> None:
+        """Waits for the last save, and leaves the folder to the next writer."""
+        if self._closed:
+            return
+        try:
+            self.wait()
+        finally:
+            # If the wait was interrupted, the save is still running and needs the lock.
+            if self._running is None:
+                self._closed = True
+                if self._writer is not None:
+                    self._writer.close()
+                if self._sigterm is not None:
+                    self._sigterm.stop()
+        if self._sigterm is not None and self._sigterm.received:
+            raise SystemExit(sigterm.EXIT_CODE)
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        if kind is not None and self._sigterm is not None:
+            self._sigterm.received = False  # Exiting would hide the exception on its way out.
+        self.close()
+
+    def _save(self, step: int, state: Any, gradients: Any, metrics: Any, extra: Any) -> None:
+        config = self._config
+        if config.save_gradients and gradients is None:
+            raise ConfigError(
+                "save_gradients=True, but no gradients were given. Pass gradients=..., which "
+                "make_train_step(return_gradients=True) supplies, or set save_gradients=False."
+            )
+        metrics, extra = metadata.copy_metrics(metrics), metadata.copy_extra(extra)
+        if config.keep_best and config.best_metric not in metrics:
+            warnings.warn(
+                f"keep_best ranks by {config.best_metric!r}, which is not among the metrics given, "
+                f"{list(metrics)}. A step without it is never kept as a best one.",
+                stacklevel=3,
+            )
+        self._prepare()
+        take = functools.partial(snapshot.take, copy=config.async_save)
+        state = take(state, with_optimizer=config.save_optimizer_state)
+        gradients = take(gradients) if config.save_gradients else None
+        writer = self._open_writer()
+        writer.make_room(step)
+        trees = orbax_io.TreeWriter(compress=config.compress)
+        save = Save(config, trees, step, state, gradients, metrics, extra)
+        if config.async_save:
+            self._running = BackgroundSave(functools.partial(save.run, writer))
+        else:
+            save.run(writer)
+        self._current_step = step
+
+    def _read(
+        self, choose: Callable[[], reader.Step], fill: Callable[[reader.Step], tuple[Any, Any]]
+    ) -> Restored:
+        for _ in range(_READ_ATTEMPTS):
+            try:
+                opened = choose()
+                state, gradients = fill(opened)
+            except folder.StepGoneError:
+                continue
+            except CorruptCheckpointError:
+                self._distrust()
+                raise
+            return Restored(state, opened.step, gradients, dict(opened.metrics), opened.extra)
+        raise CheckpointError(
+            f"The writer of {self._root} removes steps faster than they can be read. "
+            "Give it a larger max_checkpoints."
+        )
+
+    def _prepare(self) -> None:
+        if jax.process_count() > 1:
+            raise CheckpointError(
+                f"This program runs as {jax.process_count()} JAX processes, and Checkpointer works "
+                "in one only, with any number of devices. Use Orbax's CheckpointManager here; "
+                "restore() reads what it writes."
+            )
+        self.wait()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CheckpointError("This Checkpointer is closed. Make a new one to save again.")
+
+    def _open_writer(self) -> Writer:
+        self._check_open()
+        if self._writer is None:
+            self._writer = Writer(self._config)
+        return self._writer
+
+    def _distrust(self) -> None:
+        if self._writer is not None:
+            self._writer.distrust_all()
+
+
+def _step_number(step: Any, minimum: int = 0) -> int:
+    if isinstance(step, jax.core.Tracer):
+        raise ConfigError("step is a traced value. Call the Checkpointer outside of jax.jit.")
+    if isinstance(step, jax.Array | np.ndarray) and step.ndim == 0:
+        step = step.item()
+    return checks.whole_number("step", step, minimum=minimum)

@@ -1,0 +1,25 @@
+"""CRC-32C of bytes and of files, as eight hexadecimal digits.
+
+CPUs compute it faster than disks deliver, and object stores report the same sum for each object.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+
+_BLOCK_BYTES = 1 << 20
+
+
+def of_bytes(data: Any) -> str:
+    """Returns the checksum of a contiguous buffer."""
+    return f"{google_crc32c.value(data):08x}"
+
+
+def of_file(path: Path) -> str:
+    """Returns the checksum of a file, holding one block of it at a time."""
+    total = 0
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(_BLOCK_BYTES):
+            total = google_crc32c.extend(total, block)
+    return f"{total:08x}"

@@ -1,0 +1,87 @@
+"""A saved tree as plain data: one entry a node, parents before their children."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Key = str | int
+TreePath = tuple[Key, ...]
+# A path with every key as text. Targets are matched by it, so a field, a dictionary key and a
+# list index of the same spelling are the same place.
+Name = tuple[str, ...]
+
+CONTAINERS = ("dict", "list", "tuple")
+ARRAYS = ("jax", "key", "numpy", "numpy_scalar", "python")
+KINDS = (*CONTAINERS, *ARRAYS, "literal", "none", "omitted")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One node of a saved tree. docs/checkpoint-format.md describes the fields."""
+
+    path: TreePath
+    kind: str
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    weak: bool = False
+    impl: str = ""
+    crc32c: str = ""
+    value: str | int | None = None
+
+    @property
+    def name(self) -> Name:
+        return tuple(map(str, self.path))
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.kind in ARRAYS or self.kind == "literal"
+
+    @property
+    def has_bytes(self) -> bool:
+        """Whether Orbax holds data for this node."""
+        return self.kind in ARRAYS and 0 not in self.shape and self.dtype != "float0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    """A saved tree.
+
+    Attributes:
+        entries: Its nodes, the root first.
+        escaped: Whether Orbax was given percent-encoded keys, as the real ones would have clashed.
+    """
+
+    entries: tuple[Entry, ...]
+    escaped: bool = False
+
+
+def show(path: Sequence[Key]) -> str:
+    """Spells a path for a message."""
+    return repr("/".join(map(str, path))) if path else "the root"
+
+
+def assemble(
+    entries: Sequence[Entry],
+    leaf: Callable[[Entry], Any],
+    key: Callable[[Key], Key] = lambda key: key,
+) -> Any:
+    """Builds dicts, lists and tuples from `entries`, with `leaf(entry)` for all other nodes."""
+    children: dict[TreePath, list[Entry]] = {}
+    for entry in entries[1:]:
+        children.setdefault(entry.path[:-1], []).append(entry)
+    return _assemble(entries[0], children, leaf, key)
+
+
+def _assemble(
+    entry: Entry,
+    children: dict[TreePath, list[Entry]],
+    leaf: Callable[[Entry], Any],
+    key: Callable[[Key], Key],
+) -> Any:
+    if entry.kind not in CONTAINERS:
+        return leaf(entry)
+    below = children.get(entry.path, [])
+    values = [_assemble(child, children, leaf, key) for child in below]
+    if entry.kind == "dict":
+        return {key(child.path[-1]): value for child, value in zip(below, values, strict=True)}
+    return values if entry.kind == "list" else tuple(values)

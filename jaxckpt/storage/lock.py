@@ -1,0 +1,48 @@
+"""One writer to a folder. The kernel holds the lock, so it ends with its process."""
+
+import errno
+import fcntl
+import os
+import warnings
+import weakref
+from pathlib import Path
+
+from jaxckpt.errors import CheckpointError
+
+FILE_NAME = ".jaxckpt-lock"
+
+_held: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
+
+
+class WriterLock:
+    """Held from construction until `release`, garbage collection or the end of the process."""
+
+    def __init__(self, root: Path) -> None:
+        descriptor = os.open(root / FILE_NAME, os.O_RDWR | os.O_CREAT, 0o666)
+        self.release = weakref.finalize(self, os.close, descriptor)
+        self.release.atexit = False
+        _held.add(self)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                warnings.warn(
+                    f"The file system of {root} has no locks, so a second writer would go "
+                    "unnoticed. Make sure that only one run saves there.",
+                    stacklevel=2,
+                )
+                return
+            self.release()
+            raise CheckpointError(
+                f"Another Checkpointer is saving to {root}. Close it or stop its process, "
+                "or choose another checkpoint_dir."
+            ) from error
+
+
+def _release_in_child() -> None:
+    # A forked data loader shares the lock, and would keep it after the trainer is killed.
+    for lock in list(_held):
+        lock.release()
+
+
+os.register_at_fork(after_in_child=_release_in_child)

@@ -1,0 +1,200 @@
+"""The manifest of a step, in the format that docs/checkpoint-format.md describes."""
+
+import dataclasses
+import json
+import math
+import re
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxckpt.errors import CheckpointError
+from jaxckpt.storage import checksums
+from jaxckpt.storage.entries import ARRAYS, CONTAINERS, KINDS, Entry, Name, Tree
+
+FILE_NAME = "jaxckpt.json"
+VERSION = 1
+MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 64
+
+_BLANK = "00000000"
+_HEADER = re.compile(rb'\{"format":"jaxckpt","version":\d{1,9},"crc32c":"([0-9a-f]{8})",')
+_CRC = re.compile(r"[0-9a-f]{8}")
+
+
+class Damage(Exception):
+    """What is wrong with a step's files. Callers add which step it is."""
+
+
+class NewerFormatError(CheckpointError):
+    """A step that only a later release can read. It is not damaged, so it is never moved."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FileRecord:
+    size: int
+    crc32c: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """What a step holds, and what its files must be."""
+
+    step: int
+    time: float
+    metrics: Mapping[str, float]
+    extra: Any
+    state: Tree
+    gradients: Tree | None
+    files: Mapping[str, FileRecord]
+
+
+def encode(manifest: Manifest) -> bytes:
+    """Returns the contents of the manifest file."""
+    metrics = {
+        name: value if isinstance(value, int) or math.isfinite(value) else str(value)
+        for name, value in manifest.metrics.items()
+    }
+    document = {
+        "format": "jaxckpt",
+        "version": VERSION,
+        "crc32c": _BLANK,
+        "step": manifest.step,
+        "time": manifest.time,
+        "metrics": metrics,
+        "extra": manifest.extra,
+        "state": _encode_tree(manifest.state),
+        "gradients": manifest.gradients and _encode_tree(manifest.gradients),
+        "files": {name: dataclasses.asdict(file) for name, file in manifest.files.items()},
+    }
+    data = json.dumps(document, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    if len(data) > MAX_BYTES:
+        raise CheckpointError(
+            f"its manifest would take {len(data)} bytes, and the limit is {MAX_BYTES}. "
+            "Put bulky data into arrays of the state, not into `extra` or strings"
+        )
+    return data.replace(_BLANK.encode(), checksums.of_bytes(data).encode(), 1)
+
+
+def _encode_tree(tree: Tree) -> dict[str, Any]:
+    nodes = []
+    for entry in tree.entries:
+        node: dict[str, Any] = {"path": entry.path, "kind": entry.kind}
+        if entry.kind in ARRAYS:
+            node |= {"dtype": entry.dtype, "shape": entry.shape}
+            node |= {f: getattr(entry, f) for f in ("weak", "impl", "crc32c") if getattr(entry, f)}
+        elif entry.kind == "literal":
+            node["value"] = entry.value
+        nodes.append(node)
+    return {"escaped": tree.escaped, "nodes": nodes}
+
+
+def read(step_dir: Path) -> Manifest:
+    """Reads a step's manifest. Raises `Damage`, `NewerFormatError` or `OSError`."""
+    path = step_dir / FILE_NAME
+    status = path.stat()
+    _require(stat.S_ISREG(status.st_mode), "is not a regular file")
+    _require(status.st_size <= MAX_BYTES, f"is larger than the limit of {MAX_BYTES} bytes")
+    data = path.read_bytes()
+    try:
+        document = json.loads(data)
+    except RecursionError:
+        raise Damage(f"{FILE_NAME} is nested deeper than the limit of {MAX_DEPTH}") from None
+    except ValueError as error:
+        raise Damage(f"{FILE_NAME} is not valid JSON ({error})") from None
+
+    version = _field(document, "version", int)
+    intact = _passes_as_version_1(data)
+    # A newer number on an otherwise intact version 1 manifest is a flipped bit.
+    if version > VERSION and not intact:
+        raise NewerFormatError(
+            f"{step_dir} has format version {version}, and this release of jaxckpt reads up to "
+            f"version {VERSION}. Upgrade jaxckpt."
+        )
+    _require(intact and version == VERSION, "does not match its own checksum")
+    return _decode(document)
+
+
+def _passes_as_version_1(data: bytes) -> bool:
+    header = _HEADER.match(data)
+    if header is None:
+        return False
+    blank = f'{{"format":"jaxckpt","version":1,"crc32c":"{_BLANK}",'.encode()
+    return checksums.of_bytes(blank + data[header.end() :]) == header[1].decode()
+
+
+def _decode(document: dict[str, Any]) -> Manifest:
+    extra, gradients = document.get("extra"), document.get("gradients")
+    _require(not _too_deep(extra), f"is nested deeper than the limit of {MAX_DEPTH}")
+    metrics = {}
+    for name, value in _field(document, "metrics", dict).items():
+        is_number = isinstance(value, int | float)
+        _require(is_number or value in ("nan", "inf", "-inf"), f"has a bad metric {name!r}")
+        metrics[name] = value if is_number else float(value)
+    files = {}
+    for name, file in _field(document, "files", dict).items():
+        plain = name.isprintable() and "\\" not in name
+        inside = plain and not {"", ".", ".."}.intersection(name.split("/"))
+        _require(inside, f"points outside its folder, to {name!r}")
+        files[name] = FileRecord(_field(file, "size", int), _field(file, "crc32c", str))
+    return Manifest(
+        step=_field(document, "step", int),
+        time=_field(document, "time", int, float),
+        metrics=metrics,
+        extra=extra,
+        state=_decode_tree(document.get("state")),
+        gradients=None if gradients is None else _decode_tree(gradients),
+        files=files,
+    )
+
+
+def _decode_tree(tree: Any) -> Tree:
+    entries = tuple(map(_decode_entry, _field(tree, "nodes", list)))
+    _require(bool(entries) and not entries[0].path, "has a tree without a root")
+    names: set[Name] = set()
+    parents = set()
+    for entry in entries:
+        placed = not entry.path or entry.path[:-1] in parents
+        _require(placed and entry.name not in names, f"has a misplaced node {entry.path}")
+        names.add(entry.name)
+        if entry.kind in CONTAINERS:
+            parents.add(entry.path)
+    return Tree(entries, _field(tree, "escaped", bool))
+
+
+def _decode_entry(node: Any) -> Entry:
+    path, kind = tuple(_field(node, "path", list)), _field(node, "kind", str)
+    _require(len(path) <= MAX_DEPTH, f"is nested deeper than the limit of {MAX_DEPTH}")
+    _require(all(type(key) in (str, int) for key in path), "has a bad 'path'")
+    _require(kind in KINDS, f"has an unknown kind of node, {kind!r}")
+    if kind == "literal":
+        return Entry(path, kind, value=_field(node, "value", str, int))
+    if kind not in ARRAYS:
+        return Entry(path, kind)
+    node = {"weak": False, "impl": "", "crc32c": ""} | node
+    shape, crc32c = tuple(_field(node, "shape", list)), _field(node, "crc32c", str)
+    _require(all(type(size) is int and size >= 0 for size in shape), "has a bad 'shape'")
+    _require(not crc32c or bool(_CRC.fullmatch(crc32c)), "has a bad 'crc32c'")
+    dtype, impl = _field(node, "dtype", str), _field(node, "impl", str)
+    return Entry(path, kind, dtype, shape, _field(node, "weak", bool), impl, crc32c)
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [x for c in containers for x in (c.values() if isinstance(c, dict) else c)]
+    return bool(level)
+
+
+def _field(holder: Any, name: str, *types: type) -> Any:
+    value = holder.get(name) if isinstance(holder, dict) else None
+    if type(value) not in types:
+        raise Damage(f"{FILE_NAME} has a missing or bad {name!r}")
+    return value
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise Damage(f"{FILE_NAME} {otherwise}")

@@ -1,0 +1,101 @@
+"""Building the caller's state from an opened step."""
+
+import warnings
+from typing import Any, Literal
+
+import jax
+
+from jaxckpt.storage import placement, pytrees, targets
+from jaxckpt.storage.entries import Entry, Name, assemble, show
+from jaxckpt.storage.reader import OwnStep, Step
+from jaxckpt.storage.targets import Kept, Slot
+
+MayOmit = Literal["nothing", "parts", "anything"]
+
+
+class Target:
+    """The tree that a step is restored into. It lets go of the arrays that are being replaced.
+
+    `may_omit` is what the tree may lack: nothing, whole top-level parts, or anything.
+    """
+
+    def __init__(self, tree: Any, *, may_omit: MayOmit, cast: bool, donate: bool) -> None:
+        self._skeleton, self._leaves = pytrees.take_apart(tree)
+        self._may_omit, self._cast, self._donate = may_omit, cast, donate
+
+    def fill(self, step: Step) -> tuple[Any, Any]:
+        """Returns a new tree like the target, and the gradients if that is the whole state."""
+        match = targets.match(
+            step.state, self._skeleton, self._leaves, cast=self._cast, source=step.label
+        )
+        self._check_omissions(step, match.left_out)
+        if match.kept_optimizer:
+            warnings.warn(
+                f"The optimizer state is not in {step.label}, which was saved with "
+                "save_optimizer_state=False. Keeping the one that was given.",
+                stacklevel=4,
+            )
+        whole = not match.left_out
+        if self._donate or (whole and isinstance(step, OwnStep)):
+            step.check_all()
+        self._let_go(match.slots)
+
+        last_use = {slot.entry.path: slot for slot in match.slots if isinstance(slot, Slot)}
+        arrays = step.read_state(last_use)
+        values = []
+        for slot in match.slots:
+            if isinstance(slot, Kept):
+                values.append(slot.value)
+                continue
+            # Each host array is dropped as soon as it is on its devices.
+            take = arrays.pop if last_use[slot.entry.path] is slot else arrays.get
+            values.append(placement.place(slot, take(slot.entry.path, None), cast=self._cast))
+        return self._skeleton.fill(values), _gradients(step) if whole else None
+
+    def _check_omissions(self, step: Step, left_out: list[Name]) -> None:
+        """Refuses a smaller model than the saved one, which would otherwise load without a word."""
+        if self._may_omit == "anything":
+            return
+        remedy = "use restore() to read a part"
+        if self._may_omit == "parts":
+            parts = {name[:1] for name in self._skeleton.names}
+            left_out = [name for name in left_out if name[:1] in parts]
+            remedy = "pass partial=True to leave it out"
+        if left_out:
+            lacking = f"was saved, and the target lacks it; {remedy}"
+            raise targets.mismatch(step.label, [f"{show(name)} {lacking}" for name in left_out])
+
+    def _let_go(self, slots: list[Slot | Kept]) -> None:
+        kept = {id(slot.value) for slot in slots if isinstance(slot, Kept)}
+        for index, (leaf, slot) in enumerate(zip(self._leaves, slots, strict=True)):
+            if isinstance(slot, Slot) and isinstance(leaf, jax.Array):
+                stand_in = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=slot.sharding)
+                self._leaves[index] = stand_in
+                if self._donate and id(leaf) not in kept and not leaf.is_deleted():
+                    leaf.delete()
+
+
+def as_saved(step: Step) -> tuple[Any, Any]:
+    """Returns the state and the gradients as dicts, lists and tuples."""
+    if isinstance(step, OwnStep):
+        step.check_all()
+    arrays = step.read_state({entry.path for entry in step.state.entries})
+    state = assemble(step.state.entries, lambda entry: _value(entry, entry.kind, arrays))
+    return state, _gradients(step)
+
+
+def _gradients(step: Step) -> Any:
+    if step.gradients is None or not isinstance(step, OwnStep):
+        return None
+    arrays = step.read_gradients(step.gradients)
+    # They stay on the host: training does not need them, and the device may have no room.
+    return assemble(
+        step.gradients.entries,
+        lambda entry: _value(entry, "numpy" if entry.kind == "jax" else entry.kind, arrays),
+    )
+
+
+def _value(entry: Entry, kind: str, arrays: dict[Any, Any]) -> Any:
+    if not entry.is_leaf:
+        return None
+    return placement.place(Slot(entry, kind), arrays.pop(entry.path, None), cast=False)

@@ -1,0 +1,194 @@
+"""Matching a target against a saved tree, before any array is read."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt.errors import CheckpointError, ConfigError
+from jaxckpt.storage import dtypes, pytrees
+from jaxckpt.storage.entries import Entry, Name, Tree, show
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """What to make of one saved leaf.
+
+    Attributes:
+        entry: The saved leaf.
+        kind: The kind of value to return, as in `Entry`.
+        dtype: The dtype to convert to, if any.
+        sharding: Where to put it. None is the default device, uncommitted.
+    """
+
+    entry: Entry
+    kind: str
+    dtype: Any = None
+    sharding: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """A leaf of the target that is returned as it is."""
+
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """A target's leaves paired with saved ones.
+
+    Attributes:
+        slots: One for each leaf of the target.
+        left_out: Saved leaves that the target has no place for.
+        kept_optimizer: Whether some of the target is kept because it was not saved.
+    """
+
+    slots: list[Slot | Kept]
+    left_out: list[Name]
+    kept_optimizer: bool
+
+
+def match(
+    tree: Tree, skeleton: pytrees.Skeleton, leaves: Sequence[Any], *, cast: bool, source: str
+) -> Match:
+    """Pairs the target's leaves with the entries of `tree`, or says where they disagree."""
+    saved = {entry.name: entry for entry in tree.entries if entry.is_leaf}
+    omitted = {entry.name for entry in tree.entries if entry.kind == "omitted"}
+    slots: list[Slot | Kept] = []
+    problems, kept_optimizer = [], False
+    for name, leaf in zip(skeleton.names, leaves, strict=True):
+        entry = _find(saved, name)
+        if pytrees.is_function(leaf):
+            slots.append(Kept(leaf))
+        elif entry is not None:
+            slot = _slot(entry, leaf, cast)
+            if isinstance(slot, str):
+                problems.append(f"{show(name)} {slot}")
+            else:
+                slots.append(slot)
+        elif not any(name[: len(prefix)] == prefix for prefix in omitted):
+            problems.append(f"{show(name)} was not saved; {_nearby(tree, name)}")
+        elif isinstance(leaf, jax.ShapeDtypeStruct):
+            problems.append(
+                f"{show(name)} was left out by save_optimizer_state=False; give a real value to "
+                "keep, or take it out of the target"
+            )
+        else:
+            slots.append(Kept(leaf))
+            kept_optimizer = True
+    if problems:
+        raise mismatch(source, problems)
+    used = {slot.entry.name for slot in slots if isinstance(slot, Slot)} | skeleton.aliases
+    return Match(slots, [name for name in saved if name not in used], kept_optimizer)
+
+
+def mismatch(source: str, problems: Sequence[str]) -> CheckpointError:
+    more = [f"and {len(problems) - 5} more"] if len(problems) > 5 else []
+    return CheckpointError(
+        "\n  ".join([f"The target does not match {source}:", *problems[:5], *more])
+    )
+
+
+def _find(saved: dict[Name, Entry], name: Name) -> Entry | None:
+    """An NNX variable keeps its array under "value", and a pure dict of the same model does not."""
+    without = name[:-1] if name[-1:] == ("value",) else name
+    return saved.get(name) or saved.get((*name, "value")) or saved.get(without)
+
+
+def _nearby(tree: Tree, name: Name) -> str:
+    for depth in reversed(range(len(name) + 1)):
+        below = (e.name for e in tree.entries if len(e.path) == depth + 1)
+        keys = [path[-1] for path in below if path[:-1] == name[:depth]]
+        if keys:
+            listed = ", ".join(keys[:12]) + (", ..." if len(keys) > 12 else "")
+            return f"{show(name[:depth])} holds {listed}"
+    return "the saved state has no named parts"
+
+
+def _slot(entry: Entry, leaf: Any, cast: bool) -> Slot | str:
+    """Returns how `entry` becomes a value like `leaf`, or why it cannot."""
+    if isinstance(leaf, jax.core.Tracer):
+        raise ConfigError("The target holds traced values. Restore outside of jax.jit.")
+    if entry.kind == "literal" or isinstance(leaf, str):
+        if type(leaf) is type(entry.value):
+            return Slot(entry, entry.kind)
+        return (
+            f"was saved as {entry.dtype or type(entry.value).__name__}, not {type(leaf).__name__}"
+        )
+    if isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic):
+        return _number_slot(entry, leaf, cast)
+    if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
+        return f"is a {type(leaf).__name__}; give an array or a jax.ShapeDtypeStruct"
+
+    wants_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    shape, dtype = entry.shape, dtype_of(entry)
+    if entry.kind == "key":
+        shape, dtype = _key_type(entry.shape, entry.impl)
+    if shape != leaf.shape:
+        return f"was saved with shape {shape}, and the target has {leaf.shape}"
+    if dtype.name != leaf.dtype.name:
+        differ = f"was saved as {dtype}, and the target has {leaf.dtype}"
+        if wants_key or entry.kind == "key":
+            return differ
+        # A Python number has no width of its own: `step=0` stands for an int32 as well.
+        if not cast and not (entry.kind == "python" and _family(dtype) == _family(leaf.dtype)):
+            return f"{differ}; pass cast=True to convert it"
+    if isinstance(leaf, np.ndarray | np.generic):
+        return Slot(entry, "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar", leaf.dtype)
+    if wants_key:
+        return Slot(entry, "key", None, _sharding(leaf))
+    return Slot(entry, "jax", leaf.dtype, _sharding(leaf))
+
+
+def _number_slot(entry: Entry, number: complex, cast: bool) -> Slot | str:
+    """A number stands for any scalar of its sort: linen's `step=0` turns into an array."""
+    wanted = np.dtype(
+        next(sort for sort in (bool, int, float, complex) if isinstance(number, sort))
+    )
+    if entry.shape:
+        return f"was saved with shape {entry.shape}, and the target is a single number"
+    if _family(dtype_of(entry)) == _family(wanted):
+        return Slot(entry, entry.kind)
+    if cast:
+        return Slot(entry, "python", wanted)
+    return (
+        f"was saved as {entry.dtype}, and the target is a Python {type(number).__name__}; "
+        "pass cast=True to convert it"
+    )
+
+
+def dtype_of(entry: Entry) -> np.dtype:
+    dtype = dtypes.from_name(entry.dtype)
+    if dtype is None:
+        raise CheckpointError(
+            f"{show(entry.path)} was saved as {entry.dtype!r}, which this JAX does not have. "
+            "Upgrade JAX."
+        )
+    return dtype
+
+
+def _family(dtype: Any) -> object:
+    families = (np.bool_, np.integer, np.floating, np.complexfloating)
+    return next((family for family in families if jax.dtypes.issubdtype(dtype, family)), None)
+
+
+@functools.cache
+def _key_type(shape: tuple[int, ...], impl: str) -> tuple[tuple[int, ...], Any]:
+    wrap = functools.partial(jax.random.wrap_key_data, impl=impl)
+    key = jax.eval_shape(wrap, jax.ShapeDtypeStruct(shape, np.uint32))
+    return key.shape, key.dtype
+
+
+def _sharding(leaf: jax.Array | jax.ShapeDtypeStruct) -> Any:
+    if isinstance(leaf, jax.Array):
+        # Committing what was uncommitted would make jitted functions compile again.
+        return leaf.sharding if leaf.committed else None
+    sharding = leaf.sharding
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        # As from `jax.eval_shape`: it names no devices, so those of the current mesh are meant.
+        return None if jax.sharding.get_abstract_mesh().empty else sharding.spec
+    return sharding

@@ -1,0 +1,116 @@
+"""No lock-in: Orbax reads our steps, and we read Orbax's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+
+from jaxckpt.errors import CheckpointError
+from tests.storage.support import (
+    abstract,
+    assert_same,
+    checkpointer,
+    contents,
+    data_file,
+    orbax_reads_fail,
+    state_at,
+)
+
+
+def make_state(seed):
+    params = {"mlp/~/linear": {"w": state_at(seed)["w"]}, "b": jnp.full(2, seed, jnp.bfloat16)}
+    return {"params": params, "opt_state": optax.adam(0.1).init(params), "step": jnp.int32(seed)}
+
+
+def test_plain_orbax_opens_a_step_under_the_trees_own_names(tmp_path):
+    state = make_state(1)
+    with checkpointer(tmp_path, save_gradients=True) as ckpt:
+        ckpt.save(1, state, gradients=make_state(2)["params"])
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as plain:
+        tree = plain.restore(tmp_path / "step_1")
+        assert_same(tree["params"], jax.device_get(state["params"]))
+        assert tree["opt_state"][0]["count"] == 0
+        gradients = plain.restore(tmp_path / "step_1/gradients")
+        assert_same(gradients, jax.device_get(make_state(2)["params"]))
+    with ocp.StandardCheckpointer() as standard:
+        assert_same(standard.restore(tmp_path / "step_1", make_state(0)), state)
+
+
+def test_plain_orbax_restores_a_module_into_its_state(tmp_path):
+    def linear(seed):
+        return nnx.Linear(2, 3, rngs=nnx.Rngs(seed))
+
+    with checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, linear(1))
+    with ocp.StandardCheckpointer() as standard:
+        restored = standard.restore(tmp_path / "step_1", nnx.state(linear(0)))
+    assert_same(restored, nnx.state(linear(1)))
+
+
+@pytest.mark.parametrize(
+    "naming", [{}, {"step_prefix": "step"}, {"step_prefix": "ckpt", "step_format_fixed_length": 6}]
+)
+def test_a_checkpoint_managers_folder_is_read_and_left_untouched(tmp_path, naming):
+    def state(seed):
+        return make_state(seed) | {"key": jax.random.key(seed), "epoch": seed}
+
+    with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(**naming)) as manager:
+        for step in (9, 10):
+            manager.save(step, args=ocp.args.StandardSave(state(step)))
+    (tmp_path / "11.orbax-checkpoint-tmp").mkdir()
+    before = contents(tmp_path)
+    with checkpointer(tmp_path, max_checkpoints=1) as ckpt:
+        assert ckpt.steps() == [9, 10]
+        assert_same(ckpt.restore(state(0), 9).state, state(9))
+        assert_same(ckpt.restore().state["key"], jax.random.key(10))
+        weights = ckpt.restore({"params": abstract(state(0)["params"])}).state
+        assert_same(weights["params"], state(10)["params"])
+        assert ckpt.resume(state(0), donate=True).step == 10
+        with pytest.raises(CheckpointError, match="no checksums"):
+            ckpt.verify()
+        assert contents(tmp_path) == before
+
+        ckpt.save(11, state(11))
+        ckpt.save(12, state(12))
+        assert ckpt.steps() == [12]
+        assert_same(ckpt.restore(state(0), 10).state, state(10))
+    assert before.items() <= contents(tmp_path).items()
+
+
+def test_saving_beside_a_running_checkpoint_manager(tmp_path):
+    with (
+        checkpointer(tmp_path / "ours") as ckpt,
+        ocp.CheckpointManager(tmp_path / "its") as manager,
+    ):
+        for step in range(3):
+            ckpt.save(step, state_at(step))
+            manager.save(step, args=ocp.args.StandardSave(state_at(step)))
+    for name in ("ours", "its"):
+        assert_same(checkpointer(tmp_path / name).restore().state, state_at(2))
+
+
+def test_several_items_with_json_and_metrics(tmp_path):
+    options = ocp.CheckpointManagerOptions(best_fn=lambda metrics: metrics["loss"])
+    other = {"name": "run", "ema": [np.arange(2.0)]}
+    items = ocp.args.Composite(
+        state=ocp.args.StandardSave(state_at(1)),
+        other=ocp.args.PyTreeSave(other),
+        data=ocp.args.JsonSave({"position": 7}),
+    )
+    with ocp.CheckpointManager(tmp_path, options=options) as manager:
+        manager.save(1, args=items, metrics={"loss": 0.5})
+    restored = checkpointer(tmp_path).restore()
+    assert_same(restored.state, {"state": state_at(1), "other": other})
+    assert (restored.metrics, restored.extra) == ({"loss": 0.5}, {"data": {"position": 7}})
+
+
+@orbax_reads_fail
+def test_an_unreadable_orbax_step_is_an_error_not_a_fresh_start(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=ocp.args.StandardSave(state_at(1)))
+    data_file(tmp_path / "1/default").unlink()
+    with pytest.raises(CheckpointError, match="Cannot read Orbax's step 1"):
+        checkpointer(tmp_path).resume(state_at(0))
