@@ -1,0 +1,104 @@
+"""Traces any Python call to a program over arrays, and turns the program's results back."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import errors as flax_errors
+from flax import nnx
+
+from jaxckpt.activations.modules import marking
+from jaxckpt.errors import ConfigError
+from jaxckpt.jaxprs import Program, is_float, trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A traced call. `finish` takes the results of running `program` on `arrays`."""
+
+    program: Program
+    arrays: list[Any]
+    finish: Callable[[Sequence[Any]], Any]
+    changes_state: bool
+
+
+class _Parted:
+    """A pytree as its arrays, and all else. Flags, strings and Python numbers stay as they are."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self._treedef = jax.tree.flatten(tree)
+        self._positions = [i for i, leaf in enumerate(leaves) if _is_traced(leaf)]
+        self.arrays = [leaves[i] for i in self._positions]
+        self._others = [None if _is_traced(leaf) else leaf for leaf in leaves]
+
+    def rebuild(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(self._others)
+        for i, array in zip(self._positions, arrays, strict=True):
+            leaves[i] = array
+        return jax.tree.unflatten(self._treedef, leaves)
+
+
+def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    """Traces `fn` on copies of the NNX objects among its arguments.
+
+    Only `finish` changes the originals, and only the variables that the call changed.
+    """
+    treedef: Any
+    leaves, treedef = jax.tree.flatten((tuple(args), kwargs), is_leaf=_is_nnx)
+    objects = [leaf for leaf in leaves if _is_nnx(leaf)]
+    # One graph for all arguments, so that whatever they share stays shared.
+    graphdef, state = nnx.split(objects, graph=True)
+    inputs = _Parted((state, [None if _is_nnx(leaf) else leaf for leaf in leaves]))
+    traced: list[_Parted] = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        inner_state, others = inputs.rebuild(arrays)
+        before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(inner_state)}
+        copies = nnx.merge(graphdef, inner_state)
+        remaining = iter(copies)
+        inner_args, inner_kwargs = treedef.unflatten(
+            next(remaining) if _is_nnx(leaf) else other
+            for leaf, other in zip(leaves, others, strict=True)
+        )
+        with marking((inner_args, inner_kwargs)):
+            result = fn(*inner_args, **inner_kwargs)
+        after = nnx.to_flat_state(nnx.state(copies, graph=True))
+        changed = [(path, value) for path, value in after if _differs(value, before.get(path))]
+        traced.append(_Parted((result, nnx.from_flat_state(changed))))
+        return traced[-1].arrays
+
+    def finish(results: Sequence[Any]) -> Any:
+        result, changed = traced[-1].rebuild(results)
+        for index, part in changed.items():
+            nnx.update(objects[index], part)
+        return result
+
+    try:
+        program = trace(flat, *inputs.arrays)
+    except (flax_errors.TraceContextError, flax_errors.JaxTransformError) as error:
+        raise ConfigError(
+            "The function changes the state of a module that it closes over, such as a dropout "
+            "stream or batch statistics. Pass the module as an argument, or apply remat to the "
+            "module itself."
+        ) from error
+    return Call(program, inputs.arrays, finish, bool(traced[-1].rebuild(traced[-1].arrays)[1]))
+
+
+def _is_nnx(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _is_traced(leaf: Any) -> bool:
+    """NumPy integers stay concrete, as they are often shapes or indices."""
+    if isinstance(leaf, np.ndarray):
+        return is_float(leaf)
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+def _differs(value: Any, before: list[Any] | None) -> bool:
+    after = jax.tree.leaves(value)
+    if before is None or len(before) != len(after):
+        return True
+    return any(old is not new for old, new in zip(before, after, strict=True))

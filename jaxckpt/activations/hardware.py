@@ -1,0 +1,76 @@
+"""What work costs on each kind of device.
+
+The figures are fixed, not measured at run time, so the same model gets the same plan in every
+process. Only their ratios decide between plans.
+"""
+
+import dataclasses
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """Sustained rates of one device.
+
+    Attributes:
+        flops: Matrix FLOPs a second in float32, at JAX's default precision.
+        half_flops: The same in 16 bits.
+        vector_flops: Elementwise operations a second.
+        bandwidth: Bytes a second to and from the device's memory.
+        launch: Seconds to start one kernel.
+    """
+
+    name: str
+    platform: str
+    flops: float
+    half_flops: float
+    vector_flops: float
+    bandwidth: float
+    launch: float
+
+    def allocation_seconds(self, temporary_bytes: float) -> float:
+        """The cost of a step's scratch buffer, which a CPU maps and faults in anew when large."""
+        if self.platform != "cpu" or temporary_bytes < 32 * 2**20:
+            return 0.0
+        return temporary_bytes / 4e9
+
+
+CPU = Hardware("CPU", "cpu", 1.5e11, 1.2e11, 3e10, 2e10, 2e-6)
+
+# About two thirds of the makers' peak FLOP rates and four fifths of their bandwidths.
+# The first entry of a platform also stands for its unknown devices.
+_ACCELERATORS = (
+    Hardware("A100", "gpu", 1.0e14, 2.1e14, 1.3e13, 1.4e12, 4e-6),
+    Hardware("H100", "gpu", 3.3e14, 6.6e14, 4.4e13, 2.7e12, 4e-6),
+    Hardware("H200", "gpu", 3.3e14, 6.6e14, 4.4e13, 3.8e12, 4e-6),
+    Hardware("L4", "gpu", 4.0e13, 8.0e13, 2.0e13, 2.4e11, 4e-6),
+    Hardware("TPU v5 lite", "tpu", 1.3e14, 1.3e14, 4.0e12, 6.5e11, 1e-6),
+    Hardware("TPU v6 lite", "tpu", 6.1e14, 6.1e14, 8.0e12, 1.3e12, 1e-6),
+    Hardware("TPU v4", "tpu", 1.8e14, 1.8e14, 4.0e12, 9.6e11, 1e-6),
+    Hardware("TPU v5", "tpu", 3.0e14, 3.0e14, 8.0e12, 2.2e12, 1e-6),
+)
+
+
+def default_device() -> jax.Device:
+    chosen = jax.default_device.value
+    if isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen or jax.local_devices()[0]
+
+
+def hardware_of(device: jax.Device) -> Hardware:
+    if device.platform == "cpu":
+        return CPU
+    family = [h for h in _ACCELERATORS if h.platform == device.platform] or [_ACCELERATORS[0]]
+    return next(
+        (h for h in family if f"{h.name} " in f"{device.device_kind} ".replace("-", " ")), family[0]
+    )
+
+
+def drops_barriers(device: jax.Device) -> bool:
+    """Whether the compiler removes `jax.checkpoint`'s barrier before it schedules the program.
+
+    It then merges each recomputation with the forward pass, and nothing is saved.
+    """
+    return device.platform == "cpu" and jax.__version_info__ < (0, 12)

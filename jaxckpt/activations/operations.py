@@ -1,0 +1,145 @@
+"""Turns a program's nodes into operations with a kind and a cost."""
+
+import math
+from collections.abc import Collection
+
+from jaxckpt.activations.hardware import Hardware
+from jaxckpt.activations.kernels import Kind, Op, Usage, simulate
+from jaxckpt.jaxprs import Node, Program
+
+_NAMES = {
+    Kind.VIEW: """name stop_gradient copy copy_p reshape squeeze expand_dims sharding_constraint
+        reshard pvary random_wrap random_unwrap reduce_precision""",
+    Kind.FENCE: "optimization_barrier",
+    Kind.CHEAP: """add add_any sub mul neg abs sign max min clamp and or xor not eq ne lt le gt ge
+        select_n convert_element_type bitcast_convert_type integer_pow square floor ceil round
+        is_finite shift_left shift_right_logical shift_right_arithmetic real imag complex conj
+        one_minus_square""",
+    Kind.MOVE: """broadcast_in_dim iota transpose slice dynamic_slice pad concatenate rev split
+        gather stack unstack tile""",
+    Kind.COSTLY: """exp exp2 expm1 log log1p tanh logistic div rem pow sqrt rsqrt cbrt sin cos tan
+        asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc erf_inv lgamma digamma""",
+    Kind.REDUCE: """reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin
+        dynamic_update_slice""",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+# Vector operations an element, where one would be far off.
+_COSTLY_STEPS = 12
+_THREEFRY_STEPS = 120
+
+
+def kind_of(node: Node, program: Program) -> Kind:
+    kind = _KINDS.get(node.name, Kind.HEAVY)
+    if node.name in ("broadcast_in_dim", "convert_element_type"):
+        same_size = program.sizes[node.inputs[0]] == program.sizes[node.outputs[0]]
+        return Kind.VIEW if same_size else kind
+    return kind
+
+
+def is_product(node: Node) -> bool:
+    """Whether the node is, or calls, a matrix product or a convolution."""
+    return node.name in _PRODUCTS or any(
+        inner.name in _PRODUCTS for body in node.bodies for inner in body.walk()
+    )
+
+
+def lower(program: Program, hardware: Hardware) -> tuple[list[tuple[Node, Op]], list[int]]:
+    """The operations of an expanded program, and the sizes of all tensors that they name."""
+    sizes = list(program.sizes)
+    ops: list[tuple[Node, Op]] = []
+    for node in program.nodes:
+        inputs = list(node.inputs)
+        for index in _copied_operands(node, program) if hardware.platform == "cpu" else ():
+            sizes.append(sizes[inputs[index]])
+            ops.append((node, Op(Kind.MOVE, (inputs[index],), (len(sizes) - 1,))))
+            inputs[index] = len(sizes) - 1
+        op = _operation(node, program, hardware)._replace(
+            inputs=tuple(v for v in inputs if v not in program.literals or node.name == "remat2")
+        )
+        if op.kind == Kind.MOVE and len(op.outputs) > 1:
+            ops.extend((node, op._replace(outputs=(v,))) for v in op.outputs)
+        elif op.kind == Kind.VIEW and not op.inputs:
+            ops.append((node, op._replace(kind=Kind.CHEAP)))
+        else:
+            ops.append((node, op))
+    return ops, sizes
+
+
+def measure(program: Program, hardware: Hardware, free: Collection[int]) -> tuple[Usage, float]:
+    """The usage and the FLOPs of one run of an expanded program."""
+    lowered, sizes = lower(program, hardware)
+    ops = [op for _, op in lowered]
+    usage = simulate(ops, sizes, hardware, results=program.outputs, free=free)
+    return usage, sum(op.flops for op in ops)
+
+
+def _operation(node: Node, program: Program, hardware: Hardware) -> Op:
+    if node.name == "remat2":  # An expanded program keeps only its barrier.
+        return Op(Kind.FENCE, node.inputs, node.outputs)
+    op = Op(kind_of(node, program), node.inputs, node.outputs)
+    if op.kind in (Kind.VIEW, Kind.FENCE, Kind.MOVE):
+        return op
+    if node.name in _PRODUCTS:
+        flops = _product_flops(node, program)
+        half = program.avals[node.inputs[0]].dtype.itemsize < 4
+        rate = hardware.half_flops if half else hardware.flops
+        return op._replace(flops=flops, seconds=flops / rate)
+    if op.kind == Kind.HEAVY and node.bodies:
+        return _call(op, node, hardware)
+    shapes = [getattr(program.avals[v], "shape", ()) for v in node.inputs + node.outputs]
+    elements = max(map(math.prod, shapes), default=0)
+    steps = _COSTLY_STEPS if op.kind >= Kind.COSTLY and op.kind != Kind.REDUCE else 1
+    if node.name in ("random_bits", "threefry2x32"):
+        steps = _THREEFRY_STEPS
+        if hardware.platform == "cpu":  # A loop over rounds, which holds both halves twice.
+            op = op._replace(scratch=12 * elements)
+        elif len(node.outputs) == 1:
+            op = op._replace(kind=Kind.COSTLY)
+    return op._replace(flops=elements, seconds=elements * steps / hardware.vector_flops)
+
+
+def _call(op: Op, node: Node, hardware: Hardware) -> Op:
+    """A loop or branch, priced by its dearest body. A `while` counts as one iteration."""
+    repeats = node.params["length"] if node.name == "scan" else 1
+    runs = [measure(body, hardware, body.inputs) for body in node.expanded_bodies()]
+    return op._replace(
+        flops=repeats * max(flops for _, flops in runs),
+        seconds=repeats * max(usage.seconds for usage, _ in runs),
+        scratch=max(usage.peak for usage, _ in runs),
+    )
+
+
+def _product_flops(node: Node, program: Program) -> float:
+    lhs, rhs = (program.avals[v].shape for v in node.inputs[:2])
+    results = math.prod(program.avals[node.outputs[0]].shape)
+    if node.name == "dot_general":
+        (contracted, _), _ = node.params["dimension_numbers"]
+        return 2.0 * results * math.prod(lhs[axis] for axis in contracted)
+    if node.name == "conv_general_dilated":
+        features = rhs[node.params["dimension_numbers"].rhs_spec[0]]
+        taps = math.prod(rhs) / max(features, 1) / math.prod(node.params["lhs_dilation"])
+        return 2.0 * results * taps
+    return 2.0 * results * lhs[-1]
+
+
+def _copied_operands(node: Node, program: Program) -> list[int]:
+    """The operands that a CPU first copies into the layout that its library routines take."""
+    if node.name == "conv_general_dilated":
+        numbers = node.params["dimension_numbers"]
+        rank = len(numbers.lhs_spec)
+        channels_last = (0, rank - 1, *range(1, rank - 1))
+        return [] if tuple(numbers.lhs_spec) == channels_last else [0]
+    if node.name != "dot_general":
+        return []
+    contracted, batch = node.params["dimension_numbers"]
+    copied = []
+    for side in (0, 1):
+        axes = list(range(len(program.avals[node.inputs[side]].shape)))
+        rest = [a for a in axes if a not in (*batch[side], *contracted[side])]
+        layouts = [[*batch[side], *rest, *contracted[side]]]
+        if side == 1:
+            layouts.append([*batch[side], *contracted[side], *rest])
+        if axes not in layouts:
+            copied.append(side)
+    return copied

@@ -1,0 +1,202 @@
+"""Runs a program with one `jax.checkpoint` for each span of a recipe."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxckpt.activations.recipe import Loop, Recipe, Run, Span
+from jaxckpt.jaxprs import Node, Program, Scan, is_float
+
+KEPT = "jaxckpt_kept"
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    """Evaluates `program` in the current trace.
+
+    Attributes:
+        shield: Put each checkpoint in a branch, for a compiler that drops its barrier.
+    """
+
+    program: Program
+    shield: bool = False
+
+    def __call__(self, args: Sequence[Any], recipe: Recipe, *, in_scan: bool = False) -> list[Any]:
+        program = self.program
+        env = program.closed_over | dict(zip(program.inputs, args, strict=True))
+        whole = [(0, len(program.nodes))]
+        if in_scan and [(item.start, item.stop) for item in recipe] == whole:
+            # The loop itself keeps this recomputation apart from the forward pass.
+            self._item(env, recipe[0], barrier=False)
+        else:
+            self.run(env, 0, len(program.nodes), recipe)
+        return [self._read(env, v) for v in program.outputs]
+
+    def run(
+        self,
+        env: dict[int, Any],
+        start: int,
+        stop: int,
+        recipe: Recipe = (),
+        names: dict[int, str] | None = None,
+    ) -> None:
+        """Evaluates a range of nodes into `env`, and tags the values in `names`."""
+        items = {item.start: item for item in self._repeatable(recipe)}
+        position = start
+        while position < stop:
+            if position in items:
+                self._item(env, items[position], barrier=True)
+                end = items[position].stop
+            else:
+                node = self.program.nodes[position]
+                results = self._apply(node, [self._read(env, v) for v in node.inputs])
+                for v, result in zip(node.outputs, results, strict=True):
+                    env[v] = checkpoint_name(result, names[v]) if names and v in names else result
+                end = position + 1
+            for node in self.program.nodes[position:end]:
+                for v in node.inputs:
+                    if self.program.last_use[v] < end:
+                        env.pop(v, None)
+            position = end
+
+    def _apply(self, node: Node, args: list[Any]) -> list[Any]:
+        """Runs one node, such that any debug callbacks in it run in the forward pass only."""
+        if not (node.prints and node.repeatable):
+            return node.apply(args)
+        if node.scan:
+            return self._scan(node.scan, args, [Run(node.scan.length)])
+        if node.name == "cond":
+            branches = [functools.partial(Runner(body), recipe=()) for body in node.bodies]
+            return lax.switch(args[0], branches, args[1:])
+        if node.outputs:
+            return node.apply(args)
+        _forward_only(node, args)
+        return []
+
+    def _read(self, env: dict[int, Any], v: int) -> Any:
+        return self.program.literals[v] if v in self.program.literals else env[v]
+
+    def _repeatable(self, recipe: Recipe) -> Iterator[Span | Loop]:
+        """Cuts spans around the nodes whose effects must not stand inside a checkpoint."""
+        for item in recipe:
+            nodes = self.program.nodes
+            fixed = [i for i in range(item.start, item.stop) if not nodes[i].repeatable]
+            if isinstance(item, Loop) or not fixed:
+                yield item
+            elif item.inner:
+                yield from self._repeatable(item.inner)
+            else:
+                starts = [item.start, *(i + 1 for i in fixed)]
+                for start, stop in zip(starts, [*fixed, item.stop], strict=True):
+                    if start < stop:
+                        yield dataclasses.replace(item, start=start, stop=stop)
+
+    def _item(self, env: dict[int, Any], item: Span | Loop, *, barrier: bool) -> None:
+        if isinstance(item, Loop):
+            node = self.program.nodes[item.start]
+            assert node.scan is not None
+            results = self._scan(node.scan, [self._read(env, v) for v in node.inputs], item.runs)
+            env.update(zip(node.outputs, results, strict=True))
+            return
+        taken, handed_on = self.program.boundary(item.start, item.stop)
+
+        def segment(*args: Any) -> list[Any]:
+            inner = dict(zip(taken, args, strict=True))
+            self.run(inner, item.start, item.stop, item.inner, dict.fromkeys(item.keep, KEPT))
+            return [inner[v] for v in handed_on]
+
+        policy = jax.checkpoint_policies.save_only_these_names(KEPT) if item.keep else item.policy
+        checkpointed = jax.checkpoint(segment, policy=policy, prevent_cse=barrier)
+        args = self._keys_wait(taken, [env[v] for v in taken])
+        results = _shielded(checkpointed, args) if barrier and self.shield else checkpointed(*args)
+        env.update(zip(handed_on, results, strict=True))
+
+    def _keys_wait(self, taken: Sequence[int], args: list[Any]) -> list[Any]:
+        """Makes a span's random keys wait for its input.
+
+        Otherwise the compiler is free to draw the dropout masks of all layers at the start.
+        """
+        program = self.program
+        given: Collection[int] = {*program.inputs, *program.closed_over}
+        keys = [i for i, v in enumerate(taken) if _is_key(program.avals[v])]
+        computed = [i for i, v in enumerate(taken) if v not in given and is_float(program.avals[v])]
+        if keys and computed:
+            latest = lax.stop_gradient(args[max(computed, key=taken.__getitem__)])
+            _, waiting = lax.optimization_barrier((latest, [args[i] for i in keys]))
+            for i, key in zip(keys, waiting, strict=True):
+                args[i] = key
+        return args
+
+    def _scan(self, scan: Scan, args: list[Any], runs: Sequence[Run]) -> list[Any]:
+        split = scan.consts + scan.carry
+        consts, carry, xs = args[: scan.consts], args[scan.consts : split], args[split:]
+        bounds, done = [], 0
+        for run in runs:
+            bounds.append(scan.length - done - run.count if scan.reverse else done)
+            done += run.count
+        parts = []
+        for run, low in zip(runs, bounds, strict=True):
+            whole = run.count == scan.length
+            part = xs if whole else [lax.slice_in_dim(x, low, low + run.count) for x in xs]
+            carry, ys = self._scan_run(scan, run, consts, carry, part)
+            parts.append(ys)
+        if scan.reverse:
+            parts.reverse()
+        return [*carry, *(lax.concatenate(ys, 0) for ys in zip(*parts, strict=True))]
+
+    def _scan_run(
+        self, scan: Scan, run: Run, consts: list[Any], carry: list[Any], xs: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        body = Runner(scan.body, self.shield)
+
+        def iteration(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = body([*consts, *carry, *x], run.body, in_scan=True)
+            return results[: scan.carry], results[scan.carry :]
+
+        def iterate(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+            length = run.chunk or run.count
+            return lax.scan(iteration, carry, xs, length, scan.reverse, scan.unroll)
+
+        if not run.chunk:
+            return iterate(carry, xs)
+        chunks = run.count // run.chunk
+        if chunks == 1:
+            whole = jax.checkpoint(iterate, policy=run.policy)
+            return _shielded(whole, [carry, xs]) if self.shield else whole(carry, xs)
+        folded = [x.reshape(chunks, run.chunk, *x.shape[1:]) for x in xs]
+        chunk = jax.checkpoint(iterate, policy=run.policy, prevent_cse=False)
+        carry, ys = lax.scan(chunk, carry, folded, chunks, scan.reverse)
+        return carry, [y.reshape(run.count, *y.shape[2:]) for y in ys]
+
+
+def _is_key(aval: Any) -> bool:
+    raw_key = getattr(aval, "dtype", None) == jnp.uint32 and aval.shape == (2,)
+    return raw_key or (hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
+
+
+def _shielded(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Calls `fn` in a branch that the compiler can neither remove nor merge with other code.
+
+    Both branches are `fn`: where they differ, the weights are copied out as residuals.
+    """
+    always = lax.optimization_barrier(True)
+    if not isinstance(always, jax.core.Tracer):  # Outside `jit`, nothing is merged.
+        return fn(*args)
+    return lax.cond(always, fn, fn, *args)
+
+
+def _forward_only(node: Node, args: list[Any]) -> None:
+    """Runs a debug callback, hidden in a call that `jax.checkpoint` does not repeat."""
+
+    @jax.custom_jvp
+    def hidden(*args: Any) -> list[Any]:
+        return node.apply(args)
+
+    hidden.defjvp(lambda primals, _: (hidden(*primals), []))
+    hidden(*args)

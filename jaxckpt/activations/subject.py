@@ -1,0 +1,61 @@
+"""A traced call, with everything that a strategy may ask about it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from jaxckpt.activations.choices import front_of
+from jaxckpt.activations.describe import Chain, Gradients, describe
+from jaxckpt.activations.hardware import Hardware
+from jaxckpt.activations.layers import HOW_TO_NAME, Layer, Outline, Selector
+from jaxckpt.activations.recipe import Recipe
+from jaxckpt.activations.solver import Front
+from jaxckpt.errors import ConfigError
+from jaxckpt.jaxprs import Program
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subject:
+    """Each answer is worked out on first use, so a simple strategy pays for no cost model."""
+
+    program: Program
+    hardware: Hardware
+    selectors: Sequence[Selector] | None = None
+    differentiated: Sequence[int] | None = None
+    gradients: Gradients = "results"
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        return Outline(self.program)
+
+    @functools.cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.outline.layers(self.selectors)
+
+    def required_layers(self, strategy: object) -> tuple[Layer, ...]:
+        if self.layers:
+            return self.layers
+        named = any(not scope.jitted for scope in self.outline.root.walk())
+        remedy = (
+            "No module or scope repeats in it. Name the layers with layers=."
+            if named
+            else HOW_TO_NAME
+        )
+        raise ConfigError(
+            f"{strategy} needs layers, and none were found in this call. {remedy} "
+            "MemoryBased needs no layers."
+        )
+
+    def chain(self, recipe: Recipe = ()) -> Chain:
+        return describe(
+            self.program,
+            self.hardware,
+            differentiated=self.differentiated,
+            gradients=self.gradients,
+            cuts={end for layer in self.layers for end in (layer.start, layer.stop)},
+            recipe=recipe,
+        )
+
+    @functools.cached_property
+    def front(self) -> Front:
+        return front_of(self.chain())

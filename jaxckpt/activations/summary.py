@@ -1,0 +1,132 @@
+"""Puts a recipe into the user's terms: layers, modules and bytes."""
+
+import bisect
+import posixpath
+from collections.abc import Iterator, Sequence
+
+from jaxckpt.activations.kernels import Kind
+from jaxckpt.activations.layers import Layer, Scope
+from jaxckpt.activations.operations import is_product, kind_of
+from jaxckpt.activations.plan import RematPlan, Segment, Tensor
+from jaxckpt.activations.policies import policy_name
+from jaxckpt.activations.pricing import price
+from jaxckpt.activations.recipe import Loop, Policy, Recipe, Span
+from jaxckpt.activations.subject import Subject
+from jaxckpt.jaxprs import Program
+
+
+def summarize(subject: Subject, recipe: Recipe) -> RematPlan:
+    cost, plain = price(subject.chain(recipe), recipe), price(subject.chain(), ())
+    place = _Place(subject.program, subject.outline.root, subject.layers)
+    return RematPlan(
+        layers=tuple(layer.path for layer in subject.layers),
+        segments=tuple(place.segments(recipe)),
+        peak_bytes=cost.peak,
+        recompute_flops=round(cost.flops),
+        plain_peak_bytes=plain.peak,
+        extra_time=max(cost.seconds / plain.seconds - 1, 0.0) if plain.seconds else 0.0,
+        largest=largest_tensor(subject),
+        _recipe=recipe,
+    )
+
+
+def largest_tensor(subject: Subject) -> Tensor | None:
+    tensors = _Place(subject.program, subject.outline.root, ()).stored()
+    return max(tensors, key=lambda tensor: tensor.nbytes, default=None)
+
+
+class _Place:
+    """The whole program, or the body of a scan, with the names of what is in it."""
+
+    def __init__(self, program: Program, scope: Scope, layers: Sequence[Layer]) -> None:
+        self.program, self.scope, self.layers = program, scope, layers
+
+    def segments(self, recipe: Recipe) -> Iterator[Segment]:
+        for item in recipe:
+            if isinstance(item, Loop):
+                yield from self._loop(item)
+            else:
+                yield self._span(item)
+
+    def stored(self) -> Iterator[Tensor]:
+        for position, node in enumerate(self.program.nodes):
+            if node.scan:
+                yield from self._body(position).stored()
+            elif node.outputs and kind_of(node, self.program) >= Kind.COSTLY:
+                yield self._tensor(position, node.outputs[0], "")
+
+    def _span(self, span: Span) -> Segment:
+        low = bisect.bisect_right(self.layers, span.start, key=lambda layer: layer.stop)
+        high = bisect.bisect_left(self.layers, span.stop, key=lambda layer: layer.start)
+        layers = self.layers[low:high]
+        base = layers[0].path if len(layers) == 1 else self.scope.path
+        if layers:
+            whole = len(layers) > 1 or (
+                span.start <= layers[0].start and layers[0].stop <= span.stop
+            )
+        else:
+            whole = span.stop - span.start == len(self.program.nodes)
+        positions = range(span.start, span.stop)
+        made = ((i, v) for i in positions for v in self.program.nodes[i].outputs)
+        return Segment(
+            layers=tuple(layer.path for layer in layers),
+            part="" if whole else self._part(positions, base),
+            kept=tuple(self._tensor(i, v, base) for i, v in made if v in span.keep),
+            policy=_name(span.policy),
+            inner=tuple(self.segments(span.inner)),
+        )
+
+    def _loop(self, loop: Loop) -> Iterator[Segment]:
+        body, done = self._body(loop.start), 0
+
+        def paths(first: int, count: int) -> tuple[str, ...]:
+            return tuple(f"{body.scope.path}/{i}" for i in range(first, first + count))
+
+        def iterations(first: int, count: int, each: Sequence[Segment]) -> Iterator[Segment]:
+            for path in paths(first, count) if each else ():
+                yield from (Segment((path,), s.part, s.kept, s.policy, s.inner) for s in each)
+
+        for run in loop.runs:
+            each = list(body.segments(run.body))
+            if not run.chunk:
+                yield from iterations(done, run.count, each)
+            for first in range(done, done + run.count, run.chunk) if run.chunk else ():
+                inner = tuple(iterations(first, run.chunk, each))
+                yield Segment(paths(first, run.chunk), policy=_name(run.policy), inner=inner)
+            done += run.count
+
+    def _body(self, position: int) -> "_Place":
+        around = self.scope.around(position)
+        path = self.scope.path_at(position)
+        scope = (
+            around[-1]
+            if around and around[-1].iterations
+            else Scope(f"{path}/tiled".lstrip("/"), "", 0, 0)
+        )
+        return _Place(self.program.nodes[position].bodies[0], scope, ())
+
+    def _part(self, positions: range, base: str) -> str:
+        products = [i for i in positions if is_product(self.program.nodes[i])] or positions
+        first, last = (self._path(i, base) for i in (products[0], products[-1]))
+        shared = posixpath.commonpath([first.lstrip("/"), last.lstrip("/")])
+        if first == last:
+            return first or "a part"
+        return shared or f"{first or 'start'} to {last or 'end'}"
+
+    def _path(self, position: int, base: str) -> str:
+        path = self.scope.path_at(position)
+        return "" if path == base else path.removeprefix(f"{base}/")
+
+    def _tensor(self, position: int, v: int, base: str) -> Tensor:
+        aval, node = self.program.avals[v], self.program.nodes[position]
+        dtype = str(getattr(aval, "dtype", ""))
+        operation = "mask" if dtype == "bool" else _OPERATIONS.get(node.name, node.name)
+        name = f"{self._path(position, base)} {operation}".strip()
+        return Tensor(name, tuple(getattr(aval, "shape", ())), dtype, self.program.sizes[v])
+
+
+_OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "conv"}
+
+
+def _name(policy: Policy | None) -> str | None:
+    return None if policy is None else policy_name(policy)

@@ -1,0 +1,158 @@
+"""`remat` and `explain`."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, overload
+
+import jax
+from flax import linen, nnx
+
+from jaxckpt.activations import adapters
+from jaxckpt.activations.calls import Call, trace_call
+from jaxckpt.activations.hardware import default_device, drops_barriers, hardware_of
+from jaxckpt.activations.layers import Selector
+from jaxckpt.activations.plan import RematPlan
+from jaxckpt.activations.rebuild import Runner
+from jaxckpt.activations.strategies import CheckpointStrategy, as_strategy
+from jaxckpt.activations.subject import Subject
+from jaxckpt.activations.summary import summarize
+from jaxckpt.errors import ConfigError
+
+T = TypeVar("T", bound=Callable[..., Any])
+Strategy = CheckpointStrategy | str | None
+Layers = Selector | Iterable[Selector] | None
+
+
+@overload
+def remat(target: T, strategy: Strategy = None, *, layers: Layers = None) -> T: ...
+@overload
+def remat(
+    target: None = None, strategy: Strategy = None, *, layers: Layers = None
+) -> Callable[[T], T]: ...
+def remat(target: Any = None, strategy: Strategy = None, *, layers: Layers = None) -> Any:
+    """Recomputes activations in the backward pass, to save memory.
+
+    Parameter paths, initial values, dropout masks, batch statistics, outputs and gradients are
+    those of `target`. Arguments that are not arrays, such as a `train` flag, stay Python values.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(4)))
+        >>> lean = remat(model, "uniform:2")
+        >>> lean.layers[0].kernel is model.layers[0].kernel
+        True
+
+    Args:
+        target: A function, or a linen or NNX module class or instance, whose `__call__` is then
+            wrapped. It is not modified. Leave it out to get a decorator.
+        strategy: A `CheckpointStrategy` or its string form. With None the whole call is one
+            segment, or each of `layers` is.
+        layers: Module classes or globs of paths, in place of the layers found unaided.
+
+    Returns:
+        The same kind of thing as `target`. An NNX instance shares its variables with it.
+    """
+    invoke = _Recomputing(as_strategy(strategy), as_selectors(layers))
+    if target is None:
+        return functools.partial(remat, strategy=strategy, layers=layers)
+    cls: Any = target if isinstance(target, type) else type(target)
+    if issubclass(cls, linen.Module | nnx.Module):
+        if not any("__call__" in vars(base) for base in cls.__mro__):
+            raise ConfigError(
+                f"{cls.__name__} has no __call__. Apply remat to the method that you call."
+            )
+        wrapped = _wrap_class(cls, invoke)
+        return wrapped if target is cls else adapters.recast(target, wrapped)
+    if isinstance(target, type) or not callable(target):
+        hint = (
+            " Give a strategy as strategy=." if isinstance(target, str | CheckpointStrategy) else ""
+        )
+        raise ConfigError(
+            f"remat takes a function, or a linen or NNX module or class, not {target!r}.{hint}"
+        )
+    fn, args, kwargs = _unbound(target)
+    wrapped_fn = adapters.wrap_function(fn, invoke)
+    if fn is target:
+        return wrapped_fn
+    return functools.wraps(target, updated=())(functools.partial(wrapped_fn, *args, **kwargs))
+
+
+def explain(
+    fn: Callable[..., Any],
+    *args: Any,
+    strategy: Strategy = None,
+    layers: Layers = None,
+    **kwargs: Any,
+) -> RematPlan:
+    """The plan that `remat` would apply to `fn(*args, **kwargs)`, from shapes alone.
+
+    Nothing runs, and no module's state changes. Arrays may be `jax.ShapeDtypeStruct`s.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> def rnn(w, x):
+        ...     return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=100)[0]
+        >>> plan = explain(rnn, jnp.ones((8, 8)), jnp.ones((4, 8)), strategy="sqrt")
+        >>> len(plan.layers), len(plan.segments)
+        (100, 10)
+
+    Args:
+        fn: A function or an NNX module. For a linen module, the arguments are those of `apply`.
+        strategy: As for `remat`.
+        layers: As for `remat`.
+    """
+    invoke = _Recomputing(as_strategy(strategy), as_selectors(layers))
+    if isinstance(fn, type) or not callable(fn):
+        raise ConfigError(f"explain takes a function or a module instance, not {fn!r}.")
+    fn, leading, fixed = _unbound(fn.apply if isinstance(fn, linen.Module) else fn)
+    _, subject = invoke.trace(fn, (*leading, *args), fixed | kwargs)
+    return summarize(subject, invoke.strategy._recipe(subject))
+
+
+def as_selectors(layers: Layers) -> tuple[Selector, ...] | None:
+    if layers is None:
+        return None
+    many = isinstance(layers, Iterable) and not isinstance(layers, str | type)
+    listed: tuple[Any, ...] = tuple(layers) if many else (layers,)  # type: ignore[arg-type]
+    if not listed or not all(isinstance(item, str | type) for item in listed):
+        raise ConfigError(f"layers must be module classes or globs of paths, not {layers!r}.")
+    return listed
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recomputing:
+    strategy: CheckpointStrategy
+    selectors: tuple[Selector, ...] | None
+
+    def trace(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Call, Subject]:
+        call = trace_call(fn, args, kwargs)
+        return call, Subject(call.program, hardware_of(default_device()), self.selectors)
+
+    def __call__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        call, subject = self.trace(fn, args, kwargs)
+        runner = Runner(call.program, shield=drops_barriers(default_device()))
+        return call.finish(runner(call.arrays, self.strategy._recipe(subject)))
+
+
+# Equal requests give the same class, so that a model built twice has one structure for `jit`.
+_wrap_class: Callable[..., type] = functools.lru_cache(maxsize=1024)(adapters.wrap_class)
+
+
+def _unbound(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """Makes the module that a callable carries into an argument, where its state is followed."""
+    if isinstance(fn, functools.partial):
+        inner, args, kwargs = _unbound(fn.func)
+        return inner, (*args, *fn.args), kwargs | fn.keywords
+    if inspect.ismethod(fn):
+        return fn.__func__, (fn.__self__,), {}
+    if isinstance(fn, nnx.Module) or (dataclasses.is_dataclass(fn) and jax.tree.leaves(fn) != [fn]):
+        return _call_module, (fn,), {}
+    return fn, (), {}
+
+
+def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
