@@ -1,0 +1,206 @@
+"""`make_train_step`: checks the request, plans, and compiles."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from jaxckpt import checks
+from jaxckpt.activations.strategies import CheckpointStrategy, Uniform, as_strategy
+from jaxckpt.activations.transform import Layers, as_selectors
+from jaxckpt.errors import ConfigError
+from jaxckpt.sizes import format_size
+from jaxckpt.training import replay
+from jaxckpt.training.candidates import Candidates
+from jaxckpt.training.config import MemoryConfig, MemorySettings
+from jaxckpt.training.placement import HEADROOM
+from jaxckpt.training.planner import Planner, Trial, try_compile
+from jaxckpt.training.problem import Problem
+from jaxckpt.training.progress import reporting
+from jaxckpt.training.refusal import over_budget
+from jaxckpt.training.report import TrainPlan, report
+from jaxckpt.training.step import TrainStep
+
+_UNLIMITED = MemoryConfig()
+
+
+def make_train_step(
+    loss_fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    model: Any,
+    batch: Any,
+    *,
+    memory: MemoryConfig = _UNLIMITED,
+    settings: MemorySettings | None = None,
+    strategy: CheckpointStrategy | str | None = None,
+    microbatch_size: int | None = None,
+    precision: str | None = None,
+    target: str | None = None,
+    return_gradients: bool = False,
+    wrt: Any = None,
+    layers: Layers = None,
+    plan: TrainPlan | str | os.PathLike[str] | None = None,
+) -> TrainStep:
+    """Compiles the fastest training step that fits a memory budget.
+
+    Recomputation and the microbatch size are chosen together, and the compiler confirms the peak.
+    The batch is split only if the loss has a `weight` and the model updates no batch statistics.
+    Planning runs nothing and allocates no array of the model's size.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, jaxckpt
+        >>> def loss_fn(w, batch, key):
+        ...     return jaxckpt.Loss(jnp.mean(jnp.tanh(batch @ w) ** 2), weight=len(batch))
+        >>> w, batch = jnp.ones((8, 512)), jnp.ones((256, 8))
+        >>> memory = jaxckpt.MemoryConfig("300KiB")
+        >>> step = make_train_step(loss_fn, optax.sgd(0.1), w, batch, memory=memory)
+        >>> step.plan.peak_bytes <= 300 * 1024
+        True
+        >>> state, metrics = step(step.init(w, jax.random.key(0)), batch)
+
+    Args:
+        loss_fn: `loss_fn(model, batch, key)`, which returns a `Loss` or a scalar.
+        optimizer: An optax transformation. It is also given the loss, as `value=`.
+        model: An NNX module, linen variables or any pytree. It may be abstract.
+        batch: A pytree of arrays with one row for each example. It may be abstract.
+        memory: The budget, and the ways to save memory that are allowed.
+        settings: Decisions to apply, as from `recommend_settings`.
+        strategy: What to recompute, in place of the planner's choice.
+        microbatch_size: The microbatch size, in place of the planner's choice.
+        precision: None, "bfloat16" or "float16".
+        target: Hardware to compile for, which need not be attached.
+        return_gradients: Add the gradients to the metrics, as "gradients".
+        wrt: What to train: an NNX filter, or for other models a function of `(path, leaf)` or a
+            tree of bools. By default `nnx.Param`, linen's "params", or all of a pytree.
+        layers: As for `remat`.
+        plan: An earlier plan, its JSON, or a file with that JSON, to apply without a search.
+
+    Raises:
+        BudgetError: Nothing fits. Its `minimum_bytes` is a budget that does work.
+    """
+    pins = _read_pins(memory, settings, strategy, microbatch_size, plan)
+    refuse_unsupported(
+        precision=precision,
+        target=target,
+        compress_state=memory.compress_state,
+        use_mixed_precision=settings and settings.use_mixed_precision,
+    )
+    if not memory.lazy_gradients:
+        raise ConfigError("lazy_gradients=False is not supported yet. Leave it out.")
+    with reporting() as progress:
+        problem = Problem(
+            loss_fn,
+            optimizer,
+            model,
+            batch,
+            wrt=wrt,
+            selectors=as_selectors(layers),
+            donate=memory.use_memory_pool,
+            return_gradients=checks.flag("return_gradients", return_gradients),
+        )
+        budget, notes = resolve_budget(memory, problem)
+        if plan is not None:
+            progress("Compiling the given plan")
+            trial, budget = _replayed(plan, problem, budget)
+            compiles = 1
+        else:
+            budget = budget or (settings.max_memory_bytes if settings else 0)
+            if settings:
+                pins = _with_settings(settings, problem, budget)
+            trial, compiles = _planned(problem, pins, budget, progress)
+        assert trial.compiled is not None
+        return TrainStep(problem, trial.compiled, report(problem, trial, budget, compiles, notes))
+
+
+def refuse_unsupported(**options: Any) -> None:
+    for name, value in options.items():
+        if value:
+            raise ConfigError(f"{name}={value!r} is not supported yet. Leave it out.")
+
+
+def resolve_budget(memory: MemoryConfig, problem: Problem) -> tuple[int, list[str]]:
+    """The budget in bytes, and a note on where it came from."""
+    if memory.max_memory_bytes != "auto":
+        return int(memory.max_memory_bytes), []
+    limit = problem.placement.memory_limit()
+    note = f"The budget is the device's {format_size(limit)}, less {HEADROOM:.0%} of headroom."
+    return int(limit * (1 - HEADROOM)), [note]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pins:
+    size: int | None = None
+    strategy: CheckpointStrategy | None = None
+    recompute: bool = True
+
+
+def _read_pins(memory: Any, settings: Any, strategy: Any, size: Any, plan: Any) -> _Pins:
+    if not isinstance(memory, MemoryConfig):
+        raise ConfigError(
+            f'memory must be a MemoryConfig, as in MemoryConfig("2GiB"), not {memory!r}.'
+        )
+    if not isinstance(settings, MemorySettings | None):
+        raise ConfigError(f"settings must be a MemorySettings, not {settings!r}.")
+    if not isinstance(plan, TrainPlan | str | os.PathLike | None):
+        raise ConfigError(f"plan must be a TrainPlan, its JSON or a path, not {plan!r}.")
+    interval = memory.checkpoint_interval or None
+    whole = {"plan": plan, "settings": settings}
+    for subject, rivals in (
+        ("what is recomputed", whole | {"strategy": strategy, "checkpoint_interval": interval}),
+        ("the microbatch size", whole | {"microbatch_size": size}),
+    ):
+        given = [name for name, value in rivals.items() if value is not None]
+        if len(given) > 1:
+            raise ConfigError(f"{given[0]} and {given[1]} both set {subject}. Pass one of them.")
+    strategy = Uniform(interval) if interval else strategy
+    return _Pins(
+        None if size is None else checks.whole_number("microbatch_size", size, minimum=1),
+        None if strategy is None else as_strategy(strategy),
+    )
+
+
+def _with_settings(settings: MemorySettings, problem: Problem, budget: int) -> _Pins:
+    size = min(settings.max_batch_size, problem.length)
+    count = math.ceil(problem.length / size)
+    if count != settings.gradient_accumulation:
+        raise ConfigError(
+            f"settings has gradient_accumulation={settings.gradient_accumulation}, but a batch of "
+            f"{problem.length} at max_batch_size={settings.max_batch_size} makes {count}. Pass "
+            "the whole batch, of the size that the settings are for."
+        )
+    every_layer = settings.use_gradient_checkpointing and not budget
+    return _Pins(size, Uniform() if every_layer else None, settings.use_gradient_checkpointing)
+
+
+def _planned(
+    problem: Problem, pins: _Pins, budget: int, progress: Callable[[str], None]
+) -> tuple[Trial, int]:
+    candidates = Candidates(problem, pins.size, pins.strategy, pins.recompute)
+    if not budget:
+        progress("Compiling")
+        trial = try_compile(problem, candidates.unsolved())
+        if trial.compiled is None:
+            raise ConfigError(
+                f"The step needs {format_size(trial.peak)}, more than the device has. "
+                'Set a budget, such as MemoryConfig("auto").'
+            )
+        return trial, 1
+    planner = Planner(candidates, budget, progress)
+    trial = planner.search()
+    if not planner.fits(trial):
+        raise over_budget(candidates, trial, budget)
+    return trial, len(planner.trials)
+
+
+def _replayed(plan: Any, problem: Problem, budget: int) -> tuple[Trial, int]:
+    decision, own = replay.decode(plan.to_json() if isinstance(plan, TrainPlan) else plan, problem)
+    trial, budget = try_compile(problem, decision), budget or own
+    if trial.compiled is None or 0 < budget < trial.peak:
+        raise ConfigError(
+            f"plan needs {format_size(trial.peak)} here, and the budget is {format_size(budget)}. "
+            "Raise max_memory_bytes, or leave plan= out to plan again."
+        )
+    return trial, budget

@@ -1,0 +1,145 @@
+"""The steps that the planner may choose from, with their estimated memory and time."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from jaxckpt.activations.pricing import price
+from jaxckpt.activations.recipe import Recipe
+from jaxckpt.activations.strategies import CheckpointStrategy
+from jaxckpt.activations.subject import Subject
+from jaxckpt.errors import BudgetError
+from jaxckpt.training.problem import Decision, Problem
+
+# Microbatch sizes closer together than this differ too little to be worth a trace each.
+_SIZE_STEP = 1.4
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """`index` tells apart the candidates of one size. `temporaries` includes the accumulator."""
+
+    size: int
+    index: int
+    temporaries: int
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class _Option:
+    peak: int
+    seconds: float
+    recipe: Callable[[], Recipe]
+
+
+class Candidates:
+    """Traces and solves each microbatch size when it is first asked for.
+
+    Args:
+        size: The microbatch size, if the caller pinned it.
+        strategy: The strategy, if the caller pinned it.
+        recompute: False allows no recomputation.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        size: int | None = None,
+        strategy: CheckpointStrategy | None = None,
+        recompute: bool = True,
+    ) -> None:
+        self.problem, self.strategy, self.recompute = problem, strategy, recompute
+        self.size_is_pinned = size is not None
+        if size is not None:
+            self.sizes = [min(size, problem.length)]
+        else:
+            self.sizes = [problem.length] if problem.unsplittable else _sizes(problem.length)
+        self._options = functools.cache(self._find_options)
+
+    def of_size(self, size: int) -> list[Candidate]:
+        """In order of rising memory."""
+        problem = self.problem
+        count = math.ceil(problem.length / size)
+        accumulator = problem.accumulator_bytes if count > 1 else 0
+        # Each microbatch reads its gradients and the accumulator, and writes the accumulator.
+        adding = 3 * accumulator / problem.hardware.bandwidth
+        return [
+            Candidate(
+                size,
+                index,
+                option.peak + accumulator,
+                problem.length / size * option.seconds
+                + count * adding
+                + problem.hardware.allocation_seconds(option.peak + accumulator),
+            )
+            for index, option in enumerate(self._options(size, count > 1))
+        ]
+
+    def fastest(self, fits: Callable[[Candidate], bool]) -> Candidate | None:
+        best = None
+        for size in self.sizes:
+            candidates = self.of_size(size)
+            fitting = [candidate for candidate in candidates if fits(candidate)]
+            if best and candidates and min(c.seconds for c in candidates) > best.seconds:
+                break  # Smaller microbatches are slower still.
+            best = min([best, *fitting] if best else fitting, key=lambda c: c.seconds, default=None)
+        return best
+
+    def leanest(self) -> Candidate:
+        ends = dict.fromkeys((self.sizes[0], self.sizes[-1]))
+        firsts = [candidate for size in ends for candidate in self.of_size(size)[:1]]
+        return min(firsts, key=lambda candidate: candidate.temporaries)
+
+    def unsolved(self) -> Decision:
+        """The step for no budget: the largest size, and only what the caller asked to recompute."""
+        rows = self._rows(self.sizes[0])
+        accumulating = self.sizes[0] < self.problem.length
+        subjects = {n: self.problem.subject(n, accumulating=accumulating) for n in rows}
+        return Decision(rows[0], {n: self._given(subject) for n, subject in subjects.items()})
+
+    def decide(self, candidate: Candidate) -> Decision:
+        size, *short = self._rows(candidate.size)
+        chosen = self._options(size, size < self.problem.length)[candidate.index]
+        recipes = {size: chosen.recipe()}
+        for rows in short:
+            options = self._options(rows, True)
+            fitting = [option for option in options if option.peak <= chosen.peak] or options[:1]
+            recipes[rows] = fitting[-1].recipe()
+        return Decision(size, recipes)
+
+    def _rows(self, size: int) -> list[int]:
+        return [n for n in (size, self.problem.length % size) if n]
+
+    def _given(self, subject: Subject) -> Recipe:
+        return self.strategy._recipe(subject) if self.strategy else ()
+
+    def _find_options(self, rows: int, accumulating: bool) -> Sequence[_Option]:
+        subject = self.problem.subject(rows, accumulating=accumulating)
+        if self.strategy is None and self.recompute:
+            front = subject.front
+            points = enumerate(zip(front.peaks.tolist(), front.seconds.tolist(), strict=True))
+            return [_Option(*point, functools.partial(front.recipe, i)) for i, point in points]
+        try:
+            recipe = self._given(subject)
+        except BudgetError:  # MemoryBased's own limit, which a smaller microbatch may meet.
+            if rows <= self.sizes[-1]:
+                raise
+            return []
+        cost = price(subject.chain(recipe), recipe)
+        return [_Option(cost.peak, cost.seconds, lambda: recipe)]
+
+
+def _sizes(length: int) -> list[int]:
+    """Falling sizes from `length` to 1: divisors, and others where those lie far apart."""
+    divisors = [n for n in range(length, 0, -1) if length % n == 0]
+
+    def falling() -> Iterator[int]:
+        size = length
+        while size > 1:
+            yield size
+            near = [n for n in divisors if size / 2 <= n <= size / _SIZE_STEP]
+            size = near[0] if near else math.ceil(length / math.ceil(length / (size // 2)))
+        yield 1
+
+    return list(falling())

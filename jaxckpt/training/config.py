@@ -1,0 +1,69 @@
+"""`MemoryConfig` and `MemorySettings`."""
+
+import dataclasses
+
+from jaxckpt import checks
+from jaxckpt.sizes import parse_size
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryConfig:
+    """The memory that a training step may use, and the ways in which it may save some.
+
+    Attributes:
+        max_memory_bytes: The peak for the whole step on each device: state, batch and temporaries.
+            A number of bytes, a size such as "2GiB", "auto" for the device's own limit, or 0 for
+            no limit.
+        use_memory_pool: Reuse the state's buffers in place (donation). With False the old state
+            stays readable after a step, and the state is in memory twice.
+        compress_state: Store the optimizer's moments in 8 bits.
+        lazy_gradients: Reduce gradients across devices once a step. With False they are reduced
+            after each microbatch, for a smaller accumulator.
+        checkpoint_interval: N means `Uniform(N)`. With 0 the planner chooses.
+    """
+
+    max_memory_bytes: int | float | str = 0
+    use_memory_pool: bool = True
+    compress_state: bool = False
+    lazy_gradients: bool = True
+    checkpoint_interval: int = 0
+
+    def __post_init__(self) -> None:
+        size = self.max_memory_bytes
+        is_auto = isinstance(size, str) and size.strip().lower() == "auto"
+        size = "auto" if is_auto else parse_size(size, "max_memory_bytes")
+        object.__setattr__(self, "max_memory_bytes", size)
+        for name in ("use_memory_pool", "compress_state", "lazy_gradients"):
+            checks.flag(name, getattr(self, name))
+        interval = checks.whole_number("checkpoint_interval", self.checkpoint_interval, minimum=0)
+        object.__setattr__(self, "checkpoint_interval", interval)
+
+
+@dataclasses.dataclass(frozen=True)
+class MemorySettings:
+    """The main decisions of a plan. `make_train_step(settings=)` applies them.
+
+    Attributes:
+        max_batch_size: The number of examples in a microbatch.
+        use_gradient_checkpointing: Whether activations are recomputed. With a budget the planner
+            chooses which. With none, every layer is recomputed.
+        use_mixed_precision: Whether products run in half precision.
+        gradient_accumulation: The number of microbatches in a batch.
+        max_memory_bytes: The budget that these were worked out for, or 0. It applies where
+            `MemoryConfig` sets none.
+    """
+
+    max_batch_size: int
+    use_gradient_checkpointing: bool
+    use_mixed_precision: bool
+    gradient_accumulation: int
+    max_memory_bytes: int = dataclasses.field(default=0, kw_only=True, compare=False)
+
+    def __post_init__(self) -> None:
+        for name in ("max_batch_size", "gradient_accumulation"):
+            number = checks.whole_number(name, getattr(self, name), minimum=1)
+            object.__setattr__(self, name, number)
+        for name in ("use_gradient_checkpointing", "use_mixed_precision"):
+            checks.flag(name, getattr(self, name))
+        size = parse_size(self.max_memory_bytes, "max_memory_bytes")
+        object.__setattr__(self, "max_memory_bytes", size)

@@ -1,0 +1,98 @@
+"""Finds the fastest candidate whose compiled peak is within a budget."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxckpt.sizes import format_size
+from jaxckpt.training.candidates import Candidate, Candidates
+from jaxckpt.training.problem import Decision, Problem
+
+MAX_COMPILES = 4
+# How far below the budget each further try aims, after as many misses.
+_MARGINS = (0.0, 0.02, 0.06)
+# A plan that fits is kept unless another promises to be this much faster.
+_WORTH_A_COMPILE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """A compiled step. `compiled` is None if the compiler itself found it too large."""
+
+    decision: Decision
+    compiled: jax.stages.Compiled | None
+    peak: int
+    temporaries: int
+
+
+def try_compile(problem: Problem, decision: Decision) -> Trial:
+    try:
+        compiled = problem.compile(decision)
+    except jax.errors.JaxRuntimeError as error:
+        used = re.search(r"RESOURCE_EXHAUSTED.*?[Uu]sed ([\d.]+)([KMGT])", str(error), re.DOTALL)
+        if not used:
+            raise
+        peak = int(float(used[1]) * 1024 ** ("KMGT".index(used[2]) + 1))
+        return Trial(decision, None, peak, peak - problem.resident_bytes)
+    memory: Any = compiled.memory_analysis()
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Trial(decision, compiled, kept + memory.temp_size_in_bytes, memory.temp_size_in_bytes)
+
+
+class Planner:
+    """Compiles the best candidate, corrects the estimates by the result, and tries again."""
+
+    def __init__(self, candidates: Candidates, budget: int, report: Callable[[str], None]) -> None:
+        self.candidates, self.budget, self._report = candidates, budget, report
+        self.trials: dict[Candidate, Trial] = {}
+
+    def search(self) -> Trial:
+        """The best trial that fits, or else the leanest candidate's, which does not.
+
+        The leanest is always the last resort, so its peak is a budget that is sure to work.
+        """
+        best: Candidate | None = None
+        while len(self.trials) < MAX_COMPILES - (best is None):
+            self._report("Weighing recomputation against microbatches")
+            choice = self.candidates.fastest(self._promising)
+            if choice is None or (best and choice.seconds > best.seconds * (1 - _WORTH_A_COMPILE)):
+                break
+            if self.fits(self._try(choice)):
+                best = choice
+        return self.trials[best] if best else self._try(self.candidates.leanest())
+
+    def fits(self, trial: Trial) -> bool:
+        return trial.compiled is not None and trial.peak <= self.budget
+
+    def _try(self, candidate: Candidate) -> Trial:
+        if candidate not in self.trials:
+            self._report(f"Compiling plan {len(self.trials) + 1}, microbatches of {candidate.size}")
+            trial = try_compile(self.candidates.problem, self.candidates.decide(candidate))
+            self._report(f"It needs {format_size(trial.peak)} of {format_size(self.budget)}")
+            self.trials[candidate] = trial
+        return self.trials[candidate]
+
+    def _promising(self, candidate: Candidate) -> bool:
+        if candidate in self.trials:
+            return self.fits(self.trials[candidate])
+        misses = [tried for tried, trial in self.trials.items() if not self.fits(trial)]
+        if any(m.size == candidate.size and m.temporaries <= candidate.temporaries for m in misses):
+            return False
+        margin = _MARGINS[min(len(misses), len(_MARGINS) - 1)]
+        room = self.budget - self.candidates.problem.resident_bytes
+        return self._corrected(candidate) * (1 + margin) <= room
+
+    def _corrected(self, candidate: Candidate) -> float:
+        """The candidate's estimate, scaled by the error of the nearest compiled ones."""
+        if not self.trials:
+            return candidate.temporaries
+        resident = self.candidates.problem.resident_bytes
+        alike = [c for c in self.trials if c.size == candidate.size] or list(self.trials)
+        alike.sort(key=lambda c: c.temporaries)
+        ratios = [(self.trials[c].peak - resident) / max(c.temporaries, 1) for c in alike]
+        ratio = np.interp(candidate.temporaries, [c.temporaries for c in alike], ratios)
+        return candidate.temporaries * float(ratio)

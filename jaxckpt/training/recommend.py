@@ -1,0 +1,115 @@
+"""`recommend_settings`: the largest microbatch that fits, with or without recomputation."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from jaxckpt.training.build import refuse_unsupported, resolve_budget
+from jaxckpt.training.candidates import Candidate, Candidates
+from jaxckpt.training.config import MemoryConfig, MemorySettings
+from jaxckpt.training.planner import Trial, try_compile
+from jaxckpt.training.problem import Problem
+from jaxckpt.training.progress import reporting
+from jaxckpt.training.refusal import over_budget
+
+
+def recommend_settings(
+    loss_fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    model: Any,
+    batch: Any,
+    max_memory_bytes: int | float | str,
+    *,
+    target: str | None = None,
+    wrt: Any = None,
+) -> MemorySettings:
+    """Works out settings for this model and batch, and confirms them with the compiler.
+
+    `max_batch_size` is the largest microbatch that fits under the other settings, up to the whole
+    batch. Recomputation is recommended where it is estimated to be faster than the smaller
+    microbatches that it spares. `make_train_step` alone has more freedom, and may be faster.
+
+    The arguments are those of `make_train_step` and `MemoryConfig`.
+
+    Raises:
+        BudgetError: Nothing fits.
+    """
+    memory = MemoryConfig(max_memory_bytes)
+    refuse_unsupported(target=target)
+    with reporting() as progress:
+        problem = Problem(loss_fn, optimizer, model, batch, wrt=wrt)
+        budget, _ = resolve_budget(memory, problem)
+        if not budget:
+            return MemorySettings(problem.length, False, False, 1)
+        plain, lean = (_Sizing(problem, budget, recompute, progress) for recompute in (False, True))
+        # Where the plain step may just fit, the compiler is asked before anything is given up.
+        if plain.estimate(problem.length) < 1.3 * budget and plain.fits(problem.length):
+            return MemorySettings(problem.length, False, False, 1, max_memory_bytes=budget)
+        for sizing in sorted((plain, lean), key=_Sizing.estimated_seconds):
+            if size := sizing.largest():
+                count = math.ceil(problem.length / size)
+                return MemorySettings(size, sizing.recompute, False, count, max_memory_bytes=budget)
+        candidates = Candidates(problem)
+        raise over_budget(candidates, lean.trial(candidates.leanest().size), budget)
+
+
+class _Sizing:
+    """Searches microbatch sizes, each with the least memory that `recompute` allows."""
+
+    def __init__(
+        self, problem: Problem, budget: int, recompute: bool, progress: Callable[[str], None]
+    ) -> None:
+        self.problem, self.budget, self.recompute = problem, budget, recompute
+        self.trial = functools.cache(self._compile)
+        self._progress, self._scale = progress, 1.0
+        self._candidates = Candidates(problem, recompute=recompute)
+
+    def estimate(self, size: int) -> float:
+        return self.problem.resident_bytes + self._scale * self._leanest(size).temporaries
+
+    def fits(self, size: int) -> bool:
+        trial = self.trial(size)
+        return trial.compiled is not None and trial.peak <= self.budget
+
+    def estimated_seconds(self) -> float:
+        whole = self.problem.length
+        size = whole if self.estimate(whole) <= self.budget else self._guess(0, self._limit())
+        room = self.budget - self.problem.resident_bytes
+        options = self._candidates.of_size(size) if size else []
+        return min((c.seconds for c in options if c.temporaries <= room), default=math.inf)
+
+    def largest(self) -> int:
+        """0 if none fits. The whole batch is tried apart, as it alone needs no accumulator."""
+        whole, high = self.problem.length, self._limit()
+        if (high == 1 or self.estimate(whole) < 1.3 * self.budget) and self.fits(whole):
+            return whole
+        low = 0
+        while high - low > 1:
+            size = max(self._guess(low, high), low + 1)
+            low, high = (size, high) if self.fits(size) else (low, size)
+        return low or (
+            whole if self._candidates.leanest().size == whole and self.fits(whole) else 0
+        )
+
+    def _limit(self) -> int:
+        """Split batches have sizes below this."""
+        return 1 if self.problem.unsplittable else self.problem.length
+
+    def _guess(self, low: int, high: int) -> int:
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if self.estimate(middle) <= self.budget else (low, middle)
+        return low
+
+    def _leanest(self, size: int) -> Candidate:
+        return self._candidates.of_size(size)[0]
+
+    def _compile(self, size: int) -> Trial:
+        self._progress(f"Compiling microbatches of {size}")
+        candidate = self._leanest(size)
+        trial = try_compile(self.problem, self._candidates.decide(candidate))
+        self._scale = (trial.peak - self.problem.resident_bytes) / max(candidate.temporaries, 1)
+        return trial

@@ -1,0 +1,53 @@
+"""Says why nothing fits a budget, and what would help."""
+
+from jaxckpt.activations.plan import tiling_advice
+from jaxckpt.activations.summary import largest_tensor
+from jaxckpt.errors import BudgetError
+from jaxckpt.sizes import format_size
+from jaxckpt.training.candidates import Candidates
+from jaxckpt.training.planner import Trial
+from jaxckpt.training.report import breakdown
+
+
+def over_budget(candidates: Candidates, leanest: Trial, budget: int) -> BudgetError:
+    uses = breakdown(candidates.problem, leanest)
+    listed = ", ".join(f"{use} {format_size(size)}" for use, size in uses.items() if size > 0)
+    remedies = _remedies(candidates, leanest, uses, leanest.peak - budget)
+    message = (
+        f"No step fits in {format_size(budget)}. The smallest needs {format_size(leanest.peak)}: "
+        f"{listed}. What would help:\n- max_memory_bytes={leanest.peak} or more.\n"
+    )
+    return BudgetError(
+        message + "".join(f"- {remedy}\n" for remedy in remedies).rstrip(), leanest.peak
+    )
+
+
+def _remedies(
+    candidates: Candidates, leanest: Trial, uses: dict[str, int], excess: int
+) -> list[str]:
+    problem, size = candidates.problem, leanest.decision.size
+
+    def saving(amount: float) -> str:
+        return f"about {format_size(int(amount))} less{', which is enough' * (amount >= excess)}"
+
+    remedies = []
+    if candidates.strategy is not None or not candidates.recompute:
+        remedies.append("Letting the planner choose what to recompute.")
+    if size > 1 and candidates.size_is_pinned:
+        remedies.append(f"A microbatch size below {size}.")
+    elif size > 1 and problem.summary.statistics:
+        remedies.append(
+            f"Splitting the batch with microbatch_size=. The planner does not, as "
+            f"{problem.unsplittable}, and they would then be those of each microbatch."
+        )
+    elif size > 1 and problem.unsplittable:
+        remedies.append(
+            "Splitting the batch. Return jaxckpt.Loss(value, weight=count), which declares that "
+            "the loss is a mean over independent examples or tokens."
+        )
+    if not problem.donate:
+        remedies.append(f"use_memory_pool=True: {saving(uses['second copy of the state'])}.")
+    if problem.return_gradients:
+        remedies.append(f"return_gradients=False: {saving(uses['parameters'])}.")
+    largest = largest_tensor(problem.subject(size, accumulating=size < problem.length))
+    return [*remedies, *filter(None, [tiling_advice(largest, uses["activations"])])]

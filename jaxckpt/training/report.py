@@ -1,0 +1,129 @@
+"""`TrainPlan`: where a step's memory goes, what is recomputed, and why."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+
+from rich.console import Group
+from rich.text import Text
+
+from jaxckpt.activations.plan import RematPlan, segment_table, tiling_advice
+from jaxckpt.activations.pricing import price
+from jaxckpt.activations.summary import summarize
+from jaxckpt.sizes import format_size
+from jaxckpt.text import render, simple_table
+from jaxckpt.training import replay
+from jaxckpt.training.config import MemorySettings
+from jaxckpt.training.planner import Trial
+from jaxckpt.training.problem import Problem, tree_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainPlan:
+    """The plan of a compiled training step. It prints as a report.
+
+    Attributes:
+        peak_bytes: The step's peak on each device, from the compiler.
+        max_memory_bytes: The budget, or 0 for none.
+        settings: The microbatch size and the other main decisions.
+        remat: What is recomputed in each microbatch.
+        breakdown: Bytes by use. They add up to `peak_bytes`.
+        plain_peak_bytes: The estimated peak with no recomputation and no microbatches.
+        estimated_peak_bytes: The estimate of `peak_bytes`, made without the compiler.
+        compiles: The number of steps that planning compiled.
+        device: The kind of device that the step is compiled for.
+        notes: Why the plan is as it is.
+    """
+
+    peak_bytes: int
+    max_memory_bytes: int
+    settings: MemorySettings
+    remat: RematPlan
+    breakdown: Mapping[str, int]
+    plain_peak_bytes: int
+    estimated_peak_bytes: int
+    compiles: int
+    device: str
+    notes: tuple[str, ...]
+    _encode: Callable[[], str] = dataclasses.field(repr=False, compare=False)
+
+    def to_json(self) -> str:
+        """The plan's decisions, for `make_train_step(plan=)` to apply again without a search."""
+        return self._encode()
+
+    def __rich__(self) -> Group:
+        budget = format_size(self.max_memory_bytes) if self.max_memory_bytes else "none"
+        count, size = self.settings.gradient_accumulation, self.settings.max_batch_size
+        recomputed = (
+            f"about {self.remat.extra_time:.0%} more time" if self.remat.segments else "none"
+        )
+        lines = [
+            f"Planned peak:   {format_size(self.peak_bytes)} on {self.device}, from the compiler",
+            f"Budget:         {budget}",
+            f"Plain peak:     {format_size(self.plain_peak_bytes)}, estimated",
+            f"Microbatches:   {count} of {size} example{'s' * (size != 1)}",
+            f"Recomputation:  {recomputed}",
+        ]
+        table = simple_table("Memory at the peak", "Size", "Share", right=(1, 2))
+        for use, used in self.breakdown.items():
+            if used:
+                table.add_row(use, format_size(used), f"{used / self.peak_bytes:.0%}")
+        segments = [segment_table(self.remat)] if self.remat.segments else []
+        return Group(Text("\n".join(lines)), table, *segments, *map(Text, self.notes))
+
+    def __str__(self) -> str:
+        return render(self)
+
+
+def report(
+    problem: Problem, trial: Trial, budget: int, compiles: int, notes: list[str]
+) -> TrainPlan:
+    decision = trial.decision
+    count = math.ceil(problem.length / decision.size)
+    remat = summarize(
+        problem.subject(decision.size, accumulating=count > 1), decision.recipes[decision.size]
+    )
+    accumulator = problem.accumulator_bytes if count > 1 else 0
+    plain = (
+        problem.resident_bytes
+        + price(problem.subject(problem.length, accumulating=False).chain(), ()).peak
+    )
+    if count == 1 and not remat.segments:
+        plain = trial.peak
+    if budget and count == 1 and remat.segments and problem.unsplittable and problem.length > 1:
+        notes = [*notes, f"The batch is not split, as {problem.unsplittable}."]
+    if remat.segments and (advice := tiling_advice(remat.largest, remat.peak_bytes)):
+        notes = [*notes, advice]
+    length = problem.length
+    fingerprints = {rows: problem.call(rows).program.fingerprint for rows in decision.recipes}
+    return TrainPlan(
+        peak_bytes=trial.peak,
+        max_memory_bytes=budget,
+        settings=MemorySettings(
+            decision.size, bool(remat.segments), False, count, max_memory_bytes=budget
+        ),
+        remat=remat,
+        breakdown=breakdown(problem, trial),
+        plain_peak_bytes=plain,
+        estimated_peak_bytes=problem.resident_bytes + accumulator + remat.peak_bytes,
+        compiles=compiles,
+        device=problem.placement.device.device_kind,
+        notes=tuple(notes),
+        _encode=lambda: replay.encode(decision, length, fingerprints, budget),
+    )
+
+
+def breakdown(problem: Problem, trial: Trial) -> dict[str, int]:
+    """The compiler gives one figure for all temporaries. Whatever is not the accumulator counts
+    as activations, with the gradients that come and go during the backward pass."""
+    accumulator = problem.accumulator_bytes if trial.decision.size < problem.length else 0
+    returned = tree_bytes(problem.params) if problem.return_gradients else 0
+    uses = {
+        "parameters": tree_bytes(problem.params),
+        "other model state": tree_bytes(problem.rest),
+        "optimizer state": tree_bytes(problem.state.opt_state),
+        "second copy of the state": 0 if problem.donate else tree_bytes(problem.state),
+        "batch": tree_bytes(problem.batch),
+        "gradients": min(accumulator, trial.temporaries) + returned,
+    }
+    return uses | {"activations": trial.peak - sum(uses.values())}

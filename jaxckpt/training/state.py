@@ -1,0 +1,99 @@
+"""`TrainState`: everything that a training step reads and writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from jaxckpt.accumulation.partition import Layout, split_model
+from jaxckpt.accumulation.paths import lookup, nest
+from jaxckpt.errors import ConfigError
+
+_FIELDS = ("step", "model", "opt_state", "key")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class TrainState:
+    """A model, its optimizer's state, and what makes each step's random numbers.
+
+    It is an immutable pytree of plain arrays, under the model's own names. Calling a step on it
+    therefore costs no walk through NNX objects, and tied weights are stored once.
+
+    Attributes:
+        step: The number of steps taken.
+        opt_state: The optimizer's state.
+        key: The root key. The loss gets `jax.random.fold_in(key, step)`.
+    """
+
+    __slots__ = ("_arrays", "_layout", "key", "opt_state", "step")
+    step: Any
+    opt_state: Any
+    key: Any
+    _arrays: Any
+    _layout: Layout
+
+    def __new__(cls, step: Any, model: Any, opt_state: Any, key: Any) -> TrainState:
+        layout, params, rest = split_model(model)
+        return cls.tree_unflatten(layout, (step, join(layout, params, rest), opt_state, key))
+
+    @property
+    def model(self) -> Any:
+        """The model in the form in which it was given, around this state's arrays.
+
+        An NNX module is built anew each time, so `eval()` on it leaves the state alone.
+        """
+        return self._layout.merge(self._arrays, self._arrays)
+
+    def replace(self, **changes: Any) -> TrainState:
+        """A copy with some of `step`, `model`, `opt_state` and `key` changed."""
+        if unknown := sorted(changes.keys() - _FIELDS):
+            raise ConfigError(
+                f"TrainState has no field {unknown[0]!r}. It has {', '.join(_FIELDS)}."
+            )
+        if "model" in changes:
+            changes["model"] = join(self._layout, *self._layout.split(changes["model"]))
+        fields = dict(zip(_FIELDS, self.tree_flatten()[0], strict=True)) | changes
+        return self.tree_unflatten(self._layout, tuple(fields.values()))
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
+        return (self.step, self._arrays, self.opt_state, self.key), self._layout
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
+        keys = map(jax.tree_util.GetAttrKey, _FIELDS)
+        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: Layout, children: Any) -> TrainState:
+        state = object.__new__(cls)
+        for name, value in zip(("step", "_arrays", "opt_state", "key"), children, strict=True):
+            object.__setattr__(state, name, value)
+        object.__setattr__(state, "_layout", layout)
+        return state
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"TrainState is immutable. Use state.replace({name}=...).")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        children, layout = self.tree_flatten()
+        return self.tree_unflatten, (layout, children)
+
+    def __repr__(self) -> str:
+        arrays = len(jax.tree.leaves(self._arrays))
+        return f"TrainState(step={self.step}, model=<{arrays} arrays>, opt_state=..., key=...)"
+
+
+def join(layout: Layout, params: Any, rest: Any) -> Any:
+    """One nested dict of all of a model's arrays."""
+    slots = (slot for slot in layout.slots if slot.role != "static")
+    return nest((s.path, lookup(params if s.role == "trained" else rest, s.path)) for s in slots)
+
+
+def divide(layout: Layout, arrays: Any) -> tuple[Any, Any]:
+    """The trained arrays, and the others."""
+    return (
+        nest((s.path, lookup(arrays, s.path)) for s in layout.slots if s.role == "trained"),
+        nest(
+            (s.path, lookup(arrays, s.path)) for s in layout.slots if s.role in ("state", "random")
+        ),
+    )

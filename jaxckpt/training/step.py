@@ -1,0 +1,105 @@
+"""`TrainStep`: a compiled step, and the way to its first state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt.accumulation.paths import named_leaves, show
+from jaxckpt.errors import ConfigError
+from jaxckpt.training.problem import Problem
+from jaxckpt.training.report import TrainPlan
+from jaxckpt.training.state import TrainState
+
+
+class TrainStep:
+    """What `make_train_step` returns.
+
+    Attributes:
+        plan: Where the memory goes, what is recomputed, and why.
+        compiled: The executable, which takes `(state, batch)`.
+    """
+
+    def __init__(self, problem: Problem, compiled: jax.stages.Compiled, plan: TrainPlan) -> None:
+        self.plan, self.compiled = plan, compiled
+        self._problem, self._layout = problem, problem.layout
+
+    def init(self, model: Any, key: jax.Array) -> TrainState:
+        """The state before the first step.
+
+        It holds a copy of the model's arrays, as each step overwrites its state. Drop `model`
+        afterwards to free them: they are not part of the planned peak.
+        """
+        problem = self._problem
+        params, rest = self._layout.split(model)
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((params, rest))):
+            raise ConfigError(
+                "init needs a model with real arrays. An abstract one only serves to plan."
+            )
+        _check_like("model", (params, rest), (problem.params, problem.rest), skip=1)
+        shardings = jax.tree.map(lambda x: x.sharding, problem.state)
+
+        def fresh(*args: Any) -> TrainState:
+            state = problem.initial_state(*args)
+            # Even where the optimizer starts from the weights, each leaf gets a buffer of its own.
+            return jax.tree.map(lambda x, like: jnp.array(x, like.dtype), state, problem.state)
+
+        return jax.jit(fresh, out_shardings=shardings)(params, rest, _typed(key, problem.key))
+
+    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
+        """Takes one step. With `use_memory_pool`, the state passed in cannot be used again.
+
+        Returns:
+            The new state, and metrics: "loss"; "weight" and "aux" if the loss gave them; and
+            "gradients" with `return_gradients`.
+        """
+        if not isinstance(state, TrainState):
+            raise ConfigError(
+                f"step takes the TrainState from step.init, not a {type(state).__name__}."
+            )
+        if state._layout is not self._layout:  # From another step for the same model.
+            state = TrainState.tree_unflatten(self._layout, state.tree_flatten()[0])
+        try:
+            return self.compiled(state, batch)
+        except (TypeError, ValueError, RuntimeError) as error:
+            self._diagnose(state, batch, error)
+            raise
+
+    def _diagnose(self, state: TrainState, batch: Any, error: Exception) -> None:
+        leaves = jax.tree.leaves((state, batch))
+        if any(isinstance(x, jax.core.Tracer) for x in leaves):
+            raise ConfigError(
+                "step is compiled already. Call it outside jit, scan and grad."
+            ) from error
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in leaves):
+            raise ConfigError(
+                "This state was used up by an earlier step. Go on from the state that the step "
+                "returned, or set MemoryConfig(use_memory_pool=False) to keep old states."
+            ) from error
+        _check_like("batch", batch, self._problem.batch)
+        _check_like("state", state, self._problem.state)
+
+
+def _check_like(name: str, given: Any, planned: Any, skip: int = 0) -> None:
+    def types(tree: Any) -> dict[str, str]:
+        leaves = named_leaves(jax.eval_shape(lambda x: x, tree))
+        return {show(path[skip:]): f"{x.dtype}{list(x.shape)}" for path, x, _ in leaves}
+
+    have, want = types(given), types(planned)
+    for path in want | have:
+        if have.get(path) != want.get(path):
+            advice = " Pad it to the planned shape," if name == "batch" else " Pass a matching one,"
+            raise ConfigError(
+                f"{name} has {have.get(path, 'nothing')} at {path}, but the step was planned for "
+                f"{want.get(path, 'nothing')}.{advice} or make another step."
+            )
+
+
+def _typed(key: Any, like: Any) -> jax.Array:
+    if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    if getattr(key, "dtype", None) != like.dtype or key.shape:
+        raise ConfigError(
+            f"key must be one key of the default kind, as from jax.random.key(0), not {key!r}."
+        )
+    return key
