@@ -1,0 +1,65 @@
+"""Reads English text, and cuts it into padded batches of bytes."""
+
+import codecs
+import pathlib
+import re
+from pydoc_data.topics import topics
+
+import numpy as np
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class TextError(Exception):
+    """A text that cannot be trained on."""
+
+
+def read_text(path: pathlib.Path | None) -> str:
+    """The text of a file, however its editor saved it. With no path, Python's own help topics."""
+    if path is None:
+        return "\n\n".join(topics[name] for name in sorted(topics))
+    try:
+        data = path.expanduser().read_bytes()
+    except OSError as error:
+        raise TextError(f"{path} cannot be read: {error.strerror}.") from None
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and 4 * data.count(0) > len(data):  # UTF-16 without a mark.
+        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise TextError(
+            f"{path} is not UTF-8 or UTF-16, at byte {error.start}. Save it as UTF-8."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Documents:
+    """The paragraphs of a text, as bytes. One that is longer than `length` is cut into several."""
+
+    def __init__(self, text: str, length: int, at_least: int = 2) -> None:
+        paragraphs = (" ".join(part.split()).encode() for part in re.split(r"\n\s*\n", text))
+        framed = [b"\n" + paragraph + b"\n" for paragraph in paragraphs if paragraph]
+        pieces = [p[i : i + length + 1] for p in framed for i in range(0, len(p) - 1, length)]
+        if len(pieces) < at_least:
+            raise TextError(
+                f"The text is too short: it makes {len(pieces)} documents of up to {length} bytes, "
+                f"and training needs {at_least}. Give a longer one."
+            )
+        self.lengths = np.array([len(piece) - 1 for piece in pieces])
+        padded = b"".join(piece.ljust(length + 1, b"\0") for piece in pieces)
+        self.rows = np.frombuffer(padded, np.uint8).reshape(len(pieces), length + 1)
+
+    def batch(self, step: int, size: int) -> dict[str, np.ndarray]:
+        """It depends on `step` alone, so a resumed run sees the data of an unbroken one."""
+        return self.take(np.random.default_rng(step).integers(len(self.rows), size=size))
+
+    def take(self, chosen: np.ndarray) -> dict[str, np.ndarray]:
+        rows = self.rows[chosen].astype(np.int32)
+        mask = np.arange(rows.shape[1] - 1) < self.lengths[chosen, None]
+        return {"tokens": rows[:, :-1], "targets": rows[:, 1:], "mask": mask}
