@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jaxckpt.errors import ConfigError as ConfigError
     from jaxckpt.errors import CorruptCheckpointError as CorruptCheckpointError
     from jaxckpt.errors import JaxckptError as JaxckptError
+    from jaxckpt.numerics import compress_state as compress_state
     from jaxckpt.storage import CheckpointConfig as CheckpointConfig
     from jaxckpt.storage import Checkpointer as Checkpointer
     from jaxckpt.storage import Restored as Restored
@@ -67,6 +68,7 @@ _HOMES = {
         "CorruptCheckpointError",
         "JaxckptError",
     ),
+    "numerics": ("compress_state",),
     "storage": ("CheckpointConfig", "Checkpointer", "Restored"),
     "training": (
         "MemoryConfig",

@@ -1,0 +1,177 @@
+"""`compress_state`: an optax optimizer with its moments in 8 bits."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxckpt.errors import ConfigError
+from jaxckpt.jaxprs import byte_size
+from jaxckpt.numerics.inplace import update_and_store
+from jaxckpt.numerics.quantization import Quantized, decode, encode, scales_shape
+
+_SMALLEST = 4096
+_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+# The fields that are decaying averages of gradients, and whether each can be negative. Shapes and
+# values cannot tell those from a sum or a copy of the weights, so any other state is left alone.
+# Centred RMSProp is left out: it subtracts its moments, and rounding could make that negative.
+# A new entry changes the layout of that optimizer's checkpoints.
+_MOMENTS: dict[type, dict[str, bool]] = {
+    optax.ScaleByAdamState: {"mu": True, "nu": False},
+    optax.ScaleByAmsgradState: {"mu": True, "nu": False},
+    optax.ScaleByBeliefState: {"mu": True, "nu": False},
+    optax.ScaleByLionState: {"mu": True},
+    optax.ScaleByRmsState: {"nu": False},
+    type(optax.scale_by_rms(bias_correction=True).init(())): {"nu": False},
+    optax.TraceState: {"trace": True},
+    optax.contrib.MuonState: {"mu": True},
+}
+
+
+class CompressedState(NamedTuple):
+    """The state of `compress_state`.
+
+    Attributes:
+        rounding_step: Updates so far, which decides the direction of each rounding.
+        inner_state: The optimizer's own state, with a `Quantized` in place of each large moment.
+    """
+
+    rounding_step: jax.Array
+    inner_state: Any
+
+
+def compress_state(
+    optimizer: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
+    """Stores an optimizer's moments in blockwise 8 bits, after Dettmers et al. (2022).
+
+    It finds the moments of Adam and its relatives, Lion, Muon, momentum SGD and RMSProp, however
+    they are chained or masked. Arrays of under 4096 elements, counters, sums and copies of weights
+    stay as they are. If that leaves nothing to compress, `init` warns.
+
+    Example:
+        >>> import jax.numpy as jnp, optax
+        >>> tx = compress_state(optax.adamw(1e-3))
+        >>> state = tx.init(jnp.ones((64, 128)))
+        >>> mu = state.inner_state[0].mu
+        >>> mu.codes.dtype.name, mu.codes.shape, mu.scales.shape
+        ('int8', (64, 128), (64, 1))
+
+    Args:
+        optimizer: Any optax transformation. Extra arguments of `update` reach it.
+    """
+    inner = with_extra_args(optimizer)
+
+    def init(params: Any) -> CompressedState:
+        state = _compress(inner.init(params))
+        if not any(map(_is_quantized, jax.tree.leaves(state, _is_quantized))):
+            warnings.warn(
+                "compress_state saves nothing here: the optimizer keeps no moments of Adam, Lion, "
+                f"Muon, momentum or RMSProp in arrays of {_SMALLEST} elements or more. Leave "
+                "compression off.",
+                stacklevel=2,
+            )
+        return CompressedState(jnp.zeros((), jnp.uint32), state)
+
+    def update(
+        updates: Any, state: CompressedState, params: Any = None, **extra: Any
+    ) -> tuple[Any, CompressedState]:
+        if not isinstance(state, CompressedState):
+            raise ConfigError(
+                f"The optimizer state is a {type(state).__name__}, not a compressed one. Make it "
+                "with the init of the optimizer that compress_state returned."
+            )
+        structure: Any
+        before, structure = jax.tree.flatten(state.inner_state, _is_quantized)
+
+        def run() -> tuple[Any, Any]:
+            moments = structure.unflatten(decode(x) if _is_quantized(x) else x for x in before)
+            return inner.update(updates, moments, params, **extra)
+
+        def store(index: int, new: Any) -> tuple[Any, Any]:
+            old = before[index]
+            if not _is_quantized(old):
+                return new, new
+            signed, new = old.codes.dtype == jnp.int8, new.astype(old.scales.dtype)
+            stored = encode(new, state.rounding_step, signed=signed, blocks=old.scales.shape)
+            stored = _computed_once(stored, state.rounding_step)
+            return stored, decode(stored)
+
+        updates, after = update_and_store(run, structure, store)
+        return updates, CompressedState(state.rounding_step + 1, after)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def saved_bytes(optimizer: optax.GradientTransformation, params: Any) -> int:
+    """How much smaller `compress_state` makes the moments for `params`, which may be abstract."""
+    plain = jax.eval_shape(with_extra_args(optimizer).init, params)
+    if any(map(_is_compressed, jax.tree.leaves(plain, _is_compressed))):
+        return 0
+    before, after = (
+        sum(map(byte_size, jax.tree.leaves(state)))
+        for state in (plain, jax.eval_shape(_compress, plain))
+    )
+    return before - after
+
+
+def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, checked, and able to take any extra arguments."""
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise ConfigError(
+            f"optimizer must be an optax transformation, like optax.adamw(1e-3), not {optimizer!r}."
+        )
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
+
+
+def _computed_once(stored: Quantized, step: jax.Array) -> Quantized:
+    """Stops XLA from encoding again for each reader, which would need a copy of the old codes."""
+    if jax.__version_info__ < (0, 12):
+        # These lines drop barriers on a CPU, but never repeat a division. This one is by 1, which
+        # only the code generator finds out.
+        one = ((step | 1) & 1).astype(stored.codes.dtype)
+        stored = stored._replace(codes=jax.lax.div(stored.codes, one))
+    return jax.lax.optimization_barrier(stored)
+
+
+def _is_compressed(node: Any) -> bool:
+    return isinstance(node, CompressedState)
+
+
+def _is_quantized(node: Any) -> bool:
+    return isinstance(node, Quantized)
+
+
+def _compress(state: Any) -> Any:
+    """`state` with its moments quantized."""
+
+    def quantizer(signed: bool) -> Callable[[Any], Any]:
+        def quantize(x: Any) -> Any:
+            if jnp.size(x) < _SMALLEST or x.dtype not in _DTYPES:
+                return x
+            return encode(x, 0, signed=signed, blocks=scales_shape(x.shape))
+
+        return quantize
+
+    def visit(node: Any) -> Any:
+        if _is_compressed(node):
+            raise ConfigError(
+                "The optimizer's state is already compressed. Use one compress_state, or "
+                "MemoryConfig(compress_state=True), but not both."
+            )
+        if type(node) not in _MOMENTS:
+            return node
+        fields = _MOMENTS[type(node)].items()
+        return node._replace(
+            **{name: jax.tree.map(quantizer(sign), getattr(node, name)) for name, sign in fields}
+        )
+
+    return jax.tree.map(
+        visit, state, is_leaf=lambda node: type(node) in (*_MOMENTS, CompressedState)
+    )

@@ -1,0 +1,113 @@
+"""Dynamic loss scaling, which keeps gradients inside float16's range."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxckpt import checks
+from jaxckpt.numerics.compression import with_extra_args
+from jaxckpt.numerics.inplace import update_and_store
+
+# Powers of two, so that scaling and unscaling round nothing. A summed loss can need less than 1.
+MIN_SCALE, INITIAL_SCALE, MAX_SCALE = 2.0**-14, 2.0**15, 2.0**24
+# More overflows in a row than there are halvings from the largest scale to the smallest.
+HOPELESS_OVERFLOWS = 50
+
+
+class LossScaleState(NamedTuple):
+    """The state of `with_loss_scaling`.
+
+    Attributes:
+        loss_scale: What the next gradients must be multiplied by.
+        good_steps: Steps since the scale last changed or overflowed.
+        overflows: The current run of steps whose gradients were not finite; 0 after a good step.
+        skipped: All such steps.
+        inner_state: The wrapped optimizer's state.
+    """
+
+    loss_scale: jax.Array
+    good_steps: jax.Array
+    overflows: jax.Array
+    skipped: jax.Array
+    inner_state: Any
+
+
+def with_loss_scaling(
+    optimizer: optax.GradientTransformation, *, growth_interval: int = 2000
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps `optimizer` to take gradients that were multiplied by `loss_scale(state)`.
+
+    If any is not finite, the updates change no weight, the optimizer's state stays as it is and
+    the scale halves. The scale doubles after `growth_interval` good steps in a row.
+    """
+    inner = with_extra_args(optimizer)
+    interval = checks.whole_number("growth_interval", growth_interval, minimum=1)
+
+    def init(params: Any) -> LossScaleState:
+        # Separate arrays, as one buffer cannot be donated twice.
+        good_steps, overflows, skipped = (jnp.zeros((), jnp.int32) for _ in range(3))
+        scale = jnp.asarray(INITIAL_SCALE, jnp.float32)
+        return LossScaleState(scale, good_steps, overflows, skipped, inner.init(params))
+
+    def update(
+        updates: Any, state: LossScaleState, params: Any = None, **extra: Any
+    ) -> tuple[Any, LossScaleState]:
+        finite = _all_finite(updates, state.loss_scale)
+        before, structure = jax.tree.flatten(state.inner_state)
+
+        def run() -> tuple[Any, Any]:
+            return inner.update(unscale(updates, state), state.inner_state, params, **extra)
+
+        def store(index: int, new: Any) -> tuple[Any, Any]:
+            kept = jnp.where(finite, new, before[index])
+            return kept, kept
+
+        updates, inner_state = update_and_store(run, structure, store)
+        # Adding -0.0 changes no bit, whereas 0.0 would turn a weight of -0.0 into 0.0.
+        updates = jax.tree.map(lambda u: jnp.where(finite, u, -jnp.zeros_like(u)), updates)
+        grows = finite & (state.good_steps + 1 >= interval)
+        scale = state.loss_scale * jnp.where(finite, jnp.where(grows, 2.0, 1.0), 0.5)
+        return updates, LossScaleState(
+            loss_scale=jnp.clip(scale, MIN_SCALE, MAX_SCALE),
+            good_steps=jnp.where(finite & ~grows, state.good_steps + 1, 0),
+            overflows=jnp.where(finite, 0, optax.safe_increment(state.overflows)),
+            skipped=jnp.where(finite, state.skipped, optax.safe_increment(state.skipped)),
+            inner_state=inner_state,
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def loss_scale(state: LossScaleState) -> jax.Array:
+    """What the gradients for the next update of `state` must be multiplied by."""
+    return state.loss_scale
+
+
+def scale_gradient(
+    objective: Callable[..., tuple[jax.Array, Any]], scale: jax.Array
+) -> Callable[..., tuple[jax.Array, Any]]:
+    """An `objective` that gives the same `(value, extras)`, and `scale` times the gradient."""
+
+    def scaled(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
+        value, extras = objective(*args, **kwargs)
+        wide = value.astype(jnp.promote_types(value.dtype, scale.dtype))
+        return optax.scale_gradient(wide, scale).astype(value.dtype), extras
+
+    return scaled
+
+
+def unscale(grads: Any, state: LossScaleState) -> Any:
+    """The true gradients, from those that were scaled for the next update of `state`."""
+    inverse = 1 / state.loss_scale
+    return jax.tree.map(lambda g: (g * inverse).astype(g.dtype), grads)
+
+
+def _all_finite(grads: Any, scale: jax.Array) -> jax.Array:
+    """Tests sums, which any infinity or NaN spoils, and so needs no array of flags."""
+    sums = (g.sum(dtype=jnp.promote_types(g.dtype, scale.dtype)) for g in jax.tree.leaves(grads))
+    flags = (jnp.isfinite(total / scale) for total in sums)
+    return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
