@@ -122,7 +122,11 @@ def differentiate(
 
 
 def _worth_keeping(program: Program, start: int, stop: int) -> set[int]:
-    """Values that are dear to compute or that a product reads: the rest fuses at little cost."""
+    """Values that are dear to compute or that a product reads.
+
+    The rest fuses at little cost. That includes the statistics of a norm or a softmax, which are
+    small, but would split a fused kernel if they were kept.
+    """
     nodes = program.nodes[start:stop]
     maker = {v: node for node in nodes for v in node.outputs}
     random: set[int] = set()
@@ -136,14 +140,11 @@ def _worth_keeping(program: Program, start: int, stop: int) -> set[int]:
             dear += node.outputs
         elif drawn and (kind < Kind.REDUCE or node.name == "random_bits"):
             random.update(node.outputs)
-        elif kind >= Kind.REDUCE and not node.name.startswith("random"):
+        elif kind == Kind.HEAVY and not node.name.startswith("random"):
             dear += node.outputs
         if kind == Kind.HEAVY and not node.name.startswith("random"):
             operands += (v for v in node.inputs if v in maker and _is_computed(v, maker, program))
-    largest = max((program.sizes[v] for v in dear + operands), default=0)
-    # Tensors this small are statistics of a norm or a softmax. They come last.
-    ranked = sorted(dict.fromkeys(dear + operands), key=lambda v: program.sizes[v] * 64 < largest)
-    return set(ranked[:_MAX_KEEPABLE])
+    return set(list(dict.fromkeys(dear + operands))[:_MAX_KEEPABLE])
 
 
 def _is_computed(v: int, maker: dict[int, Node], program: Program) -> bool:

@@ -1,5 +1,6 @@
 """Predicts the memory and time of a list of operations, fused as XLA would fuse them."""
 
+import dataclasses
 import enum
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -36,14 +37,16 @@ class Usage(NamedTuple):
     seconds: float
     seconds_to_mark: float
     crossing: frozenset[int]
-    largest: int
 
 
-class _Kernel(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class _Kernel:
+    """An operation whose result is stored, and the operations that are fused into it."""
+
     position: int
     op: Op
-    reads: set[int]
-    members: list[Op]
+    reads: set[int] = dataclasses.field(default_factory=set)
+    members: list[Op] = dataclasses.field(default_factory=list)
 
 
 def simulate(
@@ -57,7 +60,7 @@ def simulate(
     handed_on: Collection[int] = (),
     late: Collection[int] = (),
 ) -> Usage:
-    """Runs `ops` in order, and frees each tensor after the last kernel that reads it.
+    """Runs `ops`, and frees each tensor after the last kernel that reads it.
 
     Args:
         results: Tensors that stay in memory to the end.
@@ -73,60 +76,93 @@ def simulate(
                 root[view] = root.get(source, source)
     results, handed_on = ({root.get(t, t) for t in group} for group in (results, handed_on))
     free = {root.get(t, t) for t in free if t not in root or root[t] not in late}
-    kernels = _fuse(ops, sizes, root, results | handed_on)
+    kernels = _fuse(ops, sizes, root, results | handed_on, hardware)
+    forward_seconds = sum(_seconds(k, sizes, hardware) for k in kernels if k.position < mark)
+    seconds = forward_seconds + sum(
+        _seconds(k, sizes, hardware) for k in kernels if k.position >= mark
+    )
+    early, rest = _schedule(kernels, ops, mark, late, hardware)
 
-    last_read = dict.fromkeys(handed_on, mark - 1)
-    for kernel in kernels:
-        for t in kernel.reads:
-            last_read[t] = max(kernel.position, last_read.get(t, 0))
-    last_read.update(dict.fromkeys(results, len(ops)))
+    last_read = {t: kernel for kernel in early + rest for t in kernel.reads}
     written = {t for kernel in kernels for t in kernel.op.outputs}
-    live = {t for t in last_read if t not in written and t not in late}
+    wanted = last_read.keys() | results | handed_on
 
     def total(tensors: Collection[int]) -> int:
         return sum(sizes[t] for t in tensors if t not in free)
 
-    level = peak = total(live)
-    seconds = seconds_to_mark = 0.0
-    crossing = None
-    for kernel in kernels:
-        position, op = kernel.position, kernel.op
-        if crossing is None and position >= mark:
-            live = {t for t in live if last_read[t] >= mark}
-            crossing, seconds_to_mark = frozenset(live - handed_on), seconds
-            live.update(t for t in late if t in last_read)
-            level = total(live)
-        made = [t for t in op.outputs if t in last_read]
-        dying = [t for t in kernel.reads if last_read[t] == position and t not in handed_on]
-        dying += [t for t in kernel.reads & handed_on if last_read[t] == position >= mark]
-        grown = total(made)
-        in_place = all(
-            m.kind in (Kind.CHEAP, Kind.COSTLY) or _widens(m, sizes) for m in kernel.members
-        )
-        reuses = in_place and any(sizes[t] == grown and t not in free for t in dying)
-        peak = max(peak, level + op.scratch + (0 if reuses else grown))
-        level += grown - total(dying)
-        live.update(made)
-        live.difference_update(dying)
-        traffic = sum(sizes[t] for t in kernel.reads) + sum(sizes[t] for t in made)
-        seconds += hardware.launch + traffic / hardware.bandwidth
-        seconds += sum(member.seconds for member in kernel.members)
-    if crossing is None:
-        crossing, seconds_to_mark = frozenset(), seconds
-    largest = max((t for t in written if t not in free), key=sizes.__getitem__, default=-1)
-    return Usage(peak, seconds, seconds_to_mark, crossing.difference(free), largest)
+    def run(order: list[_Kernel], live: set[int], lasting: Collection[int]) -> int:
+        level = peak = total(live)
+        for kernel in order:
+            made = [t for t in kernel.op.outputs if t in wanted]
+            dying = [t for t in kernel.reads if last_read[t] is kernel and t not in lasting]
+            grown = total(made)
+            reuses = any(sizes[t] == grown and t not in free for t in dying) and _in_place(
+                kernel, sizes
+            )
+            peak = max(peak, level + kernel.op.scratch + (0 if reuses else grown))
+            level += grown - total(dying)
+            live.update(made)
+            live.difference_update(dying)
+        return peak
+
+    live = wanted - written - set(late)
+    peak = run(early, live, results | handed_on)
+    live &= results.union(*(kernel.reads for kernel in rest))
+    crossing = frozenset(live - handed_on - free)
+    peak = max(peak, run(rest, live | (wanted & set(late)), results))
+    return Usage(peak, seconds, forward_seconds, crossing)
+
+
+def _seconds(kernel: _Kernel, sizes: Sequence[int], hardware: Hardware) -> float:
+    traffic = sum(sizes[t] for t in kernel.reads) + sum(sizes[t] for t in kernel.op.outputs)
+    return hardware.launch + traffic / hardware.bandwidth + sum(m.seconds for m in kernel.members)
+
+
+def _in_place(kernel: _Kernel, sizes: Sequence[int]) -> bool:
+    return all(
+        op.kind in (Kind.CHEAP, Kind.COSTLY) or (op.kind == Kind.MOVE and _widens(op, sizes))
+        for op in kernel.members
+    )
 
 
 def _widens(op: Op, sizes: Sequence[int]) -> bool:
-    return op.kind == Kind.MOVE and all(sizes[t] < sizes[op.outputs[0]] for t in op.inputs)
+    return all(sizes[t] < sizes[op.outputs[0]] for t in op.inputs)
+
+
+def _schedule(
+    kernels: list[_Kernel], ops: Sequence[Op], mark: int, late: Collection[int], hardware: Hardware
+) -> tuple[list[_Kernel], list[_Kernel]]:
+    """The kernels that run before the mark, and those after it.
+
+    Accelerators are scheduled for memory, which the order of the program comes close to. A CPU
+    starts each kernel as soon as its inputs are there.
+    """
+    if hardware.platform != "cpu":
+        return [k for k in kernels if k.position < mark], [k for k in kernels if k.position >= mark]
+    turn = len(kernels) + 1
+    depth = dict.fromkeys(late, turn)
+    fences = [i for i, op in enumerate(ops) if op.kind == Kind.FENCE][::-1]
+    floor = 0
+    depths: dict[_Kernel, int] = {}
+    for kernel in kernels:
+        while fences and fences[-1] < kernel.position:
+            floor = max([floor, *depths.values(), turn if fences.pop() >= mark and late else 0])
+        depths[kernel] = 1 + max([floor, *(depth.get(t, 0) for t in kernel.reads)])
+        depth.update(dict.fromkeys(kernel.op.outputs, depths[kernel]))
+    order = sorted(kernels, key=depths.__getitem__)
+    return [k for k in order if depths[k] <= turn], [k for k in order if depths[k] > turn]
 
 
 def _fuse(
-    ops: Sequence[Op], sizes: Sequence[int], root: dict[int, int], stored: set[int]
+    ops: Sequence[Op],
+    sizes: Sequence[int],
+    root: dict[int, int],
+    stored: set[int],
+    hardware: Hardware,
 ) -> list[_Kernel]:
     """Groups operations into kernels, from the last to the first. Dead ones drop out."""
     stored = set(stored)
-    readers: dict[int, dict[int, _Kernel]] = defaultdict(dict)
+    readers: dict[int, set[_Kernel]] = defaultdict(set)
     kernels = []
     for position in range(len(ops) - 1, -1, -1):
         op = ops[position]
@@ -139,22 +175,33 @@ def _fuse(
         if not any(t in stored or t in readers for t in op.outputs):
             continue
         output = op.outputs[0]
-        if op.kind >= Kind.REDUCE or output in stored or _worth_storing(op, sizes, readers[output]):
-            hosts = {position: _Kernel(position, op, set(), [])}
-            kernels.append(hosts[position])
+        if output in stored or not _fuses(op, sizes, readers[output], hardware):
+            kernels.append(_Kernel(position, op))
+            hosts = {kernels[-1]}
+            if hardware.platform == "cpu" and op.kind == Kind.CHEAP:
+                # A transposed copy computes its values again, and does not read the stored ones.
+                copies = {kernel for kernel in readers[output] if kernel.op.kind == Kind.MOVE}
+                readers[output] -= copies
+                hosts |= copies
         else:
             hosts = readers.pop(output)
-        for host in hosts.values():
+        for host in hosts:
             host.members.append(op)
         for t in inputs:
             readers[t].update(hosts)
         if op.kind == Kind.HEAVY:
             stored.update(inputs)
     for t, hosts in readers.items():
-        for host in hosts.values():
+        for host in hosts:
             host.reads.add(t)
     return kernels[::-1]
 
 
-def _worth_storing(op: Op, sizes: Sequence[int], readers: Collection[int]) -> bool:
-    return op.kind == Kind.COSTLY and len(readers) > 1
+def _fuses(op: Op, sizes: Sequence[int], readers: Collection[_Kernel], hardware: Hardware) -> bool:
+    if op.kind >= Kind.REDUCE or (op.kind == Kind.COSTLY and len(readers) > 1):
+        return False
+    if hardware.platform == "cpu" and any(kernel.op.kind == Kind.REDUCE for kernel in readers):
+        # A CPU reduces in a library, which takes in only operations on operands of one shape.
+        size = sizes[op.outputs[0]]
+        return op.kind != Kind.MOVE and all(sizes[t] == size or sizes[t] <= 8 for t in op.inputs)
+    return True

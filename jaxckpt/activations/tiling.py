@@ -68,7 +68,7 @@ def tiled(
             if call.changes_state:
                 raise ConfigError(
                     "tiled's function changes a module's state, such as a dropout stream, which "
-                    "all tiles would then share. Apply that layer outside, or tile an array of keys."
+                    "all tiles would share. Apply that layer outside, or tile an array of keys."
                 )
             return call.finish(Runner(call.program)(call.arrays, ()))
 
