@@ -25,7 +25,7 @@ def autocast(fn: Callable[..., Any], dtype: Any) -> Callable[..., Any]:
         fn: A pure function of array pytrees. Its arguments, results and gradients keep their types.
         dtype: bfloat16 or float16, by name or as a type.
     """
-    half = _half_type(dtype)
+    half = half_type(dtype)
 
     @functools.wraps(fn)
     def cast(*args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ def autocast(fn: Callable[..., Any], dtype: Any) -> Callable[..., Any]:
     return cast
 
 
-def _half_type(dtype: Any) -> Any:
+def half_type(dtype: Any) -> Any:
     for half in (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16)):
         if dtype == half.name if isinstance(dtype, str) else dtype in (half, half.type):
             return half

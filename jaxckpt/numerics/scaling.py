@@ -39,7 +39,7 @@ class LossScaleState(NamedTuple):
 def with_loss_scaling(
     optimizer: optax.GradientTransformation, *, growth_interval: int = 2000
 ) -> optax.GradientTransformationExtraArgs:
-    """Wraps `optimizer` to take gradients that were multiplied by `loss_scale(state)`.
+    """Wraps `optimizer` to take gradients that were multiplied by `state.loss_scale`.
 
     If any is not finite, the updates change no weight, the optimizer's state stays as it is and
     the scale halves. The scale doubles after `growth_interval` good steps in a row.
@@ -82,11 +82,6 @@ def with_loss_scaling(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def loss_scale(state: LossScaleState) -> jax.Array:
-    """What the gradients for the next update of `state` must be multiplied by."""
-    return state.loss_scale
-
-
 def scale_gradient(
     objective: Callable[..., tuple[jax.Array, Any]], scale: jax.Array
 ) -> Callable[..., tuple[jax.Array, Any]]:
@@ -95,9 +90,18 @@ def scale_gradient(
     def scaled(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
         value, extras = objective(*args, **kwargs)
         wide = value.astype(jnp.promote_types(value.dtype, scale.dtype))
-        return optax.scale_gradient(wide, scale).astype(value.dtype), extras
+        return _steeper(wide, scale).astype(value.dtype), extras
 
     return scaled
+
+
+@jax.custom_jvp
+def _steeper(value: jax.Array, scale: jax.Array) -> jax.Array:
+    """As `optax.scale_gradient`, which takes no traced scale."""
+    return value
+
+
+_steeper.defjvps(lambda tangent, _, value, scale: tangent * scale, None)
 
 
 def unscale(grads: Any, state: LossScaleState) -> Any:

@@ -14,6 +14,7 @@ from jaxckpt.activations.transform import Layers, as_selectors
 from jaxckpt.errors import ConfigError
 from jaxckpt.sizes import format_size
 from jaxckpt.training import replay
+from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.candidates import Candidates
 from jaxckpt.training.config import MemoryConfig, MemorySettings
 from jaxckpt.training.placement import HEADROOM
@@ -70,7 +71,7 @@ def make_train_step(
         settings: Decisions to apply, as from `recommend_settings`.
         strategy: What to recompute, in place of the planner's choice.
         microbatch_size: The microbatch size, in place of the planner's choice.
-        precision: None, "bfloat16" or "float16".
+        precision: "bfloat16" or "float16" runs the products of a float32 model in that type.
         target: Hardware to compile for, which need not be attached.
         return_gradients: Add the gradients to the metrics, as "gradients".
         wrt: What to train: an NNX filter, or for other models a function of `(path, leaf)` or a
@@ -82,12 +83,8 @@ def make_train_step(
         BudgetError: Nothing fits. Its `minimum_bytes` is a budget that does work.
     """
     pins = _read_pins(memory, settings, strategy, microbatch_size, plan)
-    refuse_unsupported(
-        precision=precision,
-        target=target,
-        compress_state=memory.compress_state,
-        use_mixed_precision=settings and settings.use_mixed_precision,
-    )
+    arithmetic = Arithmetic(_precision(precision, settings), memory.compress_state)
+    refuse_unsupported(target=target)
     if not memory.lazy_gradients:
         raise ConfigError("lazy_gradients=False is not supported yet. Leave it out.")
     with reporting() as progress:
@@ -100,6 +97,7 @@ def make_train_step(
             selectors=as_selectors(layers),
             donate=memory.use_memory_pool,
             return_gradients=checks.flag("return_gradients", return_gradients),
+            arithmetic=arithmetic,
         )
         budget, notes = resolve_budget(memory, problem)
         if plan is not None:
@@ -160,6 +158,17 @@ def _read_pins(memory: Any, settings: Any, strategy: Any, size: Any, plan: Any) 
         None if size is None else checks.whole_number("microbatch_size", size, minimum=1),
         None if strategy is None else as_strategy(strategy),
     )
+
+
+def _precision(precision: str | None, settings: MemorySettings | None) -> str | None:
+    if settings is None:
+        return precision
+    if precision is not None and not settings.use_mixed_precision:
+        raise ConfigError(
+            f"precision={precision!r} contradicts use_mixed_precision=False in settings. Change "
+            "one of them."
+        )
+    return "bfloat16" if settings.use_mixed_precision and precision is None else precision
 
 
 def _with_settings(settings: MemorySettings, problem: Problem, budget: int) -> _Pins:

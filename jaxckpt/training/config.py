@@ -47,7 +47,8 @@ class MemorySettings:
         max_batch_size: The number of examples in a microbatch.
         use_gradient_checkpointing: Whether activations are recomputed. With a budget the planner
             chooses which. With none, every layer is recomputed.
-        use_mixed_precision: Whether products run in half precision.
+        use_mixed_precision: Whether products run in half precision: bfloat16, unless
+            `precision="float16"` is given too.
         gradient_accumulation: The number of microbatches in a batch.
         max_memory_bytes: The budget that these were worked out for, or 0. It applies where
             `MemoryConfig` sets none.

@@ -1,5 +1,6 @@
 """A training step before planning: its traces at each microbatch size, and how to compile one."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -24,8 +25,12 @@ from jaxckpt.activations.recipe import Recipe
 from jaxckpt.activations.subject import Subject
 from jaxckpt.errors import ConfigError
 from jaxckpt.jaxprs import byte_size, trace
+from jaxckpt.numerics.compression import saved_bytes
+from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.placement import Placement
 from jaxckpt.training.state import TrainState, divide, join
+
+_EXACT = Arithmetic()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,19 +55,15 @@ class Problem:
         selectors: tuple[Selector, ...] | None = None,
         donate: bool = True,
         return_gradients: bool = False,
+        arithmetic: Arithmetic = _EXACT,
     ) -> None:
         if not callable(loss_fn):
             raise ConfigError(
                 f"loss_fn must be a function of (model, batch, key), not {loss_fn!r}."
             )
-        if not isinstance(optimizer, optax.GradientTransformation):
-            raise ConfigError(
-                f"optimizer must be an optax transformation such as optax.adamw(1e-3), not a "
-                f"{type(optimizer).__name__}."
-            )
         self.length = batch_length(batch)
         self.layout, params, rest = split_model(model, wrt)
-        self.optimizer = optax.with_extra_args_support(optimizer)
+        self.arithmetic, self.optimizer = arithmetic, arithmetic.optimizer(optimizer)
         self.donate, self.return_gradients, self._selectors = donate, return_gradients, selectors
         self.placement = Placement.of(params, rest, batch)
         self.hardware = hardware_of(self.placement.device)
@@ -79,6 +80,18 @@ class Problem:
         self._objective = make_objective(marked, self.layout)
         self._calls: dict[int, Call] = {}
         self._subjects: dict[tuple[int, Gradients], Subject] = {}
+
+    @property
+    def may_gain_from_half(self) -> bool:
+        """A CPU widens half-precision operands before it computes."""
+        return self.hardware.platform != "cpu" and self.arithmetic.precision is None
+
+    def in_bfloat16(self) -> "Problem":
+        """The same step in bfloat16, which needs no other state."""
+        other = copy.copy(self)
+        other.arithmetic = dataclasses.replace(self.arithmetic, precision="bfloat16")
+        other._calls, other._subjects = {}, {}
+        return other
 
     @functools.cached_property
     def summary(self) -> Summary:
@@ -113,7 +126,7 @@ class Problem:
                 return x.update(shape=(rows, *x.shape[1:])) if x.shape else x
 
             args = (self.params, self.rest, jax.tree.map(resized, self.batch), self.key)
-            self._calls[rows] = trace_call(self._objective, args, {})
+            self._calls[rows] = trace_call(self.arithmetic.objective(self._objective), args, {})
         return self._calls[rows]
 
     def initial_state(self, params: Any, rest: Any, key: Any) -> TrainState:
@@ -125,13 +138,13 @@ class Problem:
         return TrainState.tree_unflatten(self.layout, children)
 
     def compile(self, decision: Decision) -> jax.stages.Compiled:
-        objective = self._running(decision.recipes)
+        objective, arithmetic = self._running(decision.recipes), self.arithmetic
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
             params, rest = divide(self.layout, state._arrays)
             key = jax.random.fold_in(state.key, state.step)
             result = run_microbatches(
-                objective,
+                arithmetic.scaled(objective, state.opt_state),
                 params,
                 rest,
                 batch,
@@ -140,19 +153,16 @@ class Problem:
                 summary=self.summary,
             )
             params, opt_state = self._update(result.grads, state.opt_state, params, result.value)
-            metrics = {"loss": result.value}
+            metrics = {"loss": result.value} | arithmetic.metrics(opt_state)
             if self.summary.weighted:
                 metrics["weight"] = result.weight
             if result.aux is not None:
                 metrics["aux"] = result.aux
             if self.return_gradients:
-                metrics["gradients"] = self.layout.gradients(result.grads)
-            children = (
-                state.step + 1,
-                join(self.layout, params, result.rest),
-                opt_state,
-                state.key,
-            )
+                grads = arithmetic.unscaled(result.grads, state.opt_state)
+                metrics["gradients"] = self.layout.gradients(grads)
+            rest = arithmetic.model_state(rest, result.rest, opt_state)
+            children = (state.step + 1, join(self.layout, params, rest), opt_state, state.key)
             return TrainState.tree_unflatten(self.layout, children), metrics
 
         jitted = jax.jit(train_step, donate_argnums=(0,) if self.donate else (), keep_unused=True)
@@ -166,6 +176,11 @@ class Problem:
         state = tree_bytes(self.state) * (1 if self.donate else 2)
         returned = tree_bytes(self.params) if self.return_gradients else 0
         return state + tree_bytes(self.batch) + returned + tree_bytes(self.summary.aux)
+
+    @property
+    def compressible_bytes(self) -> int:
+        """What 8-bit moments would save."""
+        return saved_bytes(self.optimizer, self._native(self.params)) * (1 if self.donate else 2)
 
     @functools.cached_property
     def accumulator_bytes(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import optax
 
+from jaxckpt.errors import BudgetError
 from jaxckpt.training.build import refuse_unsupported, resolve_budget
 from jaxckpt.training.candidates import Candidate, Candidates
 from jaxckpt.training.config import MemoryConfig, MemorySettings
@@ -14,6 +15,9 @@ from jaxckpt.training.planner import Trial, try_compile
 from jaxckpt.training.problem import Problem
 from jaxckpt.training.progress import reporting
 from jaxckpt.training.refusal import over_budget
+
+# The share of a step's time that half precision must save to be worth its rounding.
+_WORTH_ROUNDING = 0.1
 
 
 def recommend_settings(
@@ -30,7 +34,9 @@ def recommend_settings(
 
     `max_batch_size` is the largest microbatch that fits under the other settings, up to the whole
     batch. Recomputation is recommended where it is estimated to be faster than the smaller
-    microbatches that it spares. `make_train_step` alone has more freedom, and may be faster.
+    microbatches that it spares. Mixed precision is recommended on an accelerator where it is
+    estimated to save a tenth of the time, or where nothing else fits. `make_train_step` alone has
+    more freedom, and may be faster.
 
     The arguments are those of `make_train_step` and `MemoryConfig`.
 
@@ -42,18 +48,38 @@ def recommend_settings(
     with reporting() as progress:
         problem = Problem(loss_fn, optimizer, model, batch, wrt=wrt)
         budget, _ = resolve_budget(memory, problem)
-        if not budget:
-            return MemorySettings(problem.length, False, False, 1)
-        plain, lean = (_Sizing(problem, budget, recompute, progress) for recompute in (False, True))
-        # Where the plain step may just fit, the compiler is asked before anything is given up.
-        if plain.estimate(problem.length) < 1.3 * budget and plain.fits(problem.length):
-            return MemorySettings(problem.length, False, False, 1, max_memory_bytes=budget)
-        for sizing in sorted((plain, lean), key=_Sizing.estimated_seconds):
-            if size := sizing.largest():
-                count = math.ceil(problem.length / size)
-                return MemorySettings(size, sizing.recompute, False, count, max_memory_bytes=budget)
-        candidates = Candidates(problem)
-        raise over_budget(candidates, lean.trial(candidates.leanest().size), budget)
+        if not problem.may_gain_from_half:
+            return _settings(problem, budget, progress)
+        half = problem.in_bfloat16()
+        if _least_seconds(half, budget) < (1 - _WORTH_ROUNDING) * _least_seconds(problem, budget):
+            return _settings(half, budget, progress)
+        try:
+            return _settings(problem, budget, progress)
+        except BudgetError:
+            return _settings(half, budget, progress)
+
+
+def _least_seconds(problem: Problem, budget: int) -> float:
+    room = budget - problem.resident_bytes if budget else math.inf
+    fastest = Candidates(problem).fastest(lambda candidate: candidate.temporaries <= room)
+    return fastest.seconds if fastest else math.inf
+
+
+def _settings(problem: Problem, budget: int, progress: Callable[[str], None]) -> MemorySettings:
+    def settings(size: int, recompute: bool) -> MemorySettings:
+        count, half = math.ceil(problem.length / size), bool(problem.arithmetic.precision)
+        return MemorySettings(size, recompute, half, count, max_memory_bytes=budget)
+
+    plain, lean = (_Sizing(problem, budget, recompute, progress) for recompute in (False, True))
+    # Where the plain step may just fit, the compiler is asked before anything is given up.
+    whole = problem.length
+    if not budget or (plain.estimate(whole) < 1.3 * budget and plain.fits(whole)):
+        return settings(whole, False)
+    for sizing in sorted((plain, lean), key=_Sizing.estimated_seconds):
+        if size := sizing.largest():
+            return settings(size, sizing.recompute)
+    candidates = Candidates(problem)
+    raise over_budget(candidates, lean.trial(candidates.leanest().size), budget)
 
 
 class _Sizing:

@@ -45,6 +45,12 @@ def _remedies(
             "Splitting the batch. Return jaxckpt.Loss(value, weight=count), which declares that "
             "the loss is a mean over independent examples or tokens."
         )
+    if compressible := problem.compressible_bytes:
+        remedies.append(f"MemoryConfig(compress_state=True): {saving(compressible)}.")
+    if problem.may_gain_from_half:
+        full, half = (Candidates(p, size).leanest() for p in (problem, problem.in_bfloat16()))
+        if (gain := full.temporaries - half.temporaries) > 0.02 * leanest.peak:
+            remedies.append(f'precision="bfloat16": {saving(gain)}.')
     if not problem.donate:
         remedies.append(f"use_memory_pool=True: {saving(uses['second copy of the state'])}.")
     if problem.return_gradients:

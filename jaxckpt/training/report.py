@@ -100,7 +100,11 @@ def report(
         peak_bytes=trial.peak,
         max_memory_bytes=budget,
         settings=MemorySettings(
-            decision.size, bool(remat.segments), False, count, max_memory_bytes=budget
+            decision.size,
+            bool(remat.segments),
+            bool(problem.arithmetic.precision),
+            count,
+            max_memory_bytes=budget,
         ),
         remat=remat,
         breakdown=breakdown(problem, trial),

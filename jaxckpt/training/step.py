@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxckpt.accumulation.paths import named_leaves, show
 from jaxckpt.errors import ConfigError
+from jaxckpt.training.arithmetic import OverflowWatch
 from jaxckpt.training.problem import Problem
 from jaxckpt.training.report import TrainPlan
 from jaxckpt.training.state import TrainState
@@ -23,6 +24,7 @@ class TrainStep:
     def __init__(self, problem: Problem, compiled: jax.stages.Compiled, plan: TrainPlan) -> None:
         self.plan, self.compiled = plan, compiled
         self._problem, self._layout = problem, problem.layout
+        self._watch = OverflowWatch() if problem.arithmetic.scales_loss else None
 
     def init(self, model: Any, key: jax.Array) -> TrainState:
         """The state before the first step.
@@ -50,8 +52,9 @@ class TrainStep:
         """Takes one step. With `use_memory_pool`, the state passed in cannot be used again.
 
         Returns:
-            The new state, and metrics: "loss"; "weight" and "aux" if the loss gave them; and
-            "gradients" with `return_gradients`.
+            The new state, and metrics: "loss"; "weight" and "aux" if the loss gave them;
+            "gradients" with `return_gradients`; and under float16 "loss_scale" and "overflows",
+            the number of steps in a row that were skipped.
         """
         if not isinstance(state, TrainState):
             raise ConfigError(
@@ -60,10 +63,13 @@ class TrainStep:
         if state._layout is not self._layout:  # From another step for the same model.
             state = TrainState.tree_unflatten(self._layout, state.tree_flatten()[0])
         try:
-            return self.compiled(state, batch)
+            state, metrics = self.compiled(state, batch)
         except (TypeError, ValueError, RuntimeError) as error:
             self._diagnose(state, batch, error)
             raise
+        if self._watch:
+            self._watch.see(metrics["overflows"])
+        return state, metrics
 
     def _diagnose(self, state: TrainState, batch: Any, error: Exception) -> None:
         leaves = jax.tree.leaves((state, batch))

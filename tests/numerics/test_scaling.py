@@ -9,7 +9,7 @@ import pytest
 from jaxckpt import ConfigError
 from jaxckpt.numerics import compress_state, scaling
 from jaxckpt.numerics.precision import autocast
-from jaxckpt.numerics.scaling import loss_scale, scale_gradient, unscale, with_loss_scaling
+from jaxckpt.numerics.scaling import scale_gradient, unscale, with_loss_scaling
 
 W = np.random.default_rng(0).standard_normal((64, 64), np.float32)
 ADAMW = optax.chain(optax.clip_by_global_norm(100.0), optax.adamw(0.1, weight_decay=0.1))
@@ -18,7 +18,7 @@ ADAMW = optax.chain(optax.clip_by_global_norm(100.0), optax.adamw(0.1, weight_de
 def stepper(tx):
     @jax.jit
     def step(params, state, grads):
-        updates, state = tx.update(grads * loss_scale(state), state, params)
+        updates, state = tx.update(grads * state.loss_scale, state, params)
         return optax.apply_updates(params, updates), state
 
     return step
@@ -37,7 +37,7 @@ def test_overflow_touches_nothing(bad, wrap):
     params = params.at[0, 0].set(-0.0)
     after, skipped = step(params, state, jnp.asarray(W).at[3, 4].set(bad))
     assert bits((after, skipped.inner_state)) == bits((params, state.inner_state))
-    assert loss_scale(skipped) == loss_scale(state) / 2
+    assert skipped.loss_scale == state.loss_scale / 2
     assert skipped.overflows == skipped.skipped == 1
     resumed, state = step(after, skipped, W)
     assert (state.overflows, state.skipped) == (0, 1)
@@ -51,7 +51,7 @@ def test_good_steps_are_the_optimizers_and_the_scale_grows():
         params, state = step(params, state, W)
         updates, plain = ADAMW.update(W, plain, want)
         want = want + updates
-        scales.append(float(loss_scale(state)))
+        scales.append(float(state.loss_scale))
     np.testing.assert_allclose(params, want, atol=1e-4)
     assert scales == [2**15, 2**16, 2**16, 2**17]
 
@@ -61,10 +61,10 @@ def test_the_scale_is_bounded_and_endless_overflow_is_counted():
     step, state = stepper(tx), tx.init(W)
     for _ in range(12):
         _, state = step(W, state, W)
-    assert loss_scale(state) == scaling.MAX_SCALE
+    assert state.loss_scale == scaling.MAX_SCALE
     for _ in range(scaling.HOPELESS_OVERFLOWS):
         _, state = step(W, state, W * np.nan)
-    assert loss_scale(state) == scaling.MIN_SCALE
+    assert state.loss_scale == scaling.MIN_SCALE
     assert state.overflows == scaling.HOPELESS_OVERFLOWS
 
 
@@ -77,7 +77,7 @@ def test_scaling_rescues_small_gradients_and_keeps_the_value():
 
     state = with_loss_scaling(ADAMW).init(W)
     (value, _), lost = jax.value_and_grad(half, has_aux=True)(W)
-    scaled = scale_gradient(half, loss_scale(state))
+    scaled = scale_gradient(half, state.loss_scale)
     (same, extras), grads = jax.value_and_grad(scaled, has_aux=True)(W)
     assert same == value and extras == 7 and not lost.any()
     want = jax.grad(objective, has_aux=True)(W)[0]

@@ -1,0 +1,94 @@
+"""The changes to a step's arithmetic that the caller asked for: half precision and 8-bit state."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxckpt.errors import ConfigError
+from jaxckpt.numerics import scaling
+from jaxckpt.numerics.compression import compress_state
+from jaxckpt.numerics.precision import autocast, half_type
+
+_STEPS_BETWEEN_LOOKS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    precision: str | None = None
+    compress: bool = False
+
+    def __post_init__(self) -> None:
+        if self.precision is not None:
+            object.__setattr__(self, "precision", half_type(self.precision).name)
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.precision == "float16"
+
+    def optimizer(self, optimizer: Any) -> optax.GradientTransformationExtraArgs:
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise ConfigError(
+                f"optimizer must be an optax transformation such as optax.adamw(1e-3), not a "
+                f"{type(optimizer).__name__}."
+            )
+        optimizer = compress_state(optimizer) if self.compress else optimizer
+        optimizer = scaling.with_loss_scaling(optimizer) if self.scales_loss else optimizer
+        return optax.with_extra_args_support(optimizer)
+
+    def objective(self, objective: Callable[..., Any]) -> Callable[..., Any]:
+        return autocast(objective, self.precision) if self.precision else objective
+
+    def scaled(self, objective: Callable[..., Any], opt_state: Any) -> Callable[..., Any]:
+        """`objective`, with the gradient that the optimizer takes in this state."""
+        if not self.scales_loss:
+            return objective
+        return scaling.scale_gradient(objective, opt_state.loss_scale)
+
+    def unscaled(self, grads: Any, opt_state: Any) -> Any:
+        return scaling.unscale(grads, opt_state) if self.scales_loss else grads
+
+    def model_state(self, before: Any, after: Any, opt_state: Any) -> Any:
+        """The model's untrained arrays. A skipped step leaves no statistics that are not finite."""
+        if not self.scales_loss:
+            return after
+
+        def sound(old: Any, new: Any) -> Any:
+            if new is old or not jnp.issubdtype(new.dtype, jnp.inexact):
+                return new
+            return jnp.where(opt_state.overflows > 0, old, new)
+
+        return jax.tree.map(sound, before, after)
+
+    def metrics(self, opt_state: Any) -> dict[str, Any]:
+        if not self.scales_loss:
+            return {}
+        return {"loss_scale": opt_state.loss_scale, "overflows": opt_state.overflows}
+
+
+class OverflowWatch:
+    """Warns of endless overflow. It reads counts from some steps ago, so the loop need not wait."""
+
+    def __init__(self) -> None:
+        self._steps, self._warned = 0, False
+        self._earlier: Any = 0
+
+    def see(self, overflows: jax.Array) -> None:
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_LOOKS:
+            return
+        count, self._earlier = int(self._earlier), overflows
+        hopeless = count >= scaling.HOPELESS_OVERFLOWS
+        if hopeless and not self._warned:
+            warnings.warn(
+                f"The gradients were not finite for {count} steps in a row, even at the smallest "
+                "loss scale, so the model is not training. The forward pass overflows float16 or "
+                'gives NaN. Check the data, or use precision="bfloat16".',
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        self._warned = hopeless
