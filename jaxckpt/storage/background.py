@@ -1,7 +1,6 @@
 """A save that runs on a thread, and whose failure cannot go unseen."""
 
 import atexit
-import concurrent.futures.thread  # noqa: F401  Its exit hook has to be registered before ours.
 import logging
 import os
 import threading
@@ -16,7 +15,11 @@ _unreported: set["BackgroundSave"] = set()
 
 
 class BackgroundSave:
-    """Runs `work`, which reports any failure as a `CheckpointError`."""
+    """Runs `work`, which reports any failure as a `CheckpointError`.
+
+    Python waits for the thread at exit. By then it may refuse new threads and has shut down its
+    thread pools, so `work` must need neither.
+    """
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._failure: str | None = None
@@ -49,11 +52,6 @@ class BackgroundSave:
         return self._failure
 
 
-def _wait_for_all() -> None:
-    for save in list(_unreported):
-        save._done.wait()
-
-
 def _report_at_exit() -> None:
     # Python writes an exit hook's exception to standard error, however logging is set up.
     failures = [failure for save in list(_unreported) if (failure := save.wait())]
@@ -61,8 +59,5 @@ def _report_at_exit() -> None:
         raise CheckpointError("\n".join(failures))
 
 
-# Orbax needs thread pools, which Python shuts down before it runs `atexit` hooks. Only this hook
-# of `threading` comes earlier. Without it a save at exit fails, and is reported.
-getattr(threading, "_register_atexit", atexit.register)(_wait_for_all)
 atexit.register(_report_at_exit)
 os.register_at_fork(after_in_child=_unreported.clear)

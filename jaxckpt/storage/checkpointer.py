@@ -17,7 +17,6 @@ from jaxckpt.storage import (
     folder,
     manifest,
     metadata,
-    orbax_io,
     reader,
     restoring,
     sigterm,
@@ -202,7 +201,7 @@ class Checkpointer:
     def steps(self) -> list[int]:
         """Returns the steps whose files are all there, oldest first. `verify` reads them too."""
         self.wait()
-        return reader.listed_steps(self._root)
+        return folder.listed_steps(self._root)
 
     def verify(self, step: int | None = None) -> list[int]:
         """Compares every byte of every step, or of one, with its checksums. Returns those steps.
@@ -212,11 +211,7 @@ class Checkpointer:
         """
         step = None if step is None else _step_number(step)
         self.wait()
-        steps = [own for own in folder.own_steps(self._root) if step in (None, own)]
-        if not steps and (step is not None or reader.listed_steps(self._root)):
-            opened = reader.open_step(self._root, step)
-            raise CheckpointError(f"{opened.label} has no checksums, so it cannot be verified.")
-        results = folder.verify(self._root, steps)
+        results = folder.verify(self._root, folder.verifiable(self._root, step))
         damage = [str(error) for error in results.values() if error is not None]
         if damage:
             self._distrust()
@@ -291,8 +286,7 @@ class Checkpointer:
         gradients = take(gradients) if config.save_gradients else None
         writer = self._open_writer()
         writer.make_room(step)
-        trees = orbax_io.TreeWriter(compress=config.compress)
-        save = Save(config, trees, step, state, gradients, metrics, extra)
+        save = Save(config, step, state, gradients, metrics, extra)
         if config.async_save:
             self._running = BackgroundSave(functools.partial(save.run, writer))
         else:

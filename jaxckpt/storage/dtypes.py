@@ -36,9 +36,14 @@ def from_name(name: str) -> np.dtype | None:
     return None
 
 
-def for_orbax(array: np.ndarray) -> np.ndarray:
-    """Views the narrow types that Orbax does not take, such as uint4, as one byte an element."""
-    return array if array.dtype.name in _AS_THEY_ARE else array.view(np.uint8)
+def for_orbax(name: str) -> np.dtype:
+    """The narrow types that Orbax does not take, such as uint4, are viewed as bytes."""
+    return np.dtype(name if name in _AS_THEY_ARE else np.uint8)
+
+
+def may_hold(stored: np.dtype, name: str) -> bool:
+    """Whether an array of the dtype `name` can have been stored as `stored`."""
+    return name_of(stored) == name or stored == for_orbax(name)
 
 
 def checksum(array: np.ndarray) -> str:

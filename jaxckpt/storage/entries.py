@@ -25,6 +25,7 @@ class Entry:
     shape: tuple[int, ...] = ()
     weak: bool = False
     impl: str = ""
+    block: tuple[int, ...] = ()
     crc32c: str = ""
     value: str | int | None = None
 
@@ -40,6 +41,13 @@ class Entry:
     def has_bytes(self) -> bool:
         """Whether Orbax holds data for this node."""
         return self.kind in ARRAYS and 0 not in self.shape and self.dtype != "float0"
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        return self.block or self.shape
+
+    def checksum(self, block: int) -> str:
+        return self.crc32c[8 * block : 8 * block + 8]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,28 +68,22 @@ def show(path: Sequence[Key]) -> str:
     return repr("/".join(map(str, path))) if path else "the root"
 
 
-def assemble(
-    entries: Sequence[Entry],
-    leaf: Callable[[Entry], Any],
-    key: Callable[[Key], Key] = lambda key: key,
-) -> Any:
+def assemble(entries: Sequence[Entry], leaf: Callable[[Entry], Any]) -> Any:
     """Builds dicts, lists and tuples from `entries`, with `leaf(entry)` for all other nodes."""
     children: dict[TreePath, list[Entry]] = {}
     for entry in entries[1:]:
         children.setdefault(entry.path[:-1], []).append(entry)
-    return _assemble(entries[0], children, leaf, key)
+    return _assemble(entries[0], children, leaf)
 
 
 def _assemble(
-    entry: Entry,
-    children: dict[TreePath, list[Entry]],
-    leaf: Callable[[Entry], Any],
-    key: Callable[[Key], Key],
+    entry: Entry, children: dict[TreePath, list[Entry]], leaf: Callable[[Entry], Any]
 ) -> Any:
     if entry.kind not in CONTAINERS:
         return leaf(entry)
-    below = children.get(entry.path, [])
-    values = [_assemble(child, children, leaf, key) for child in below]
+    values = {
+        child.path[-1]: _assemble(child, children, leaf) for child in children.get(entry.path, [])
+    }
     if entry.kind == "dict":
-        return {key(child.path[-1]): value for child, value in zip(below, values, strict=True)}
-    return values if entry.kind == "list" else tuple(values)
+        return values
+    return list(values.values()) if entry.kind == "list" else tuple(values.values())

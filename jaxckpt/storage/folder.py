@@ -16,7 +16,9 @@ GRADIENTS = "gradients"
 # Goes into Orbax's own metadata, so that a step that lost its manifest is still known as ours.
 MARK = "jaxckpt"
 
+_STEP_METADATA = "_CHECKPOINT_METADATA"
 _STEP = re.compile(r"step_(0|[1-9][0-9]*)")
+_ORBAX_STEP = re.compile(r"(?:.*_)?([0-9]+)")
 _WRITTEN_BY_A_SAVE = re.compile(
     r"_CHECKPOINT_METADATA|_METADATA|_sharding|array_metadatas|commit_success\.txt|d|gradients"
     r"|manifest\.ocdbt|ocdbt\.process_\w+"
@@ -65,16 +67,88 @@ def _is_ours(path: Path) -> bool:
     if manifest.FILE_NAME in names:
         return True
     try:
-        return MARK in json.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"]
+        return MARK in json.loads((path / _STEP_METADATA).read_bytes())["custom_metadata"]
     except (KeyError, TypeError):
         return False
     except (OSError, ValueError, RecursionError):
         return all(_WRITTEN_BY_A_SAVE.fullmatch(name) for name in names)
 
 
-def set_aside_as_damaged(root: Path) -> list[Path]:
-    """Returns the folders of steps that a writer found damaged."""
-    return [p for p in children(root) if re.fullmatch(r"step_\d+\.damaged(-\d+)?", p.name)]
+def orbax_steps(root: Path) -> dict[int, Path]:
+    """Returns the folders in `root` that are named and laid out like Orbax's own steps."""
+    own = {step_path(root, step) for step in own_steps(root)}
+    steps = {}
+    for path in children(root):
+        match = _ORBAX_STEP.fullmatch(path.name)
+        if match and path not in own and _is_orbax(path):
+            steps[int(match[1])] = path
+    return steps
+
+
+def _is_orbax(path: Path) -> bool:
+    if not path.is_dir() or (path / manifest.FILE_NAME).exists():
+        return False
+    # An item that is a checkpoint by itself is a step, and `path` a run such as "seed_1".
+    items = (item for item in orbax_items(path) if not (item / _STEP_METADATA).exists())
+    return (path / _STEP_METADATA).exists() or any(items)
+
+
+def orbax_items(path: Path) -> list[Path]:
+    """Returns the folders of the pytrees in one of Orbax's steps."""
+    found = list(path.glob("_METADATA")) or sorted(path.glob("*/_METADATA"))
+    return [file.parent for file in found]
+
+
+def set_aside(root: Path, reason: str = "damaged|rewound") -> list[str]:
+    """Returns the names of the steps that a writer set aside."""
+    names = (path.name for path in children(root))
+    return [name for name in names if re.fullmatch(rf"step_\d+\.({reason})(-\d+)?", name)]
+
+
+def listed_steps(root: Path) -> list[int]:
+    """Returns the whole steps. Orbax's own count only until jaxckpt has saved in the folder."""
+    return whole_steps(root) if own_steps(root) else sorted(orbax_steps(root))
+
+
+def find(root: Path, step: int | None) -> tuple[int, Path | None]:
+    """Returns `step` or the newest, and with it its folder if Orbax itself wrote it."""
+    own = own_steps(root)
+    if step in own or (step is None and own):
+        return own[-1] if step is None else step, None
+    others = orbax_steps(root)
+    if step in others or (step is None and others):
+        step = max(others) if step is None else step
+        return step, others[step]
+    raise no_such_step(root, step)
+
+
+def step_named(root: Path, name: str) -> int | None:
+    """Returns the step whose folder in `root` is `name`, if it is a step's."""
+    path, match = root / name, _ORBAX_STEP.fullmatch(name)
+    if _STEP.fullmatch(name) and _is_ours(path):
+        return int(name.removeprefix("step_"))
+    return int(match[1]) if match and _is_orbax(path) else None
+
+
+def verifiable(root: Path, step: int | None) -> list[int]:
+    """Returns `step`, or all steps. Raises if the one, or all there are, have no checksums."""
+    steps = [own for own in own_steps(root) if step in (None, own)]
+    if not steps and (step is not None or orbax_steps(root)):
+        raise CheckpointError(
+            f"Orbax's step {find(root, step)[0]} in {root} has no checksums, so it cannot be "
+            "verified. Restore it and save it again to give it some."
+        )
+    return steps
+
+
+def no_such_step(root: Path, step: int | None) -> CheckpointError:
+    steps = listed_steps(root)
+    if steps:
+        return CheckpointError(f"There is no step {step} in {root}. It holds the steps {steps}.")
+    return CheckpointError(
+        f"There is no checkpoint in {root}. checkpoint_dir must be the folder that holds the step "
+        "folders. To start afresh where nothing was saved, use resume()."
+    )
 
 
 def every_file(name: str) -> bool:

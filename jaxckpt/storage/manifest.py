@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage import checksums
+from jaxckpt.storage import blocks, checksums
 from jaxckpt.storage.entries import ARRAYS, CONTAINERS, KINDS, Entry, Name, Tree
 
 FILE_NAME = "jaxckpt.json"
@@ -20,7 +20,8 @@ MAX_DEPTH = 64
 
 _BLANK = "00000000"
 _HEADER = re.compile(rb'\{"format":"jaxckpt","version":\d{1,9},"crc32c":"([0-9a-f]{8})",')
-_CRC = re.compile(r"[0-9a-f]{8}")
+_HEXADECIMAL = re.compile(r"[0-9a-f]*")
+_OPTIONAL = ("weak", "impl", "block", "crc32c")
 
 
 class Damage(Exception):
@@ -83,7 +84,7 @@ def _encode_tree(tree: Tree) -> dict[str, Any]:
         node: dict[str, Any] = {"path": entry.path, "kind": entry.kind}
         if entry.kind in ARRAYS:
             node |= {"dtype": entry.dtype, "shape": entry.shape}
-            node |= {f: getattr(entry, f) for f in ("weak", "impl", "crc32c") if getattr(entry, f)}
+            node |= {f: getattr(entry, f) for f in _OPTIONAL if getattr(entry, f)}
         elif entry.kind == "literal":
             node["value"] = entry.value
         nodes.append(node)
@@ -172,12 +173,19 @@ def _decode_entry(node: Any) -> Entry:
         return Entry(path, kind, value=_field(node, "value", str, int))
     if kind not in ARRAYS:
         return Entry(path, kind)
-    node = {"weak": False, "impl": "", "crc32c": ""} | node
-    shape, crc32c = tuple(_field(node, "shape", list)), _field(node, "crc32c", str)
-    _require(all(type(size) is int and size >= 0 for size in shape), "has a bad 'shape'")
-    _require(not crc32c or bool(_CRC.fullmatch(crc32c)), "has a bad 'crc32c'")
+    node = {"weak": False, "impl": "", "block": [], "crc32c": ""} | node
+    shape, block = tuple(_field(node, "shape", list)), tuple(_field(node, "block", list))
+    _require(len(shape) <= MAX_DEPTH and _all_at_least(shape, 0), "has a bad 'shape'")
+    _require(len(block) in (0, len(shape)) and _all_at_least(block, 1), "has a bad 'block'")
+    crc32c = _field(node, "crc32c", str)
+    lengths = (0, 8 * blocks.count(shape, block) if block else 8)
+    _require(len(crc32c) in lengths and bool(_HEXADECIMAL.fullmatch(crc32c)), "has a bad 'crc32c'")
     dtype, impl = _field(node, "dtype", str), _field(node, "impl", str)
-    return Entry(path, kind, dtype, shape, _field(node, "weak", bool), impl, crc32c)
+    return Entry(path, kind, dtype, shape, _field(node, "weak", bool), impl, block, crc32c)
+
+
+def _all_at_least(sizes: tuple[Any, ...], minimum: int) -> bool:
+    return all(type(size) is int and minimum <= size < 2**63 for size in sizes)
 
 
 def _too_deep(value: Any) -> bool:

@@ -1,122 +1,96 @@
-"""Having Orbax write and read the arrays of one tree."""
+"""Opening the arrays of an Orbax checkpoint as TensorStores, at the places that Orbax gives."""
 
-import contextlib
-import dataclasses
-import glob
-import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
-import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore as ts
+from etils import epath
 
-from jaxckpt.storage import dtypes, folder
-from jaxckpt.storage.entries import Entry, Key, Tree, TreePath, assemble
-from jaxckpt.storage.snapshot import Snapshot
+from jaxckpt.storage.blocks import Shape
+
+T = TypeVar("T")
+
+WINDOW = 64 * 2**20
+
+# On random weights this is smaller than Orbax's default, zstd, and takes less than half the time.
+_COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 1, "shuffle": 2}
 
 
-class TreeWriter(ocp.Checkpointer):
-    """Writes the trees of one save. Make it on the caller's thread, and use it on any."""
+class Arrays:
+    """The arrays of one tree. The options are for checkpoints that Orbax itself wrote."""
 
-    def __init__(self, *, compress: bool) -> None:
-        registry = ocp.type_handlers.create_type_handler_registry(
-            (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
-            (jax.Array, ocp.type_handlers.ArrayHandler()),  # Orbax warns if there is none.
+    def __init__(
+        self, location: str, *, ocdbt: bool = True, zarr3: bool = False, sparse: bool = False
+    ) -> None:
+        self._location = epath.Path(location)
+        self._ocdbt, self._zarr3, self._sparse = ocdbt, zarr3, sparse
+        self._context = ocp.serialization.get_ts_context(use_ocdbt=ocdbt)
+
+    def open(self, name: str) -> "ts.Future[ts.TensorStore]":
+        spec = ocp.type_handlers.get_json_tspec_read(
+            self._info(name), self._ocdbt, raise_array_data_missing_error=not self._sparse
         )
-        super().__init__(
-            ocp.PyTreeCheckpointHandler(
-                use_ocdbt=True, use_compression=compress, type_handler_registry=registry
-            )
+        return ts.open(spec, open=True, read=True, context=self._context)
+
+    def create(
+        self, name: str, shape: Shape, block: Shape, dtype: np.dtype, *, part: str, compress: bool
+    ) -> "ts.Future[ts.TensorStore]":
+        """Opens an array for writing, in the part of the checkpoint that one process owns."""
+        spec = ocp.type_handlers.get_json_tspec_write(
+            self._info(name), True, shape, block, dtype, process_index=part
         )
-        super().synchronize_next_awaitable_signal_operation_id()
+        spec["metadata"]["compressor"] = _COMPRESSOR if compress else None
+        return ts.open(spec, create=True, context=self._context)
 
-    def synchronize_next_awaitable_signal_operation_id(self) -> None:
-        """Done at construction instead.
+    def merge(self, parts: Sequence[str]) -> None:
+        """Writes one index of all that the parts hold. Their data stays where it is."""
+        transaction = ts.Transaction(atomic=True)
+        merged = self._index(None).result().with_transaction(transaction)
+        opened = [self._index(part) for part in parts]
+        for copy in [part.result().experimental_copy_range_to(merged) for part in opened]:
+            copy.result()
+        transaction.commit_sync()
 
-        Orbax numbers its saves with one counter for the whole process. Advancing it from the
-        background would hang a plain Orbax save that the caller is starting at that moment.
-        """
-
-    def write(self, path: Path, snapshot: Snapshot) -> Tree:
-        """Creates the Orbax checkpoint `path`, and returns the tree's description."""
-        arrays = snapshot.arrays
-        entries = tuple(
-            dataclasses.replace(entry, crc32c=dtypes.checksum(arrays[entry.path]))
-            if entry.has_bytes
-            else entry
-            for entry in snapshot.entries
+    def _index(self, part: str | None) -> "ts.Future[ts.KvStore]":
+        spec = ocp.type_handlers.get_json_tspec_write(
+            self._info("any"), True, (1,), (1,), np.dtype(np.uint8), process_index=part
         )
-        tree = Tree(entries, escaped=_needs_escaping(entries))
-        if not arrays:
-            path.mkdir()
-            return tree
-        item = _orbax_tree(tree, lambda entry: dtypes.for_orbax(arrays[entry.path]))
-        with _without_wildcards(path.parent) as parent:
-            mark = {folder.MARK: True}
-            self.save(parent / path.name, args=ocp.args.PyTreeSave(item), custom_metadata=mark)
-        # Checksums would pass a checkpoint that Orbax left without its index, so try it.
-        read(path, tree, {min(arrays, key=lambda place: arrays[place].nbytes)})
-        return tree
+        return ts.KvStore.open(spec["kvstore"] | {"path": ""}, context=self._context)
+
+    def _info(self, name: str) -> ocp.type_handlers.ParamInfo:
+        return ocp.type_handlers.ParamInfo(
+            name=name,
+            parent_dir=self._location,
+            path=self._location,
+            use_zarr3=self._zarr3,
+            ts_context=self._context,
+        )
 
 
-@contextlib.contextmanager
-def _without_wildcards(path: Path) -> Iterator[Path]:
-    """Orbax finds its own files by globbing, and silently misses them in `runs/sizes=[1,2]`."""
-    if glob.escape(str(path)) == str(path):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        link = Path(scratch, "link")
-        link.symlink_to(path)
-        yield link
+def finish(transfers: Iterable[tuple[Any, int, T]], window: int) -> Iterator[T]:
+    """Yields what comes with each transfer, in order, once its future is done.
 
-
-def read(
-    path: Path, tree: Tree, wanted: Collection[TreePath], *, holds_strings: bool = False
-) -> dict[TreePath, np.ndarray]:
-    """Reads the `wanted` arrays, and no others, into host memory, in the form Orbax holds them.
-
-    `holds_strings` is for Orbax's own checkpoints: ours keep their strings in the manifest.
+    `transfers` starts one each time it is asked, and gives its future and its size. It is asked
+    only while fewer than `window` bytes are under way, which bounds the memory that they hold.
     """
-    chosen = {entry.path for entry in tree.entries if entry.has_bytes and entry.path in wanted}
-    if not chosen:
-        return {}
-    places = _orbax_tree(tree, lambda entry: entry, with_literals=holds_strings)
-    item = jax.tree.map(lambda entry: 0 if entry.path in chosen else ocp.PLACEHOLDER, places)
-    options = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), places)
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-        values = checkpointer.restore(path, args=ocp.args.PyTreeRestore(item, restore_args=options))
-    pairs = zip(jax.tree.leaves(places), jax.tree.leaves(values), strict=True)
-    return {entry.path: value for entry, value in pairs if entry.path in chosen}
-
-
-def describe(path: Path) -> Any:
-    """Returns Orbax's own account of a checkpoint: its tree, with metadata for leaves."""
-    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-        return handler.metadata(path).tree
-
-
-def _orbax_tree(tree: Tree, array: Callable[[Entry], Any], *, with_literals: bool = False) -> Any:
-    def leaf(entry: Entry) -> Any:
-        held = entry.has_bytes or (with_literals and entry.kind == "literal")
-        return array(entry) if held else None
-
-    built = assemble(tree.entries, leaf, key=_escape if tree.escaped else str)
-    return {"value": built} if tree.entries[0].is_leaf else built
-
-
-def _needs_escaping(entries: Sequence[Entry]) -> bool:
-    """Orbax joins a path with dots and uses it as a file name, so not every tree is safe as is."""
-    names = [".".join(entry.name) for entry in entries if entry.has_bytes and entry.path]
-    parts = {part for name in names for part in name.split("/")}
-    odd = any(not part or part[0] == "." or not part.isprintable() for part in parts)
-    unique = set(names)
-    nested = any(name[:at] in unique for name in names for at, c in enumerate(name) if c == "/")
-    return odd or nested or len(unique) < len(names)
-
-
-def _escape(key: Key) -> str:
-    return quote(str(key), safe="", errors="surrogatepass").replace(".", "%2E") or "%"
+    pending: collections.deque[tuple[Any, int, T]] = collections.deque()
+    under_way = 0
+    try:
+        for transfer in transfers:
+            transfer[0].force()
+            pending.append(transfer)
+            under_way += transfer[1]
+            while under_way >= window:
+                pending[0][0].result()
+                under_way -= pending[0][1]
+                yield pending.popleft()[2]
+        while pending:
+            pending[0][0].result()
+            yield pending.popleft()[2]
+    finally:
+        # After a failure, nothing may still be writing when the caller clears up.
+        for future, _, _ in pending:
+            future.exception()

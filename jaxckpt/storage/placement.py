@@ -7,17 +7,24 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 
 from jaxckpt.errors import CheckpointError
+from jaxckpt.storage import blocks
+from jaxckpt.storage.array_reader import Pieces, Request
 from jaxckpt.storage.entries import show
 from jaxckpt.storage.targets import Slot, dtype_of
 
 
-def place(slot: Slot, stored: np.ndarray | None, *, cast: bool) -> Any:
+def request(slot: Slot) -> Request:
+    """Returns what has to be read for `slot`."""
+    return Request(slot.entry, [blocks.whole(slot.entry.shape)])
+
+
+def place(slot: Slot, stored: Pieces | None, *, cast: bool) -> Any:
     """Returns the value for `slot`. `stored` is None for an entry that has no bytes."""
     entry = slot.entry
     if entry.kind == "literal":
         return entry.value
     dtype = dtype_of(entry)
-    array = np.zeros(entry.shape, dtype) if stored is None else stored.view(dtype)
+    array = np.zeros(entry.shape, dtype) if stored is None else stored.popitem()[1].view(dtype)
     if slot.dtype is not None and slot.dtype != dtype:
         converted = array.astype(slot.dtype)
         # Unasked, only a Python number is converted, and no further than JAX itself would round it.

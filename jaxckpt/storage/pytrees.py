@@ -28,7 +28,7 @@ def walk(
         return
     if _is_nnx_object(node):
         node = _split(node)[1]
-    if jax.tree_util.all_leaves([node]):
+    if jax.tree_util.all_leaves((node,)):
         yield path, "none" if is_function(node) else LEAF, node
         return
     kind, children = _one_level(node)

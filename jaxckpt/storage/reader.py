@@ -1,14 +1,14 @@
 """Choosing a step, and reading its arrays with proof that they are the ones saved."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import dtypes, folder, foreign, orbax_io
-from jaxckpt.storage.entries import Tree, TreePath, show
+from jaxckpt.storage import array_reader, folder, foreign, layout, orbax_io
+from jaxckpt.storage.array_reader import Pieces, Request
+from jaxckpt.storage.entries import Tree
+from jaxckpt.storage.manifest import Damage
 
 
 class OwnStep:
@@ -26,71 +26,40 @@ class OwnStep:
             folder.check(self._root, self.step)
             self._checked = True
 
-    def read_state(self, wanted: Collection[TreePath]) -> dict[TreePath, np.ndarray]:
-        return self._read("", self.state, wanted)
+    def read_state(self, requests: Sequence[Request]) -> Iterator[Pieces]:
+        return self._read("", self.state, requests)
 
-    def read_gradients(self, tree: Tree) -> dict[TreePath, np.ndarray]:
-        return self._read(folder.GRADIENTS, tree, {entry.path for entry in tree.entries})
+    def read_gradients(self, tree: Tree, requests: Sequence[Request]) -> Iterator[Pieces]:
+        return self._read(folder.GRADIENTS, tree, requests)
 
-    def _read(
-        self, part: str, tree: Tree, wanted: Collection[TreePath]
-    ) -> dict[TreePath, np.ndarray]:
-        entries = [entry for entry in tree.entries if entry.has_bytes and entry.path in wanted]
+    def _read(self, part: str, tree: Tree, requests: Sequence[Request]) -> Iterator[Pieces]:
         # A data file mixes many arrays. Their own checksums let a few be read without the rest.
-        if not all(entry.crc32c for entry in entries):
+        if not all(request.entry.crc32c for request in requests):
             self.check_all()
         try:
-            arrays = orbax_io.read(folder.step_path(self._root, self.step) / part, tree, wanted)
-        except Exception as error:  # Orbax raises many kinds. The files tell whether it is damage.
+            arrays = orbax_io.Arrays(str(folder.step_path(self._root, self.step) / part))
+            sources = [(arrays, layout.array_name(tree, request.entry)) for request in requests]
+            yield from array_reader.read(sources, requests, orbax_io.WINDOW)
+        except Exception as error:  # TensorStore raises many kinds. The files tell if it is damage.
             folder.check(self._root, self.step)
-            raise CheckpointError(f"Orbax cannot read {self.label}: {error}") from error
-        for entry in entries:
-            array = arrays[entry.path]
-            changed = entry.crc32c and dtypes.checksum(array) != entry.crc32c
-            if (
-                changed
-                or array.shape != entry.shape
-                or array.dtype.name not in (entry.dtype, "uint8")
-            ):
-                cause = f"{show(entry.path)} is not the array that was saved"
-                raise folder.damaged(self._root, self.step, cause)
-        return arrays
+            if isinstance(error, Damage):
+                raise folder.damaged(self._root, self.step, error) from None
+            raise CheckpointError(f"Cannot read {self.label}: {error}") from error
 
 
 Step = OwnStep | foreign.ForeignStep
 
 
-def listed_steps(root: Path) -> list[int]:
-    """Returns the whole steps. Orbax's own count only until jaxckpt has saved in the folder."""
-    return folder.whole_steps(root) if folder.own_steps(root) else sorted(foreign.find_steps(root))
-
-
 def open_step(root: Path, step: int | None) -> Step:
     """Opens `step`, or the newest."""
-    own = folder.own_steps(root)
-    if step in own or (step is None and own):
-        return OwnStep(root, own[-1] if step is None else step)
-    others = foreign.find_steps(root)
-    if step in others or (step is None and others):
-        step = max(others) if step is None else step
-        return foreign.ForeignStep(step, others[step])
-    raise no_such_step(root, step)
-
-
-def no_such_step(root: Path, step: int | None) -> CheckpointError:
-    steps = listed_steps(root)
-    if steps:
-        return CheckpointError(f"There is no step {step} in {root}. It holds the steps {steps}.")
-    return CheckpointError(
-        f"There is no checkpoint in {root}. checkpoint_dir must be the folder that holds the step "
-        "folders. To start afresh where nothing was saved, use resume()."
-    )
+    step, orbax_folder = folder.find(root, step)
+    return OwnStep(root, step) if orbax_folder is None else foreign.ForeignStep(step, orbax_folder)
 
 
 def is_new(root: Path) -> bool:
     """Whether nothing was saved in `root`, not even a step that is damaged now."""
     return not (
-        folder.own_steps(root) or folder.set_aside_as_damaged(root) or foreign.find_steps(root)
+        folder.own_steps(root) or folder.set_aside(root, "damaged") or folder.orbax_steps(root)
     )
 
 
@@ -107,7 +76,7 @@ def open_newest_sound(root: Path) -> Step:
         if damage:
             warnings.warn(f"{' '.join(damage)} Resuming from step {step}.", stacklevel=4)
         return opened
-    damage += [f"{path} was set aside as damaged." for path in folder.set_aside_as_damaged(root)]
+    damage += [f"{root / name} was set aside." for name in folder.set_aside(root, "damaged")]
     if damage:
         raise CorruptCheckpointError(
             f"No sound step is left to resume from. {' '.join(damage)} Put back a copy of a step, "

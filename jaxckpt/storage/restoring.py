@@ -1,16 +1,20 @@
 """Building the caller's state from an opened step."""
 
+import functools
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
 
 from jaxckpt.storage import placement, pytrees, targets
-from jaxckpt.storage.entries import Entry, Name, assemble, show
+from jaxckpt.storage.array_reader import Pieces, Request
+from jaxckpt.storage.entries import Name, Tree, assemble, show
 from jaxckpt.storage.reader import OwnStep, Step
 from jaxckpt.storage.targets import Kept, Slot
 
 MayOmit = Literal["nothing", "parts", "anything"]
+Read = Callable[[Sequence[Request]], Iterator[Pieces]]
 
 
 class Target:
@@ -40,16 +44,9 @@ class Target:
             step.check_all()
         self._let_go(match.slots)
 
-        last_use = {slot.entry.path: slot for slot in match.slots if isinstance(slot, Slot)}
-        arrays = step.read_state(last_use)
-        values = []
-        for slot in match.slots:
-            if isinstance(slot, Kept):
-                values.append(slot.value)
-                continue
-            # Each host array is dropped as soon as it is on its devices.
-            take = arrays.pop if last_use[slot.entry.path] is slot else arrays.get
-            values.append(placement.place(slot, take(slot.entry.path, None), cast=self._cast))
+        wanted = [slot for slot in match.slots if isinstance(slot, Slot)]
+        placed = _values(wanted, step.read_state, cast=self._cast)
+        values = [slot.value if isinstance(slot, Kept) else next(placed) for slot in match.slots]
         return self._skeleton.fill(values), _gradients(step) if whole else None
 
     def _check_omissions(self, step: Step, left_out: list[Name]) -> None:
@@ -79,23 +76,26 @@ def as_saved(step: Step) -> tuple[Any, Any]:
     """Returns the state and the gradients as dicts, lists and tuples."""
     if isinstance(step, OwnStep):
         step.check_all()
-    arrays = step.read_state({entry.path for entry in step.state.entries})
-    state = assemble(step.state.entries, lambda entry: _value(entry, entry.kind, arrays))
-    return state, _gradients(step)
+    return _plain(step.state, step.read_state, on_host=False), _gradients(step)
 
 
 def _gradients(step: Step) -> Any:
     if step.gradients is None or not isinstance(step, OwnStep):
         return None
-    arrays = step.read_gradients(step.gradients)
     # They stay on the host: training does not need them, and the device may have no room.
-    return assemble(
-        step.gradients.entries,
-        lambda entry: _value(entry, "numpy" if entry.kind == "jax" else entry.kind, arrays),
-    )
+    read = functools.partial(step.read_gradients, step.gradients)
+    return _plain(step.gradients, read, on_host=True)
 
 
-def _value(entry: Entry, kind: str, arrays: dict[Any, Any]) -> Any:
-    if not entry.is_leaf:
-        return None
-    return placement.place(Slot(entry, kind), arrays.pop(entry.path, None), cast=False)
+def _plain(tree: Tree, read: Read, *, on_host: bool) -> Any:
+    leaves = [entry for entry in tree.entries if entry.is_leaf]
+    slots = [Slot(e, "numpy" if on_host and e.kind == "jax" else e.kind) for e in leaves]
+    values = dict(zip((e.path for e in leaves), _values(slots, read, cast=False), strict=True))
+    return assemble(tree.entries, lambda entry: values.get(entry.path))
+
+
+def _values(slots: Sequence[Slot], read: Read, *, cast: bool) -> Iterator[Any]:
+    """Yields the value for each slot. An array is on the host only until it is on its devices."""
+    stored = read([placement.request(slot) for slot in slots if slot.entry.has_bytes])
+    for slot in slots:
+        yield placement.place(slot, next(stored) if slot.entry.has_bytes else None, cast=cast)

@@ -1,13 +1,15 @@
 """Copying a tree to host memory: the only part of a save that the training loop waits for."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxckpt.errors import ConfigError
-from jaxckpt.storage import dtypes, pytrees
+from jaxckpt.storage import blocks, dtypes, pytrees
+from jaxckpt.storage.blocks import Region
 from jaxckpt.storage.entries import Entry, TreePath, show
 
 
@@ -16,20 +18,22 @@ class Snapshot:
     """A tree's entries, still without checksums, and the values of those that have bytes."""
 
     entries: list[Entry]
-    arrays: dict[TreePath, np.ndarray]
+    shards: dict[TreePath, dict[Region, np.ndarray]]
 
 
 def take(tree: Any, *, copy: bool, with_optimizer: bool = True) -> Snapshot:
     """Returns the values in `tree`. With `copy`, nothing done to it later can change them."""
     entries, sources = [], {}
     for path, kind, node in pytrees.walk(tree, with_optimizer=with_optimizer):
-        entry, source = _describe(path, node) if kind == pytrees.LEAF else (Entry(path, kind), None)
+        entry, array = _describe(path, node) if kind == pytrees.LEAF else (Entry(path, kind), None)
         entries.append(entry)
         if entry.has_bytes:
-            sources[path] = source
-            if isinstance(source, jax.Array) and not _on_cpu(source):
-                source.copy_to_host_async()
-    return Snapshot(entries, {path: _to_host(source, copy) for path, source in sources.items()})
+            sources[path] = _start_transfer(array)
+    shards = {
+        path: {region: _to_host(shard, copy) for region, shard in held.items()}
+        for path, held in sources.items()
+    }
+    return Snapshot(entries, shards)
 
 
 def _describe(path: TreePath, leaf: Any) -> tuple[Entry, Any]:
@@ -43,7 +47,7 @@ def _describe(path: TreePath, leaf: Any) -> tuple[Entry, Any]:
                 f"Cannot save {show(path)}: its buffer was donated or deleted. "
                 "Save the state that the training step returned, not the one it was given."
             )
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if _is_key(leaf.dtype):
             kind, impl, leaf = "key", _key_impl(path, leaf), jax.random.key_data(leaf)
         else:
             kind, weak = "jax", jax.typeof(leaf).weak_type
@@ -63,7 +67,22 @@ def _describe(path: TreePath, leaf: Any) -> tuple[Entry, Any]:
         raise ConfigError(
             f"Cannot save {show(path)}, an array of {leaf.dtype}. Convert it to a numeric dtype."
         )
-    return Entry(path, kind, dtype, leaf.shape, weak, impl), leaf
+    return Entry(path, kind, dtype, leaf.shape, weak, impl, _block(leaf)), leaf
+
+
+@functools.cache
+def _is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _block(array: Any) -> blocks.Shape:
+    """Returns the shape of the array's blocks, or () if it is only one."""
+    shape = array.shape
+    in_shards = isinstance(array, jax.Array) and not array.is_fully_replicated
+    if not array.size or (not in_shards and array.nbytes <= blocks.BLOCK_BYTES):
+        return ()
+    shard = array.sharding.shard_shape(shape) if in_shards else shape
+    return blocks.choose(shape, shard, array.dtype.itemsize)
 
 
 def _key_impl(path: TreePath, key: jax.Array) -> str:
@@ -76,15 +95,28 @@ def _key_impl(path: TreePath, key: jax.Array) -> str:
     return impl
 
 
-def _on_cpu(array: jax.Array) -> bool:
-    device: Any = next(iter(array.sharding.device_set))
-    return device.platform == "cpu"
+def _start_transfer(array: Any) -> dict[Region, Any]:
+    """Returns one copy of each shard, all of them on their way to host memory."""
+    shards = {blocks.whole(array.shape): array}
+    if not isinstance(array, jax.Array):
+        return shards
+    if not array.is_fully_replicated:
+        first_copies = (shard for shard in array.addressable_shards if shard.replica_id == 0)
+        shards = {blocks.from_index(shard.index, array.shape): shard.data for shard in first_copies}
+    if not _on_cpu(array.sharding):
+        for shard in shards.values():
+            shard.copy_to_host_async()
+    return shards
 
 
-def _to_host(source: Any, copy: bool) -> np.ndarray:
-    if not isinstance(source, jax.Array):
-        native = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
-        return np.array(source, native, order="C", copy=copy or None)
+@functools.lru_cache(maxsize=256)
+def _on_cpu(sharding: Any) -> bool:
+    return next(iter(sharding.device_set)).platform == "cpu"
+
+
+def _to_host(shard: Any, copy: bool) -> np.ndarray:
+    if not isinstance(shard, jax.Array):
+        native = shard.dtype if shard.dtype.isnative else shard.dtype.newbyteorder("=")
+        return np.array(shard, native, order="C", copy=copy or None)
     # NumPy sees a CPU array's own buffer. Any other has just been copied, to get it here.
-    shares_buffer = _on_cpu(source) and source.is_fully_replicated
-    return np.array(source, order="C", copy=(copy and shares_buffer) or None)
+    return np.array(shard, order="C", copy=(copy and _on_cpu(shard.sharding)) or None)

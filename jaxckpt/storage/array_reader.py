@@ -1,0 +1,107 @@
+"""Reading parts of arrays a block at a time, and comparing each block with its checksum."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+from jaxckpt.storage import blocks, dtypes, orbax_io
+from jaxckpt.storage.blocks import Region
+from jaxckpt.storage.entries import Entry, show
+from jaxckpt.storage.manifest import Damage
+
+Pieces = dict[Region, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Some regions of a saved array."""
+
+    entry: Entry
+    regions: Sequence[Region]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """One read. It goes straight into a piece where it can, and is otherwise shared out."""
+
+    entry: Entry
+    checksum: str
+    region: Region
+    values: np.ndarray
+    copy_to: list[Region]
+    pieces: Pieces
+    is_last: bool
+
+
+def read(
+    sources: Sequence[tuple[orbax_io.Arrays, str]], requests: Sequence[Request], window: int
+) -> Iterator[Pieces]:
+    """Yields the answer to each request in turn, and reads about `window` bytes ahead.
+
+    `sources` has the place and the name of each array.
+
+    Raises:
+        Damage: What was read is not what the entry describes.
+    """
+    opening = [arrays.open(name) for arrays, name in sources]
+    transfers = (
+        transfer
+        for opened, request in zip(opening, requests, strict=True)
+        for transfer in _start(opened.result(), request)
+    )
+    for block in orbax_io.finish(transfers, window):
+        if block.checksum and dtypes.checksum(block.values) != block.checksum:
+            raise _not_as_saved(block.entry)
+        for region in block.copy_to:
+            common = blocks.overlap(region, block.region)
+            values = block.values[blocks.index(common, block.region)]
+            block.pieces[region][blocks.index(common, region)] = values
+        if block.is_last:
+            yield block.pieces
+
+
+def _start(store: ts.TensorStore, request: Request) -> Iterator[tuple[Any, int, _Block]]:
+    entry, dtype = request.entry, store.dtype.numpy_dtype
+    if store.shape != entry.shape or not dtypes.may_hold(dtype, entry.dtype):
+        raise _not_as_saved(entry)
+    pieces = {region: _allocate(region, dtype) for region in request.regions}
+    users: dict[tuple[str, Region], list[Region]] = {}
+    for region in pieces:
+        if not entry.crc32c:
+            users["", region] = [region]
+            continue
+        for number, block in blocks.covering(region, entry.shape, entry.block_shape):
+            users.setdefault((entry.checksum(number), block), []).append(region)
+    for count, ((checksum, block), regions) in enumerate(users.items(), 1):
+        if blocks.overlap(block, regions[0]) == block:
+            home = regions.pop(0)
+            values = pieces[home][blocks.index(block, home)]
+        else:
+            values = _allocate(block, dtype)
+        future = ts.array(values, copy=False, write=True).write(store[blocks.index(block)]).commit
+        is_last = count == len(users)
+        yield (
+            future,
+            values.nbytes,
+            _Block(entry, checksum, block, values, regions, pieces, is_last),
+        )
+
+
+def _allocate(region: Region, dtype: np.dtype) -> np.ndarray:
+    """Returns memory that is aligned for NumPy and not for XLA.
+
+    On a CPU, JAX would adopt an aligned buffer, which a step can then not update in place.
+    """
+    shape = blocks.shape_of(region)
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 16, np.uint8)
+    start = (8 - memory.__array_interface__["data"][0]) % 16
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _not_as_saved(entry: Entry) -> Damage:
+    return Damage(f"{show(entry.path)} is not the array that was saved")

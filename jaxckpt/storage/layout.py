@@ -1,0 +1,77 @@
+"""How a tree appears to Orbax: the names of its arrays, and the files that describe it.
+
+Orbax's own handlers would write these files too, but they need thread pools, which Python shuts
+down at exit before a running save can finish. The tests compare the result with Orbax's.
+"""
+
+import json
+import time
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from jaxckpt.storage import folder
+from jaxckpt.storage.entries import CONTAINERS, Entry, Name, Tree
+
+_BY_POSITION, _BY_NAME = 1, 2
+
+
+def needs_escaping(entries: Sequence[Entry]) -> bool:
+    """Orbax joins a path with dots and uses it as a file name, so not every tree is safe as is."""
+    names = [".".join(entry.name) for entry in entries if entry.has_bytes and entry.path]
+    parts = {part for name in names for part in name.split("/")}
+    odd = any(not part or part[0] == "." or not part.isprintable() for part in parts)
+    unique = set(names)
+    slashed = (name for name in names if "/" in name)
+    nested = any(name[:at] in unique for name in slashed for at, c in enumerate(name) if c == "/")
+    return odd or nested or len(unique) < len(names)
+
+
+def array_name(tree: Tree, entry: Entry) -> str:
+    """Returns the name under which Orbax keeps an entry's bytes."""
+    return ".".join(_keys(tree, entry))
+
+
+def description(tree: Tree) -> dict[str, bytes]:
+    """Returns the files that make a folder of arrays an Orbax checkpoint, by name."""
+    kinds = {entry.path: entry.kind for entry in tree.entries if entry.kind in CONTAINERS}
+    parents = {entry.path[:-1] for entry in tree.entries if entry.path}
+    leaves = {}
+    for entry in tree.entries:
+        if entry.path in parents:
+            continue
+        keys = _keys(tree, entry)
+        above = (kinds.get(entry.path[:depth], "dict") for depth in range(len(keys)))
+        without_bytes = entry.kind.capitalize() if entry.kind in CONTAINERS else "None"
+        leaves[str(keys)] = {
+            "key_metadata": [
+                {"key": key, "key_type": _BY_NAME if kind == "dict" else _BY_POSITION}
+                for key, kind in zip(keys, above, strict=True)
+            ],
+            "value_metadata": {
+                "value_type": "np.ndarray" if entry.has_bytes else without_bytes,
+                "skip_deserialize": not entry.has_bytes,
+            },
+        }
+    of_tree = {
+        "tree_metadata": leaves,
+        "use_ocdbt": True,
+        "use_zarr3": False,
+        "store_array_data_equal_to_fill_value": True,
+        "custom_metadata": None,
+    }
+    of_step = {"commit_timestamp_nsecs": time.time_ns(), "custom_metadata": {folder.MARK: True}}
+    return {
+        "_METADATA": json.dumps(of_tree).encode(),
+        "_CHECKPOINT_METADATA": json.dumps(of_step).encode(),
+        "commit_success.txt": b"Checkpoint commit was successful",
+    }
+
+
+def _keys(tree: Tree, entry: Entry) -> Name:
+    if not entry.path:
+        return ("value",)
+    return tuple(map(_escape, entry.name)) if tree.escaped else entry.name
+
+
+def _escape(key: str) -> str:
+    return quote(key, safe="", errors="surrogatepass").replace(".", "%2E") or "%"
