@@ -1,0 +1,77 @@
+"""List the steps, with their time, size and metrics.
+
+Files are checked for their size only. `verify` reads them.
+"""
+
+import argparse
+import datetime
+from pathlib import Path
+from typing import Any
+
+from jaxckpt.cli import places
+from jaxckpt.cli.output import Exit, Report, number, table
+from jaxckpt.errors import CheckpointError, CorruptCheckpointError
+from jaxckpt.sizes import format_size
+from jaxckpt.storage import folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", help=places.HELP)
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    root, only = places.locate(arguments.folder)
+    found: dict[int, dict[str, Any] | None]
+    found = {step: _row(step, "orbax") for step in folder.orbax_steps(root)}
+    found |= {step: _describe(root, step) for step in folder.own_steps(root)}
+    steps = [row for step, row in sorted(found.items()) if row and only in (None, step)]
+    aside = [] if only is not None else folder.set_aside(root)
+
+    header = ["step", "time", "size", "status", "metrics"]
+    lines = table(header, list(map(_cells, steps)), right={0, 2})
+    lines = lines if steps else [f"No steps in {root}."]
+    if aside:
+        lines.append(f"Set aside: {', '.join(aside)}")
+    problems = [row["error"] for row in steps if row["error"]]
+    code = Exit.FAILED if problems else Exit.OK
+    if any(row["status"] == "damaged" for row in steps):
+        code = Exit.DAMAGED
+    return Report({"folder": str(root), "steps": steps, "set_aside": aside}, lines, code, problems)
+
+
+def _describe(root: Path, step: int) -> dict[str, Any] | None:
+    try:
+        found = folder.check(root, step, folder.no_file)
+    except folder.StepGoneError:
+        return None
+    except CheckpointError as error:
+        status = "damaged" if isinstance(error, CorruptCheckpointError) else "unreadable"
+        return _row(step, status) | {"error": str(error)}
+    size = sum(file.size for file in found.files.values())
+    return _row(step, "whole") | {"time": found.time, "bytes": size, "metrics": found.metrics}
+
+
+def _row(step: int, status: str) -> dict[str, Any]:
+    return {
+        "step": step,
+        "status": status,
+        "time": None,
+        "bytes": None,
+        "metrics": {},
+        "error": None,
+    }
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    size = "" if row["bytes"] is None else format_size(row["bytes"])
+    metrics = " ".join(f"{name}={number(value)}" for name, value in row["metrics"].items())
+    return [str(row["step"]), _local_time(row["time"]), size, row["status"], metrics]
+
+
+def _local_time(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    try:
+        return f"{datetime.datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
+    except (OverflowError, OSError, ValueError):
+        return number(seconds)

@@ -1,0 +1,79 @@
+"""Show a step's tree, with the shape and type of each leaf."""
+
+import argparse
+import json
+import math
+from typing import Any
+
+from jaxckpt.cli import places
+from jaxckpt.cli.output import Report, number, path_text, table
+from jaxckpt.storage import folder
+from jaxckpt.storage.entries import ARRAYS, Entry, Tree
+
+_EXTRA_CHARACTERS = 500
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", help=places.HELP)
+    parser.add_argument("step", nargs="?", type=places.step_number, help="default: the newest")
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    root, step = places.locate(arguments.folder, arguments.step)
+    step, orbax_folder = folder.find(root, step)
+    found: Any
+    if orbax_folder is None:
+        found = folder.check(root, step, folder.no_file)
+    else:
+        from jaxckpt.storage.foreign import ForeignStep
+
+        found = ForeignStep(step, orbax_folder)
+
+    data = {"folder": str(root), "step": step, "metrics": found.metrics, "extra": found.extra}
+    lines = [f"Step {step} in {root}"]
+    for name, value in found.metrics.items():
+        lines.append(f"{name}: {number(value)}")
+    if found.extra is not None:
+        text = json.dumps(found.extra, ensure_ascii=False)
+        cut = "... (--json has all of it)" if len(text) > _EXTRA_CHARACTERS else ""
+        lines.append(f"extra: {text[:_EXTRA_CHARACTERS]}{cut}")
+    for name, tree in {"state": found.state, "gradients": found.gradients}.items():
+        data[name] = tree and [_leaf(entry) for entry in _leaves(tree)]
+        if tree:
+            lines += ["", *_listing(name, _leaves(tree))]
+    return Report(data, lines)
+
+
+def _leaves(tree: Tree) -> list[Entry]:
+    return [entry for entry in tree.entries if entry.is_leaf or entry.kind == "omitted"]
+
+
+def _leaf(entry: Entry) -> dict[str, Any]:
+    data: dict[str, Any] = {"path": entry.path, "kind": entry.kind}
+    if entry.kind in ARRAYS:
+        data |= {"dtype": _type(entry), "shape": _shape(entry)}
+    elif entry.kind == "literal":
+        data["value"] = entry.value
+    return data
+
+
+def _listing(name: str, leaves: list[Entry]) -> list[str]:
+    rows, counts = [], []
+    for entry in leaves:
+        if entry.kind in ARRAYS:
+            counts.append(math.prod(_shape(entry)))
+            cells = [_type(entry), str(_shape(entry)), f"{counts[-1]:,}"]
+        else:
+            cells = ["not saved" if entry.kind == "omitted" else f"{entry.value!r:.40}", "", ""]
+        rows.append([path_text(entry.path), *cells])
+    rows.append(["total", "", "", f"{sum(counts):,}"])
+    return table([name, "type", "shape", "elements"], rows, right={3})
+
+
+def _type(entry: Entry) -> str:
+    return f"key<{entry.impl}>" if entry.kind == "key" else entry.dtype
+
+
+def _shape(entry: Entry) -> tuple[int, ...]:
+    """The data of each of JAX's own keys is one last axis."""
+    return entry.shape[:-1] if entry.kind == "key" else entry.shape
