@@ -42,10 +42,12 @@ def write(
                 shard = shard.view(dtypes.for_orbax(entry.dtype))
                 for number, block in blocks.covering(region, entry.shape, entry.block_shape):
                     values = shard[blocks.index(block, region)]
-                    checksums[entry.path][number] = dtypes.checksum(values)
                     place = store[blocks.index(block)]
                     written = place.write(values, can_reference_source_data_indefinitely=True)
-                    yield written.commit, values.nbytes, None
+                    checksums[entry.path][number] = dtypes.checksum(values)
+                    # TensorStore has its own copy only of what it compresses or pads.
+                    copied = compress or values.shape != entry.block_shape
+                    yield written.commit, values.nbytes if copied else 0, None
 
     for _ in orbax_io.finish(transfers(), window):
         pass

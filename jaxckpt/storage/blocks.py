@@ -23,7 +23,7 @@ def choose(shape: Shape, shard: Shape, itemsize: int) -> Shape:
         rows = _pieces(length, _pieces(length, BLOCK_BYTES // row_bytes))
         if length != shape[axis] and length % rows:
             # The grid starts at zero, so only a divisor keeps it from straddling two shards.
-            rows = min(_divisors(length), key=lambda divisor: abs(math.log(divisor / rows)))
+            rows = min(_divisors(length), key=lambda size: max(rows / size, (size / rows) ** 2))
         return (1,) * axis + (rows, *shard[axis + 1 :])
     return shard
 

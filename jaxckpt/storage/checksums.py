@@ -8,7 +8,7 @@ from typing import Any
 
 import google_crc32c
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 18  # Small enough to stay in a core's cache between reading and summing.
 
 
 def of_bytes(data: Any) -> str:

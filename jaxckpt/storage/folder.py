@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import checksums, manifest
+from jaxckpt.storage import checksums, manifest, threads
 from jaxckpt.storage.manifest import Damage, Manifest
 
 GRADIENTS = "gradients"
@@ -180,7 +180,12 @@ def check(root: Path, step: int, read: Callable[[str], bool] = every_file) -> Ma
             raise Damage(f"it holds step {found.step}, so the folder was renamed")
         inside = path.resolve()
         for name, record in found.files.items():
-            _check_file(inside, name, record, read(name))
+            _check_size(inside, name, record)
+        chosen = list(filter(read, found.files))
+        sums = threads.map_all(checksums.of_file, [inside / name for name in chosen])
+        for name, checksum in zip(chosen, sums, strict=True):
+            if checksum != found.files[name].crc32c:
+                raise Damage(f"{name} does not match its checksum")
     except (Damage, OSError) as error:
         if not path.exists():
             raise StepGoneError(f"Step {step} was removed from {root} while being read.") from None
@@ -190,7 +195,7 @@ def check(root: Path, step: int, read: Callable[[str], bool] = every_file) -> Ma
     return found
 
 
-def _check_file(step_dir: Path, name: str, record: manifest.FileRecord, read: bool) -> None:
+def _check_size(step_dir: Path, name: str, record: manifest.FileRecord) -> None:
     path = Path(os.path.realpath(step_dir / name))
     if not path.is_relative_to(step_dir):
         raise Damage(f"{name} points outside its folder")
@@ -199,8 +204,6 @@ def _check_file(step_dir: Path, name: str, record: manifest.FileRecord, read: bo
         raise Damage(f"{name} is not a regular file")
     if status.st_size != record.size:
         raise Damage(f"{name} has {status.st_size} bytes, not {record.size}")
-    if read and checksums.of_file(path) != record.crc32c:
-        raise Damage(f"{name} does not match its checksum")
 
 
 def damaged(root: Path, step: int, cause: object) -> CorruptCheckpointError:

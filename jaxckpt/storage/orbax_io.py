@@ -13,7 +13,9 @@ from jaxckpt.storage.blocks import Shape
 
 T = TypeVar("T")
 
-WINDOW = 64 * 2**20
+WINDOW = 96 * 2**20
+# Several files let TensorStore write one while it syncs another.
+_FILE_BYTES = 64 * 2**20
 
 # On random weights this is smaller than Orbax's default, zstd, and takes less than half the time.
 _COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 1, "shuffle": 2}
@@ -43,6 +45,7 @@ class Arrays:
             self._info(name), True, shape, block, dtype, process_index=part
         )
         spec["metadata"]["compressor"] = _COMPRESSOR if compress else None
+        spec["kvstore"]["target_data_file_size"] = _FILE_BYTES
         return ts.open(spec, create=True, context=self._context)
 
     def merge(self, parts: Sequence[str]) -> None:
@@ -73,8 +76,8 @@ class Arrays:
 def finish(transfers: Iterable[tuple[Any, int, T]], window: int) -> Iterator[T]:
     """Yields what comes with each transfer, in order, once its future is done.
 
-    `transfers` starts one each time it is asked, and gives its future and its size. It is asked
-    only while fewer than `window` bytes are under way, which bounds the memory that they hold.
+    `transfers` starts one each time it is asked, and gives its future and the memory that it
+    takes. It is asked only while those under way take less than `window` bytes.
     """
     pending: collections.deque[tuple[Any, int, T]] = collections.deque()
     under_way = 0

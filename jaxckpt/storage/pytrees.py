@@ -96,6 +96,8 @@ def _split(node: Any) -> tuple[Any, Any]:
 
 def _one_level(node: Any) -> tuple[str, list[tuple[Key, Any]]]:
     """Returns the kind of container that `node` is saved as, and its children by key."""
+    if type(node) is dict and all(type(key) is str for key in node):  # The usual case, quickly.
+        return "dict", [(key, node[key]) for key in sorted(node)]
     # Not `flatten_one_level_with_keys`: it gives every field of a named tuple the same key.
     below, _ = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
     children = [(_plain_key(keys[0]), child) for keys, child in below]

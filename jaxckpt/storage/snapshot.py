@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxckpt.errors import ConfigError
-from jaxckpt.storage import blocks, dtypes, pytrees
-from jaxckpt.storage.blocks import Region
+from jaxckpt.storage import blocks, dtypes, pytrees, threads
+from jaxckpt.storage.blocks import Region, Shape
 from jaxckpt.storage.entries import Entry, TreePath, show
+
+_WORTH_A_THREAD = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,24 +23,49 @@ class Snapshot:
     shards: dict[TreePath, dict[Region, np.ndarray]]
 
 
+class _Form(NamedTuple):
+    """What all arrays of one shape, dtype and sharding have in common."""
+
+    dtype: str | None  # None if a checkpoint cannot hold it.
+    block: Shape
+    whole: Region | None  # None if it is in several shards.
+    on_host: bool
+
+
 def take(tree: Any, *, copy: bool, with_optimizer: bool = True) -> Snapshot:
     """Returns the values in `tree`. With `copy`, nothing done to it later can change them."""
-    entries, sources = [], {}
+    entries, sources = [], []
     for path, kind, node in pytrees.walk(tree, with_optimizer=with_optimizer):
-        entry, array = _describe(path, node) if kind == pytrees.LEAF else (Entry(path, kind), None)
-        entries.append(entry)
-        if entry.has_bytes:
-            sources[path] = _start_transfer(array)
-    shards = {
-        path: {region: _to_host(shard, copy) for region, shard in held.items()}
-        for path, held in sources.items()
-    }
+        if kind != pytrees.LEAF:
+            entries.append(Entry(path, kind))
+        elif type(node) is str or (type(node) is int and not -(2**63) <= node < 2**63):
+            entries.append(Entry(path, "literal", value=node))
+        else:
+            entry, array, form = _describe(path, node)
+            entries.append(entry)
+            if entry.has_bytes:
+                sources.append((path, _start_transfer(array, form), form))
+    shards: dict[TreePath, dict[Region, np.ndarray]] = {}
+    large = []
+    for path, held, form in sources:
+        shards[path] = {}
+        for region, shard in held.items():
+            values = np.asarray(shard, order="C")
+            # NumPy sees the very buffer of an array on the host. Any other has just been copied.
+            if copy and form.on_host and values.nbytes < _WORTH_A_THREAD:
+                values = values.copy()
+            elif copy and form.on_host:
+                large.append((shards[path], region))
+            shards[path][region] = values
+    copies = threads.map_all(np.copy, [held[region] for held, region in large])
+    for (held, region), values in zip(large, copies, strict=True):
+        held[region] = values
     return Snapshot(entries, shards)
 
 
-def _describe(path: TreePath, leaf: Any) -> tuple[Entry, Any]:
+def _describe(path: TreePath, leaf: Any) -> tuple[Entry, Any, _Form]:
     """Returns a leaf's entry, and the array that holds its data."""
-    kind, weak, impl = "numpy", False, ""
+    weak, impl, sharding = False, "", None
     if isinstance(leaf, jax.core.Tracer):
         raise ConfigError(f"Cannot save {show(path)}, a traced value. Save outside of jax.jit.")
     if isinstance(leaf, jax.Array):
@@ -51,38 +78,46 @@ def _describe(path: TreePath, leaf: Any) -> tuple[Entry, Any]:
             kind, impl, leaf = "key", _key_impl(path, leaf), jax.random.key_data(leaf)
         else:
             kind, weak = "jax", jax.typeof(leaf).weak_type
-    elif type(leaf) is str or (type(leaf) is int and not -(2**63) <= leaf < 2**63):
-        return Entry(path, "literal", value=leaf), None
+        sharding = leaf.sharding
     elif isinstance(leaf, np.generic):
         kind, leaf = "numpy_scalar", np.asarray(leaf)
     elif isinstance(leaf, int | float | complex):
         kind, leaf = "python", np.asarray(leaf)
-    elif not isinstance(leaf, np.ndarray) or isinstance(leaf, np.ma.MaskedArray):
+    elif isinstance(leaf, np.ndarray) and not isinstance(leaf, np.ma.MaskedArray):
+        kind, leaf = (
+            "numpy",
+            leaf if leaf.dtype.isnative else leaf.astype(leaf.dtype.newbyteorder()),
+        )
+    else:
         raise ConfigError(
             f"Cannot save {show(path)}, a {type(leaf).__name__}. Leaves must be arrays, numbers "
             "or strings: convert it, or register its class as a pytree."
         )
-    dtype = dtypes.name_of(leaf.dtype)
-    if dtypes.from_name(dtype) is None:
+    shape = leaf.shape
+    form = _form(shape, leaf.dtype, sharding)
+    if form.dtype is None:
         raise ConfigError(
             f"Cannot save {show(path)}, an array of {leaf.dtype}. Convert it to a numeric dtype."
         )
-    return Entry(path, kind, dtype, leaf.shape, weak, impl, _block(leaf)), leaf
+    return Entry(path, kind, form.dtype, shape, weak, impl, form.block), leaf, form
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(shape: Shape, dtype: np.dtype, sharding: Any) -> _Form:
+    name = dtypes.name_of(dtype)
+    shard = shape if sharding is None else sharding.shard_shape(shape)
+    block = blocks.choose(shape, shard, dtype.itemsize) if all(shape) and dtype.itemsize else shape
+    return _Form(
+        dtype=None if dtypes.from_name(name) is None else name,
+        block=() if block == shape else block,
+        whole=blocks.whole(shape) if shard == shape else None,
+        on_host=sharding is None or next(iter(sharding.device_set)).platform == "cpu",
+    )
 
 
 @functools.cache
 def _is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-def _block(array: Any) -> blocks.Shape:
-    """Returns the shape of the array's blocks, or () if it is only one."""
-    shape = array.shape
-    in_shards = isinstance(array, jax.Array) and not array.is_fully_replicated
-    if not array.size or (not in_shards and array.nbytes <= blocks.BLOCK_BYTES):
-        return ()
-    shard = array.sharding.shard_shape(shape) if in_shards else shape
-    return blocks.choose(shape, shard, array.dtype.itemsize)
 
 
 def _key_impl(path: TreePath, key: jax.Array) -> str:
@@ -95,28 +130,14 @@ def _key_impl(path: TreePath, key: jax.Array) -> str:
     return impl
 
 
-def _start_transfer(array: Any) -> dict[Region, Any]:
+def _start_transfer(array: Any, form: _Form) -> dict[Region, Any]:
     """Returns one copy of each shard, all of them on their way to host memory."""
-    shards = {blocks.whole(array.shape): array}
-    if not isinstance(array, jax.Array):
-        return shards
-    if not array.is_fully_replicated:
+    if form.whole is not None:
+        shards = {form.whole: array}
+    else:
         first_copies = (shard for shard in array.addressable_shards if shard.replica_id == 0)
         shards = {blocks.from_index(shard.index, array.shape): shard.data for shard in first_copies}
-    if not _on_cpu(array.sharding):
+    if not form.on_host:
         for shard in shards.values():
             shard.copy_to_host_async()
     return shards
-
-
-@functools.lru_cache(maxsize=256)
-def _on_cpu(sharding: Any) -> bool:
-    return next(iter(sharding.device_set)).platform == "cpu"
-
-
-def _to_host(shard: Any, copy: bool) -> np.ndarray:
-    if not isinstance(shard, jax.Array):
-        native = shard.dtype if shard.dtype.isnative else shard.dtype.newbyteorder("=")
-        return np.array(shard, native, order="C", copy=copy or None)
-    # NumPy sees a CPU array's own buffer. Any other has just been copied, to get it here.
-    return np.array(shard, order="C", copy=(copy and _on_cpu(shard.sharding)) or None)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import checksums, folder, manifest, retention
+from jaxckpt.storage import checksums, folder, manifest, retention, threads
 from jaxckpt.storage.config import CheckpointConfig
 from jaxckpt.storage.lock import WriterLock
 from jaxckpt.storage.manifest import FileRecord, Manifest
@@ -85,8 +85,7 @@ class Writer:
             written = write(draft)
             data = manifest.encode(dataclasses.replace(written, files=_record_files(draft)))
             (draft / manifest.FILE_NAME).write_bytes(data)
-            for path in (*draft.rglob("*"), draft):
-                _sync(path)
+            threads.map_all(_sync, [*draft.rglob("*"), draft])
             draft.rename(folder.step_path(self._root, step))
             _sync(self._root)
         finally:
@@ -163,9 +162,10 @@ class Writer:
 
 def _record_files(draft: Path) -> dict[str, FileRecord]:
     paths = sorted(path for path in draft.rglob("*") if path.is_file())
+    sums = threads.map_all(checksums.of_file, paths)
     return {
-        path.relative_to(draft).as_posix(): FileRecord(path.stat().st_size, checksums.of_file(path))
-        for path in paths
+        path.relative_to(draft).as_posix(): FileRecord(path.stat().st_size, checksum)
+        for path, checksum in zip(paths, sums, strict=True)
     }
 
 

@@ -1,5 +1,7 @@
 """No lock-in: Orbax reads our steps, and we read Orbax's."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +39,32 @@ def test_plain_orbax_opens_a_step_under_the_trees_own_names(tmp_path):
         assert_same(gradients, jax.device_get(make_state(2)["params"]))
     with ocp.StandardCheckpointer() as standard:
         assert_same(standard.restore(tmp_path / "step_1", make_state(0)), state)
+
+
+def test_the_tree_is_described_as_orbax_would_describe_it(tmp_path):
+    tree = {"a": [np.ones(1), (np.ones(2), None, {})], "b": {"c'd": np.ones(3), "e": []}, "f": ()}
+    with checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, tree)
+    with ocp.PyTreeCheckpointer() as plain:
+        plain.save(tmp_path / "its", tree)
+        assert plain.metadata(tmp_path / "step_1").item_metadata["b"]["c'd"].shape == (3,)
+    ours, its = (json.loads((tmp_path / f / "_METADATA").read_text()) for f in ("step_1", "its"))
+    assert ours["tree_metadata"] == its["tree_metadata"]
+    assert ours.items() <= its.items()
+
+
+@pytest.mark.parametrize("options", [{"use_ocdbt": False}, {"use_zarr3": True}])
+def test_orbaxs_other_layouts(tmp_path, options):
+    state = make_state(1) | {"narrow": jnp.asarray(np.array([1, -2], jnp.int4))}
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)) as plain:
+        plain.save(tmp_path / "5", state)
+    assert_same(checkpointer(tmp_path).restore(abstract(state)).state, state)
+
+
+def test_a_folder_of_runs_is_not_taken_for_orbaxs_steps(tmp_path):
+    with checkpointer(tmp_path / "seed_1") as ckpt:
+        ckpt.save(5, state_at(5))
+    assert checkpointer(tmp_path).steps() == []
 
 
 def test_plain_orbax_restores_a_module_into_its_state(tmp_path):

@@ -4,7 +4,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import jax
@@ -140,14 +139,15 @@ def test_a_full_disk_is_reported_by_the_next_call_and_rotates_nothing(tmp_path, 
     assert run(code, tmp_path, prefix=prefix)[0] == "[2]\n"
 
 
-def test_exit_without_close(tmp_path):
-    _, errors = run("checkpointer(folder).save(1, state_at(1))", tmp_path)
-    # These releases start no thread once the main thread has ended.
-    if (3, 12) <= sys.version_info < (3, 12, 3) and not checkpointer(tmp_path).steps():
-        assert re.search(r"Saving step 1 .* failed.*Call close\(\)", errors, re.DOTALL)
-    else:
-        assert_all_whole(tmp_path, [1])
-        assert errors == ""
+@pytest.mark.parametrize("call", ["save()", "import atexit; atexit.register(save)"])
+def test_exit_without_close(tmp_path, call):
+    code = f"""
+    ckpt = checkpointer(folder)
+    save = lambda: ckpt.save(1, state_at(1))
+    {call}
+    """
+    assert run(code, tmp_path)[1] == ""
+    assert_all_whole(tmp_path, [1])
 
 
 def test_a_failure_that_no_call_collected_reaches_standard_error(tmp_path):
