@@ -33,10 +33,10 @@ class Hardware:
         """The cost of a step's scratch buffer, which a CPU maps and faults in anew when large."""
         if self.platform != "cpu" or temporary_bytes < 32 * 2**20:
             return 0.0
-        return temporary_bytes / 4e9
+        return temporary_bytes / 1.8e9
 
 
-CPU = Hardware("CPU", "cpu", 1.5e11, 1.2e11, 3e10, 2e10, 2e-6)
+CPU = Hardware("CPU", "cpu", 2.5e11, 2.0e11, 6e10, 1.7e10, 5e-6)
 
 # About two thirds of the makers' peak FLOP rates and four fifths of their bandwidths.
 # The first entry of a platform also stands for its unknown devices.

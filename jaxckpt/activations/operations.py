@@ -84,7 +84,9 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Op:
         flops = _product_flops(node, program)
         half = program.avals[node.inputs[0]].dtype.itemsize < 4
         rate = hardware.half_flops if half else hardware.flops
-        return op._replace(flops=flops, seconds=flops / rate)
+        # A CPU first packs the second operand, which is what small microbatches cost there.
+        packed = program.sizes[node.inputs[1]] if hardware.platform == "cpu" else 0
+        return op._replace(flops=flops, seconds=flops / rate + 2 * packed / hardware.bandwidth)
     if op.kind == Kind.HEAVY and node.bodies:
         return _call(op, node, hardware)
     shapes = [getattr(program.avals[v], "shape", ()) for v in node.inputs + node.outputs]
@@ -129,7 +131,9 @@ def _copied_operands(node: Node, program: Program) -> list[int]:
         numbers = node.params["dimension_numbers"]
         rank = len(numbers.lhs_spec)
         channels_last = (0, rank - 1, *range(1, rank - 1))
-        return [] if tuple(numbers.lhs_spec) == channels_last else [0]
+        taps_first = (rank - 1, rank - 2, *range(rank - 2))
+        specs = ((numbers.lhs_spec, channels_last), (numbers.rhs_spec, taps_first))
+        return [side for side, (spec, native) in enumerate(specs) if tuple(spec) != native]
     if node.name != "dot_general":
         return []
     contracted, batch = node.params["dimension_numbers"]

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxckpt.activations.operations import is_product
 from jaxckpt.activations.recipe import Loop, Recipe, Run, Span
 from jaxckpt.jaxprs import Node, Program, Scan, is_float
 
@@ -113,34 +112,10 @@ class Runner:
             return [inner[v] for v in handed_on]
 
         policy = jax.checkpoint_policies.save_only_these_names(KEPT) if item.keep else item.policy
-        weights = self._plain_weights(item, taken)
-        pinned = tuple(v not in weights for v in taken) if barrier and weights else barrier
-        checkpointed = jax.checkpoint(segment, policy=policy, prevent_cse=pinned)
+        checkpointed = jax.checkpoint(segment, policy=policy, prevent_cse=barrier)
         args = self._keys_wait(taken, [env[v] for v in taken])
         results = _shielded(checkpointed, args) if barrier and self.shield else checkpointed(*args)
         env.update(zip(handed_on, results, strict=True))
-
-    def _plain_weights(self, span: Span, taken: Sequence[int]) -> set[int]:
-        """The arguments that a span only multiplies with its activations.
-
-        They need not pass the checkpoint's barrier, as nothing is computed from them alone. Those
-        that do pass it are copied, if the optimizer later updates them in place.
-        """
-        program = self.program
-        given = {*program.inputs, *program.closed_over}
-        source = {v: v for v in taken if v in given}
-        activations = set(taken) - given
-        weights = set(source)
-        for node in program.nodes[span.start : span.stop]:
-            read = {source[v] for v in node.inputs if v in source}
-            if not activations.isdisjoint(node.inputs):
-                activations.update(node.outputs)
-                weights -= set() if is_product(node) and not node.bodies else read
-            elif node.name == "reshape" and read:
-                source[node.outputs[0]] = read.pop()
-            else:
-                weights -= read
-        return weights
 
     def _keys_wait(self, taken: Sequence[int], args: list[Any]) -> list[Any]:
         """Makes a span's random keys wait for its input.

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt.activations.strategies import Uniform
 from jaxckpt.sizes import format_size
 from jaxckpt.training.candidates import Candidate, Candidates
 from jaxckpt.training.problem import Decision, Problem
@@ -17,6 +18,10 @@ MAX_COMPILES = 4
 _MARGINS = (0.0, 0.02, 0.06)
 # A plan that fits is kept unless another promises to be this much faster.
 _WORTH_A_COMPILE = 0.02
+# Estimates within this factor of each other may come out of the compiler in either order.
+_NEAR = 1.4
+# Estimates leave out the gaps between buffers, which the first try allows for.
+_GAPS = 1.07
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,27 +56,58 @@ class Planner:
         self.trials: dict[Candidate, Trial] = {}
 
     def search(self) -> Trial:
-        """The best trial that fits, or else the leanest candidate's, which does not.
+        """The best trial that fits, or else the smallest last resort's, which does not.
 
-        The leanest is always the last resort, so its peak is a budget that is sure to work.
+        The last resorts are the same at any budget, so that peak is a budget that is sure to work.
         """
         best: Candidate | None = None
-        while len(self.trials) < MAX_COMPILES - (best is None):
+        while len(self.trials) < MAX_COMPILES - (0 if best else self._reserve()):
             self._report("Weighing recomputation against microbatches")
             choice = self.candidates.fastest(self._promising)
             if choice is None or (best and choice.seconds > best.seconds * (1 - _WORTH_A_COMPILE)):
                 break
-            if self.fits(self._try(choice)):
+            if self.fits(self._try(choice, self.candidates)):
                 best = choice
-        return self.trials[best] if best else self._try(self.candidates.leanest())
+        if best:
+            return self.trials[best]
+        tried = []
+        for candidate, source in self._last_resorts():
+            tried.append(self._try(candidate, source))
+            if self.fits(tried[-1]):
+                return tried[-1]
+        return min(tried, key=lambda trial: trial.peak)
+
+    def _last_resorts(self) -> list[tuple[Candidate, Candidates]]:
+        """The leanest candidate, and a checkpoint on every layer.
+
+        Near the floor the compiler's own schedule can weigh more than the plans differ, and the
+        simpler plan may then be the smaller.
+        """
+        candidates, problem = self.candidates, self.candidates.problem
+        leanest = candidates.leanest()
+        subject = problem.subject(leanest.size, accumulating=leanest.size < problem.length)
+        resorts = [(leanest, candidates)]
+        if candidates.strategy is None and candidates.recompute and subject.layers:
+            every_layer = Candidates(problem, leanest.size, Uniform())
+            simple = every_layer.leanest()
+            if simple.temporaries <= _NEAR * leanest.temporaries:
+                resorts.insert(0 if self._promising(simple) else 1, (simple, every_layer))
+        return resorts
+
+    def _reserve(self) -> int:
+        """The compiles to keep for the last resorts: one, if the leanest fits with ease."""
+        if len(self.trials) < 2:
+            return 1
+        room = self.budget - self.candidates.problem.resident_bytes
+        return 1 if _NEAR * self._corrected(self.candidates.leanest()) <= room else 2
 
     def fits(self, trial: Trial) -> bool:
         return trial.compiled is not None and trial.peak <= self.budget
 
-    def _try(self, candidate: Candidate) -> Trial:
+    def _try(self, candidate: Candidate, source: Candidates) -> Trial:
         if candidate not in self.trials:
             self._report(f"Compiling plan {len(self.trials) + 1}, microbatches of {candidate.size}")
-            trial = try_compile(self.candidates.problem, self.candidates.decide(candidate))
+            trial = try_compile(source.problem, source.decide(candidate))
             self._report(f"It needs {format_size(trial.peak)} of {format_size(self.budget)}")
             self.trials[candidate] = trial
         return self.trials[candidate]
@@ -89,7 +125,7 @@ class Planner:
     def _corrected(self, candidate: Candidate) -> float:
         """The candidate's estimate, scaled by the error of the nearest compiled ones."""
         if not self.trials:
-            return candidate.temporaries
+            return candidate.temporaries * _GAPS
         resident = self.candidates.problem.resident_bytes
         alike = [c for c in self.trials if c.size == candidate.size] or list(self.trials)
         alike.sort(key=lambda c: c.temporaries)
