@@ -1,0 +1,59 @@
+"""The training step that a careful user writes by hand, with stock recomputation."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchmarks.models import STOCK, Case, Stock
+from jaxckpt.activations.hardware import drops_barriers
+
+OPTIMIZER = optax.adamw(1e-4)
+
+
+def settings(case: Case, variables: Any) -> Iterator[tuple[Stock, int]]:
+    """Each stock policy, with each power-of-two microbatch that leaves the result unchanged."""
+    sizes = [case.batch_size]
+    while sizes[-1] % 2 == 0 and "batch_stats" not in variables:
+        sizes.append(sizes[-1] // 2)
+    return ((stock, size) for stock in STOCK for size in sizes)
+
+
+def initial_state(case: Case, stock: Stock) -> Any:
+    model = dataclasses.replace(case.model, stock=stock)
+    variables = jax.jit(model.init)(jax.random.key(0), case.batch())
+    return variables, OPTIMIZER.init(variables["params"])
+
+
+def compile_step(case: Case, stock: Stock, size: int, state: Any) -> jax.stages.Compiled:
+    model, count = dataclasses.replace(case.model, stock=stock), case.batch_size // size
+
+    def step(state: Any, batch: Any) -> tuple[Any, jax.Array]:
+        variables, opt_state = state
+        params = variables["params"]
+
+        @functools.partial(jax.value_and_grad, has_aux=True)
+        def gradient(params: Any, batch: Any) -> Any:
+            return model.apply(variables | {"params": params}, batch, mutable=["batch_stats"])
+
+        def add(sums: Any, microbatch: Any) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, sums, gradient(params, microbatch)), None
+
+        if count == 1:
+            (loss, updates), grads = gradient(params, batch)
+        else:
+            folded = jax.tree.map(lambda x: x.reshape(count, size, *x.shape[1:]), batch)
+            zeros = ((jnp.zeros(()), {}), jax.tree.map(jnp.zeros_like, params))
+            sums, _ = jax.lax.scan(add, zeros, folded)
+            (loss, updates), grads = jax.tree.map(lambda x: x / count, sums)
+        changes, opt_state = OPTIMIZER.update(grads, opt_state, params)
+        return ({"params": optax.apply_updates(params, changes), **updates}, opt_state), loss
+
+    # Without this, `jax.checkpoint` saves nothing on the CPU of older JAX.
+    keep_barriers = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    options = keep_barriers if drops_barriers(jax.devices()[0]) else None
+    return jax.jit(step, donate_argnums=0).lower(state, case.batch()).compile(options)

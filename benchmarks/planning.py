@@ -1,0 +1,85 @@
+"""What planning and calling cost: the solver's time, and a step beside a hand-written one."""
+
+import itertools
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+import jaxckpt
+from benchmarks.demo_model import demo, documents
+from benchmarks.models import GPT, loss_of
+from benchmarks.timing import in_turn, print_setting, print_table, stepping
+from jaxckpt.activations.choices import front_of
+from jaxckpt.training.problem import Problem
+
+OPTIMIZER = optax.adamw(1e-3)
+
+
+def solver_row(layers: int) -> list[Any]:
+    model = GPT(layers=layers)
+    batch = dict.fromkeys(("tokens", "targets"), jax.ShapeDtypeStruct((8, 256), jnp.int32))
+    variables = jax.eval_shape(model.init, jax.random.key(0), batch)
+    times = [time.perf_counter()]
+    subject = Problem(loss_of(model), optax.sgd(0.1), variables, batch).subject(
+        8, accumulating=False
+    )
+    times.append(time.perf_counter())
+    chain = subject.chain()
+    times.append(time.perf_counter())
+    front_of(chain)
+    times.append(time.perf_counter())
+    return [layers, len(chain.stages), *(b - a for a, b in itertools.pairwise(times))]
+
+
+def call_row(name: str, loss_fn: Any, model: Any, batch: Any, steps: int) -> list[Any]:
+    """The peer splits an NNX model once and carries flat lists, which is the fastest way."""
+    is_nnx = isinstance(model, nnx.Module)
+    graphdef, params, rest = nnx.split(model, nnx.Param, ...) if is_nnx else (None, model, ())
+    first, structure = jax.tree.flatten((params, rest, OPTIMIZER.init(params)))
+
+    def differentiated(params: Any, rest: Any, batch: Any) -> Any:
+        if not is_nnx:
+            return loss_fn(params, batch, None).value, rest
+        merged = nnx.merge(graphdef, params, rest, copy=True)
+        return loss_fn(merged, batch, None).value, nnx.split(merged, nnx.Param, ...)[2]
+
+    def by_hand(leaves: list[Any], batch: Any) -> Any:
+        params, rest, opt_state = structure.unflatten(leaves)
+        (loss, rest), grads = jax.value_and_grad(differentiated, has_aux=True)(params, rest, batch)
+        updates, opt_state = OPTIMIZER.update(grads, opt_state, params)
+        return jax.tree.leaves((optax.apply_updates(params, updates), rest, opt_state)), loss
+
+    step = jaxckpt.make_train_step(loss_fn, OPTIMIZER, model, batch)
+    rivals = {
+        "ours": stepping(step, step.init(model, jax.random.key(0)), batch, steps),
+        "peer": stepping(
+            jax.jit(by_hand, donate_argnums=0), [x.copy() for x in first], batch, steps
+        ),
+    }
+    ours, peer = (seconds / steps * 1e3 for seconds in in_turn(rivals, 40).values())
+    return [name, ours, peer, ours / peer]
+
+
+def main() -> None:
+    print_setting()
+    linen, tokens = GPT(layers=4, width=96), jnp.ones((8, 128), jnp.int32)
+    rows = []
+    for size, length, steps in ((8, 128, 2), (1, 8, 30)):
+        shape = f"{size} × {length} tokens"
+        batch = dict.fromkeys(("tokens", "targets"), tokens[:size, :length])
+        variables = {"params": jax.jit(linen.init)(jax.random.key(0), batch)["params"]}
+        rows.append(call_row(f"linen, {shape}", loss_of(linen), variables, batch, steps))
+        batch = {k: jnp.asarray(x[:, :length]) for k, x in documents.batch(0, size).items()}
+        model = demo.GPT(demo.CONFIG, nnx.Rngs(0))
+        rows.append(call_row(f"NNX, {shape}", demo.loss_fn, model, batch, steps))
+    print_table(["step", "ours, ms", "by hand, ms", "ratio"], rows)
+    header = ["layers", "stages", "tracing, s", "describing, s", "solving, s"]
+    print_table(header, [solver_row(100), solver_row(1000)])
+
+
+if __name__ == "__main__":
+    main()

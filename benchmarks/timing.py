@@ -1,0 +1,60 @@
+"""Times rivals in turn, and prints results."""
+
+import platform
+import random
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+K = TypeVar("K", bound=Hashable)
+
+
+def in_turn(rivals: Mapping[K, Callable[[], Any]], rounds: int) -> dict[K, float]:
+    """The seconds of each rival: the mean of its faster half of the rounds, after a warm-up.
+
+    Each round runs all rivals in a new order, so that a slow spell of the machine hits them alike.
+    """
+    names, shuffler = list(rivals), random.Random(0)
+    samples: dict[K, list[float]] = {name: [] for name in names}
+    for _ in range(rounds + 1):
+        shuffler.shuffle(names)
+        for name in names:
+            start = time.perf_counter()
+            jax.block_until_ready(rivals[name]())
+            samples[name].append(time.perf_counter() - start)
+    return {name: float(np.mean(sorted(s[1:])[: (rounds + 1) // 2])) for name, s in samples.items()}
+
+
+def stepping(step: Callable[..., Any], state: Any, batch: Any, count: int = 1) -> Callable[[], Any]:
+    """A function that takes `count` more steps on each call."""
+
+    def advance() -> Any:
+        nonlocal state
+        for _ in range(count):
+            state, _ = step(state, batch)
+        return state
+
+    return advance
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    return float(np.exp(np.mean(np.log(list(values)))))
+
+
+def mib(size: float) -> str:
+    return f"{size / 2**20:.1f}"
+
+
+def print_setting() -> None:
+    device = jax.devices()[0].device_kind
+    print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device}\n", flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """In Markdown, with floats to two places."""
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(f"{x:.2f}" if isinstance(x, float) else str(x) for x in row), "|")
+    print(flush=True)
