@@ -1,0 +1,66 @@
+"""The examples in the docstrings and in the manual run as written."""
+
+import doctest
+import importlib
+import pathlib
+import re
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+SOURCES = sorted(p for p in (ROOT / "jaxckpt").rglob("*.py") if ">>>" in p.read_text("utf-8"))
+
+
+def run_page(name):
+    names = {"__name__": "manual"}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / name).read_text("utf-8"), re.DOTALL):
+        exec(block, names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.stem)
+def test_docstrings(path):
+    module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    results = doctest.testmod(module)
+    assert results.attempted > 0 and results.failed == 0
+
+
+def test_readme():
+    first, resumed = run_page("README.md"), run_page("README.md")
+    assert first["step"].plan.peak_bytes < first["step"].plan.plain_peak_bytes / 2
+    assert (first["restored"].step, resumed["restored"].step) == (0, first["state"].step)
+
+
+def test_strategies():
+    names = run_page("docs/strategies.md")
+    assert names["jaxckpt"].explain(names["model"], names["x"], strategy="memory:4MiB").segments
+
+
+def test_budgets():
+    names = run_page("docs/budgets.md")
+    assert names["smallest"].plan.peak_bytes < names["step"].plan.peak_bytes <= 3 * 2**20
+
+
+def test_accumulation():
+    names = run_page("docs/accumulation.md")
+    assert names["state"].gradient_step == 2
+    assert names["loss"].weight == names["batch"]["mask"].sum()
+
+
+def test_precision():
+    names = run_page("docs/precision.md")
+    assert names["step"].plan.settings.use_mixed_precision
+    assert names["opt_state"].inner_state[0].mu["kernel"].codes.dtype == "int8"
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.stem
+)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
