@@ -50,7 +50,7 @@ class ForeignStep:
     def read_state(self, requests: Sequence[Request]) -> Iterator[Pieces]:
         sources = [self._sources[request.entry.path] for request in requests]
         try:
-            yield from array_reader.read(sources, requests, orbax_io.WINDOW)
+            yield from array_reader.read(sources, requests, orbax_io.READ_WINDOW)
         except Exception as error:
             raise self._unreadable(error) from error
 

@@ -13,7 +13,8 @@ from jaxckpt.storage.blocks import Shape
 
 T = TypeVar("T")
 
-WINDOW = 96 * 2**20
+READ_WINDOW = 32 * 2**20
+WRITE_WINDOW = 96 * 2**20
 # Several files let TensorStore write one while it syncs another.
 _FILE_BYTES = 64 * 2**20
 

@@ -39,7 +39,7 @@ class OwnStep:
         try:
             arrays = orbax_io.Arrays(str(folder.step_path(self._root, self.step) / part))
             sources = [(arrays, layout.array_name(tree, request.entry)) for request in requests]
-            yield from array_reader.read(sources, requests, orbax_io.WINDOW)
+            yield from array_reader.read(sources, requests, orbax_io.READ_WINDOW)
         except Exception as error:  # TensorStore raises many kinds. The files tell if it is damage.
             folder.check(self._root, self.step)
             if isinstance(error, Damage):

@@ -57,7 +57,12 @@ class Save:
             return tree
         arrays = orbax_io.Arrays(str(path))
         found = array_writer.write(
-            arrays, tree, snapshot, part="0", compress=self.config.compress, window=orbax_io.WINDOW
+            arrays,
+            tree,
+            snapshot,
+            part="0",
+            compress=self.config.compress,
+            window=orbax_io.WRITE_WINDOW,
         )
         arrays.merge(["0"])
         entries = tuple(
@@ -78,4 +83,4 @@ def _read_one_block(location: str, tree: Tree) -> None:
     entry = next(entry for entry in reversed(tree.entries) if entry.has_bytes)
     source = orbax_io.Arrays(location), layout.array_name(tree, entry)
     corner = blocks.whole((1,) * len(entry.shape))
-    list(array_reader.read([source], [array_reader.Request(entry, [corner])], orbax_io.WINDOW))
+    list(array_reader.read([source], [array_reader.Request(entry, [corner])], orbax_io.READ_WINDOW))
