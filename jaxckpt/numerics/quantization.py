@@ -54,7 +54,8 @@ def encode(x: jax.Array, step: Any, *, signed: bool, blocks: tuple[int, ...]) ->
     def run(x: jax.Array, step: jax.Array) -> Quantized:
         wide = x.astype(jnp.float32)
         scales = _largest(_split(wide, axis, length, blocks[axis]), axis + 1)
-        ratio = jnp.abs(wide) / _spread(jnp.where(scales > 0, scales, 1), x.shape)
+        # XLA would store the result of a division, as large as `x`, for its two readers.
+        ratio = jnp.abs(wide) * _spread(1 / jnp.where(scales > 0, scales, 1), x.shape)
         root = ratio
         for _ in range(squarings):
             root = jnp.sqrt(root)

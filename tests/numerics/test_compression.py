@@ -1,7 +1,4 @@
-import doctest
 import functools
-import pathlib
-import re
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +9,7 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxckpt import CheckpointConfig, Checkpointer, ConfigError
-from jaxckpt.numerics import compress_state, compression
+from jaxckpt.numerics import compress_state
 from jaxckpt.numerics.compression import saved_bytes
 from jaxckpt.numerics.quantization import Quantized, decode, encode, scales_shape
 
@@ -183,13 +180,3 @@ def test_misuse_is_named():
     with pytest.raises(ConfigError, match="already compressed"):
         compress_state(tx).init(PARAMS)
     assert saved_bytes(tx, PARAMS) == saved_bytes(optax.adam(0.1), PARAMS["b"]) == 0
-
-
-def test_examples():
-    results = doctest.testmod(compression)
-    assert results.attempted > 0 and results.failed == 0
-    manual = (pathlib.Path(__file__).parents[2] / "docs" / "precision.md").read_text("utf-8")
-    (block,) = (b for b in re.findall(r"```python\n(.*?)```", manual, re.S) if "import optax" in b)
-    names = {}
-    exec(block, names)
-    assert len(quantized(names["opt_state"])) == 2

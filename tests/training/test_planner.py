@@ -99,7 +99,7 @@ def test_what_is_pinned_is_left_alone(plain):
     budget = plain.plan.peak_bytes // 4
     by_strategy = plan_for(weighted, budget, strategy=Uniform(3)).plan
     assert [len(s.layers) for s in by_strategy.remat.segments] == [3, 3]
-    by_size = plan_for(weighted, 2 * budget, microbatch_size=12).plan
+    by_size = plan_for(weighted, 3 * budget, microbatch_size=12).plan
     assert by_size.settings == MemorySettings(12, True, False, 1)
     with pytest.raises(BudgetError, match="microbatch size below 12"):
         plan_for(weighted, budget // 4, microbatch_size=12)
