@@ -37,6 +37,17 @@ def policy_name(policy: Policy) -> str:
     return f"a policy on {names}" if names else "a policy"
 
 
+def stored_name(policy: Policy) -> str:
+    """The name under which `checked_policy` finds the policy again."""
+    name = policy_name(policy)
+    if name not in _READY_MADE:
+        raise ConfigError(
+            f"Plain data cannot hold {name}. Build this strategy in code, or use one of these: "
+            f"{', '.join(_READY_MADE)}."
+        )
+    return name
+
+
 def check_names(subject: Subject, policies: Iterable[Policy | None]) -> None:
     """Refuses a policy that names a value which the call lacks, as it would silently do nothing."""
     wanted = {name for policy in policies for name in _names_in(policy)}

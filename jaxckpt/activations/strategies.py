@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import itertools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from jaxckpt import checks
 from jaxckpt.activations.layers import Layer
 from jaxckpt.activations.plan import tiling_advice
-from jaxckpt.activations.policies import check_names, checked_policy
+from jaxckpt.activations.policies import check_names, checked_policy, stored_name
 from jaxckpt.activations.pricing import price
 from jaxckpt.activations.recipe import Loop, Policy, Recipe, Run, Span, chunked
 from jaxckpt.activations.subject import Subject
 from jaxckpt.activations.summary import largest_tensor
+from jaxckpt.dicts import Alternative
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.sizes import format_size, parse_size
 
 
 @dataclasses.dataclass(frozen=True)
-class CheckpointStrategy(abc.ABC):
+class CheckpointStrategy(Alternative, abc.ABC):
     """Decides what a call keeps for its backward pass, and what it recomputes."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The strategy as plain values. Only the ready-made policies can be written."""
+        values = super().to_dict()
+        return values | ({"policy": stored_name(values["policy"])} if "policy" in values else {})
 
     @abc.abstractmethod
     def _recipe(self, subject: Subject) -> Recipe: ...
@@ -40,6 +47,7 @@ class Uniform(CheckpointStrategy):
         policy: What to keep besides, from `jax.checkpoint_policies`.
     """
 
+    _kind: ClassVar[str] = "uniform"
     every: int = 1
     _: dataclasses.KW_ONLY
     nested: bool = False
@@ -67,6 +75,7 @@ class SqrtStrategy(CheckpointStrategy):
         policy: What to keep besides, from `jax.checkpoint_policies`.
     """
 
+    _kind: ClassVar[str] = "sqrt"
     nested: bool = False
     policy: Policy | None = None
 
@@ -93,9 +102,10 @@ class Custom(CheckpointStrategy):
         policy: The policy of those that have none of their own.
     """
 
+    _kind: ClassVar[str] = "custom"
     layers: tuple[int | str, ...]
-    policy: Policy | None
-    _policies: tuple[Policy | None, ...] = dataclasses.field(repr=False)
+    policy: Policy | None = None
+    _policies: tuple[Policy | None, ...] = dataclasses.field(default=(), repr=False)
 
     def __init__(
         self,
@@ -120,6 +130,22 @@ class Custom(CheckpointStrategy):
         )
         object.__setattr__(self, "policy", checked_policy(policy))
         object.__setattr__(self, "_policies", tuple(checked_policy(p) for p in own))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The strategy as plain values. A layer with a policy of its own is `[layer, policy]`."""
+        pairs = zip(self.layers, self._policies, strict=True)
+        layers = [layer if own is None else [layer, stored_name(own)] for layer, own in pairs]
+        return super().to_dict() | {"layers": layers}
+
+    @classmethod
+    def _build(cls, data: Mapping[str, Any]) -> Self:
+        layers = data.get("layers")
+        if isinstance(layers, Sequence) and not isinstance(layers, str):
+            # Whatever is malformed is left as it is, for the constructor to refuse.
+            with contextlib.suppress(TypeError, ValueError):
+                pairs = ((x, None) if isinstance(x, int | str) else x for x in layers)
+                data = {**data, "layers": dict(pairs) or layers}
+        return super()._build(data)
 
     def _recipe(self, subject: Subject) -> Recipe:
         check_names(subject, [self.policy, *self._policies])
@@ -149,6 +175,7 @@ class MemoryBased(CheckpointStrategy):
         max_bytes: A number of bytes, or a size such as "2GiB".
     """
 
+    _kind: ClassVar[str] = "memory"
     max_bytes: int | float | str
 
     def __post_init__(self) -> None:
