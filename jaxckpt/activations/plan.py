@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rich.console import Group
+from rich.jupyter import JupyterMixin
 from rich.table import Table
 from rich.text import Text
 
@@ -18,12 +19,16 @@ from jaxckpt.text import render, simple_table
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A value of the forward pass, named by the module that makes it and the operation."""
+    """A value of the forward pass, named by the module that makes it and the operation.
+
+    `count` is the number of layers that make one like it.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
+    count: int = 1
 
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}{list(self.shape)}, {format_size(self.nbytes)})"
@@ -49,7 +54,7 @@ class Segment:
 
 
 @dataclasses.dataclass(frozen=True)
-class RematPlan:
+class RematPlan(JupyterMixin):
     """What is recomputed in one call, and the estimated price.
 
     Attributes:
@@ -59,7 +64,8 @@ class RematPlan:
         recompute_flops: The FLOPs that are computed more than once.
         plain_peak_bytes: The estimated peak with nothing recomputed.
         extra_time: The estimated rise in the time of both passes; 0.1 is a tenth.
-        largest: The largest activation.
+        largest: The largest activations, the largest first. Of those that recur in each layer, it
+            has the first.
     """
 
     layers: tuple[str, ...]
@@ -68,7 +74,7 @@ class RematPlan:
     recompute_flops: int
     plain_peak_bytes: int
     extra_time: float
-    largest: Tensor | None
+    largest: tuple[Tensor, ...]
     _recipe: Recipe = dataclasses.field(repr=False, compare=False)
 
     def __rich__(self) -> Group:
@@ -78,20 +84,29 @@ class RematPlan:
             f"({self.recompute_flops:.2g} FLOPs recomputed)."
         )
         advice = tiling_advice(self.largest, self.peak_bytes)
-        return Group(Text(headline), segment_table(self), *([Text(advice)] if advice else []))
+        tables = (tensor_table(self), segment_table(self))
+        return Group(Text(headline), *tables, *([Text(advice)] if advice else []))
 
     def __str__(self) -> str:
         return render(self)
 
 
-def tiling_advice(largest: Tensor | None, peak_bytes: int) -> str:
+def tiling_advice(largest: Sequence[Tensor], peak_bytes: int) -> str:
     """A tensor, its gradient and a copy or two are what one operation needs at once."""
-    if largest is None or 6 * largest.nbytes < peak_bytes:
+    if not largest or 6 * largest[0].nbytes < peak_bytes:
         return ""
     return (
-        f"One tensor sets the floor: {largest}. If its rows are independent, compute it with "
+        f"One tensor sets the floor: {largest[0]}. If its rows are independent, compute it with "
         "jaxckpt.tiled."
     )
+
+
+def tensor_table(plan: RematPlan) -> Table:
+    table = simple_table("Largest tensors", "Shape", "Size", "Count", right=(2, 3))
+    for x in plan.largest:
+        cells = (x.name, f"{x.dtype}{list(x.shape)}", format_size(x.nbytes), str(x.count))
+        table.add_row(*map(Text, cells))
+    return table
 
 
 def segment_table(plan: RematPlan) -> Table | Text:
@@ -100,6 +115,9 @@ def segment_table(plan: RematPlan) -> Table | Text:
     table = simple_table("Recomputed", "Segments", "Keeps, besides the input", right=(1,))
     for row in _rows(plan.segments, ""):
         table.add_row(*map(Text, row))
+    touched = {path for segment in plan.segments for path in segment.layers}
+    if others := [path for path in plan.layers if path not in touched]:
+        table.add_row(Text(f"not {_folded(others)}"), "", "everything")
     return table
 
 

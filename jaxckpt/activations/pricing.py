@@ -1,7 +1,8 @@
 """Prices any recipe on a chain of stages."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jaxckpt.activations.describe import Chain, Looping, Stage
 from jaxckpt.activations.joint import Joint
@@ -9,8 +10,34 @@ from jaxckpt.activations.recipe import Loop, Policy, Recipe, Run, Span
 from jaxckpt.activations.work import Cost
 
 
+class Moment(NamedTuple):
+    seconds: float
+    nbytes: int
+
+
 def price(chain: Chain, recipe: Recipe, *, in_scan: bool = False) -> Cost:
     return _range(chain, 0, len(chain.stages), recipe, in_scan)
+
+
+def timeline(chain: Chain, recipe: Recipe) -> tuple[list[Moment], list[Moment]]:
+    """The memory through the forward pass and through the backward pass.
+
+    The forward pass shows what is held for later. What an operation needs for a moment shows in
+    the backward pass, where it is greatest.
+    """
+    forward, waiting = [Moment(0.0, 0)], []
+    for stages, cost in _parts(chain, 0, len(chain.stages), recipe, False):
+        (now, below), once = forward[-1], forward_pass(stages).seconds
+        forward.append(Moment(now + once, below + cost.held))
+        is_scan = len(stages) == 1 and isinstance(stages[0].content, Looping)
+        waiting.append((below, cost, max(cost.seconds - once, 0.0), is_scan))
+    backward = [forward[-1]]
+    for below, cost, seconds, is_scan in reversed(waiting):
+        now, top = backward[-1].seconds, below + cost.peak
+        # A scan's stacked residuals are one buffer, which stays until its last iteration.
+        shape = [(0.0, top), (1.0, top)] if is_scan else [(0.5, top)]
+        backward += (Moment(now + share * seconds, level) for share, level in [*shape, (1, below)])
+    return forward, backward
 
 
 def placed(stage: Stage, cost: Cost) -> Cost:
@@ -86,8 +113,16 @@ def _again(stages: Sequence[Stage], policy: Policy | None) -> Cost:
 
 
 def _range(chain: Chain, low: int, high: int, recipe: Recipe, in_scan: bool) -> Cost:
+    costs = (cost for _, cost in _parts(chain, low, high, recipe, in_scan))
+    return functools.reduce(Cost.then, costs, Cost())
+
+
+def _parts(
+    chain: Chain, low: int, high: int, recipe: Recipe, in_scan: bool
+) -> Iterator[tuple[Sequence[Stage], Cost]]:
+    """Each checkpoint's stages, and each stage outside them, with its cost."""
     items = {item.start: item for item in recipe}
-    total, i = Cost(), low
+    i = low
     while i < high:
         stage, end = chain.stages[i], i + 1
         item = items.get(stage.start)
@@ -99,8 +134,8 @@ def _range(chain: Chain, low: int, high: int, recipe: Recipe, in_scan: bool) -> 
             cost = _group(chain, i, end, item)
         else:
             cost = placed(stage, stage_cost(stage, item, in_scan))
-        total, i = total.then(cost), end
-    return total
+        yield chain.stages[i:end], cost
+        i = end
 
 
 def stage_cost(stage: Stage, item: Span | Loop | None, in_scan: bool = False) -> Cost:

@@ -18,7 +18,7 @@ from jaxckpt.activations.policies import check_names, checked_policy, stored_nam
 from jaxckpt.activations.pricing import price
 from jaxckpt.activations.recipe import Loop, Policy, Recipe, Run, Span, chunked
 from jaxckpt.activations.subject import Subject
-from jaxckpt.activations.summary import largest_tensor
+from jaxckpt.activations.summary import largest_tensors
 from jaxckpt.dicts import Alternative
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.sizes import format_size, parse_size
@@ -194,7 +194,7 @@ class MemoryBased(CheckpointStrategy):
         raise BudgetError(
             f"No recomputation fits max_bytes={format_size(budget)}. The least that does is "
             f"{format_size(least)} ({least} bytes). Raise max_bytes, or use a smaller batch. "
-            f"{tiling_advice(largest_tensor(subject), least)}".strip(),
+            f"{tiling_advice(largest_tensors(subject), least)}".strip(),
             least,
         )
 

@@ -1,18 +1,24 @@
 """Puts a recipe into the user's terms: layers, modules and bytes."""
 
 import bisect
+import dataclasses
+import heapq
+import itertools
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 
 from jaxckpt.activations.kernels import Kind
-from jaxckpt.activations.layers import Layer, Scope
+from jaxckpt.activations.layers import TILED_SCOPE, Layer, Scope
 from jaxckpt.activations.operations import is_product, kind_of
 from jaxckpt.activations.plan import RematPlan, Segment, Tensor
 from jaxckpt.activations.policies import policy_name
 from jaxckpt.activations.pricing import price
 from jaxckpt.activations.recipe import Loop, Policy, Recipe, Span
 from jaxckpt.activations.subject import Subject
-from jaxckpt.jaxprs import Program
+from jaxckpt.jaxprs import Node, Program
+
+_LARGEST = 4
 
 
 def summarize(subject: Subject, recipe: Recipe) -> RematPlan:
@@ -25,14 +31,26 @@ def summarize(subject: Subject, recipe: Recipe) -> RematPlan:
         recompute_flops=round(cost.flops),
         plain_peak_bytes=plain.peak,
         extra_time=max(cost.seconds / plain.seconds - 1, 0.0) if plain.seconds else 0.0,
-        largest=largest_tensor(subject),
+        largest=largest_tensors(subject),
         _recipe=recipe,
     )
 
 
-def largest_tensor(subject: Subject) -> Tensor | None:
-    tensors = _Place(subject.program, subject.outline.root, ()).stored()
-    return max(tensors, key=lambda tensor: tensor.nbytes, default=None)
+def largest_tensors(subject: Subject) -> tuple[Tensor, ...]:
+    """Tensors of one shape from one module count once, as do those of numbered layers."""
+    layers = {layer.path for layer in subject.layers}
+    alike: dict[object, dict[str, Tensor]] = {}
+    for path, tensor in _Place(subject.program, subject.outline.root, ()).stored():
+        layer = next((p for p in _prefixes(path) if p in layers), "")
+        key = (re.sub(r"\d+", "", layer), path.removeprefix(layer), tensor.shape, tensor.dtype)
+        alike.setdefault(key, {}).setdefault(path, tensor)
+    groups = ([*group.values()] for group in alike.values())
+    folded = (dataclasses.replace(g[0], count=sum(x.count for x in g)) for g in groups)
+    return tuple(heapq.nlargest(_LARGEST, folded, key=lambda tensor: tensor.nbytes))
+
+
+def _prefixes(path: str) -> Iterator[str]:
+    return itertools.accumulate(path.split("/"), "{}/{}".format)
 
 
 class _Place:
@@ -48,12 +66,14 @@ class _Place:
             else:
                 yield self._span(item)
 
-    def stored(self) -> Iterator[Tensor]:
+    def stored(self) -> Iterator[tuple[str, Tensor]]:
+        """The results that are too dear to fuse, each with its module's path."""
         for position, node in enumerate(self.program.nodes):
             if node.scan:
-                yield from self._body(position).stored()
+                for path, tensor in self._body(position).stored():
+                    yield path, dataclasses.replace(tensor, count=tensor.count * node.scan.length)
             elif node.outputs and kind_of(node, self.program) >= Kind.COSTLY:
-                yield self._tensor(position, node.outputs[0], "")
+                yield self._path(position, ""), self._tensor(position, node.outputs[0], "")
 
     def _span(self, span: Span) -> Segment:
         low = bisect.bisect_right(self.layers, span.start, key=lambda layer: layer.stop)
@@ -114,18 +134,28 @@ class _Place:
         return shared or f"{first or 'start'} to {last or 'end'}"
 
     def _path(self, position: int, base: str) -> str:
-        path = self.scope.path_at(position)
+        path = self.scope.path_at(position).replace(TILED_SCOPE, "tiled")
+        if self.scope.iterations and not f"{path}/".startswith(f"{base}/"):
+            base = posixpath.dirname(base)  # The modules that a scan calls lie beside it.
         return "" if path == base else path.removeprefix(f"{base}/")
 
     def _tensor(self, position: int, v: int, base: str) -> Tensor:
         aval, node = self.program.avals[v], self.program.nodes[position]
         dtype = str(getattr(aval, "dtype", ""))
-        operation = "mask" if dtype == "bool" else _OPERATIONS.get(node.name, node.name)
+        operation = "mask" if dtype == "bool" else _operation(node)
         name = f"{self._path(position, base)} {operation}".strip()
         return Tensor(name, tuple(getattr(aval, "shape", ())), dtype, self.program.sizes[v])
 
 
 _OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "conv"}
+
+
+def _operation(node: Node) -> str:
+    """A function with a derivative of its own, such as `relu`, goes by its name."""
+    inner = node.bodies[0].nodes if node.name.startswith("custom_") and node.bodies else ()
+    if inner and inner[0].frames:
+        return inner[0].frames[0].name
+    return _OPERATIONS.get(node.name, node.name)
 
 
 def _name(policy: Policy | None) -> str | None:

@@ -1,7 +1,7 @@
 """Says why nothing fits a budget, and what would help."""
 
 from jaxckpt.activations.plan import tiling_advice
-from jaxckpt.activations.summary import largest_tensor
+from jaxckpt.activations.summary import largest_tensors
 from jaxckpt.errors import BudgetError
 from jaxckpt.sizes import format_size
 from jaxckpt.training.candidates import Candidates
@@ -55,5 +55,5 @@ def _remedies(
         remedies.append(f"use_memory_pool=True: {saving(uses['second copy of the state'])}.")
     if problem.return_gradients:
         remedies.append(f"return_gradients=False: {saving(uses['parameters'])}.")
-    largest = largest_tensor(problem.subject(size, accumulating=size < problem.length))
+    largest = largest_tensors(problem.subject(size, accumulating=size < problem.length))
     return [*remedies, *filter(None, [tiling_advice(largest, uses["activations"])])]
