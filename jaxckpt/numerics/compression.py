@@ -155,7 +155,9 @@ def _compress(state: Any) -> Any:
         def quantize(x: Any) -> Any:
             if jnp.size(x) < _SMALLEST or x.dtype not in _DTYPES:
                 return x
-            return encode(x, 0, signed=signed, blocks=scales_shape(x.shape))
+            # Of a constant, XLA would work out the codes itself, which takes seconds an array.
+            one = jax.lax.optimization_barrier(jnp.ones((), x.dtype))
+            return encode(x * one, 0, signed=signed, blocks=scales_shape(x.shape))
 
         return quantize
 
