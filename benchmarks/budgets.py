@@ -47,17 +47,21 @@ class Result:
     tiled_floor: Point | None
 
 
+def point_of(name: str, compiled: Any, variables: Any, microbatches: int, *rest: Any) -> Point:
+    memory = compiled.memory_analysis()
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    accumulator = sum(x.nbytes for x in jax.tree.leaves(variables["params"])) * (microbatches > 1)
+    temporaries = memory.temp_size_in_bytes
+    return Point(name, kept + temporaries, temporaries - accumulator, *rest)
+
+
 def peer_points(case: Case, variables: Any) -> list[Point]:
-    points, accumulator = [], sum(x.nbytes for x in jax.tree.leaves(variables["params"]))
+    points = []
     for stock, size in peer.settings(case, variables):
         state = peer.initial_state(case, stock)
         step = peer.compile_step(case, stock, size, state)
-        memory = step.memory_analysis()
-        kept = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        peak = kept - memory.alias_size_in_bytes + memory.temp_size_in_bytes
-        activations = memory.temp_size_in_bytes - accumulator * (size < case.batch_size)
-        run = stepping(step, state, case.batch())
-        points.append(Point(f"{stock.name} ×{size}", peak, activations, run))
+        name, run = f"{stock.name} ×{size}", stepping(step, state, case.batch())
+        points.append(point_of(name, step, variables, case.batch_size // size, run))
     return points
 
 
@@ -67,7 +71,7 @@ def our_point(case: Case, variables: Any, budget: int, **pins: Any) -> Point:
     step = jaxckpt.make_train_step(*problem, memory=memory, **pins)
     plan, run = step.plan, stepping(step, step.init(variables, jax.random.key(0)), batch)
     name = f"{len(plan.remat.segments)} segments ×{plan.settings.max_batch_size}"
-    return Point(name, plan.peak_bytes, plan.breakdown["activations"], run, plan)
+    return point_of(name, step.compiled, variables, plan.settings.gradient_accumulation, run, plan)
 
 
 def our_floor(case: Case, variables: Any) -> Point:
