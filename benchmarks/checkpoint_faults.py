@@ -75,12 +75,9 @@ def kill_once(folder: Path, first: int, rng: random.Random) -> int:
 
 def stage(folder: Path) -> str:
     """Tells from what was left behind where the kill fell."""
-    left = list(folder.glob(".jaxckpt-tmp-*"))
     if len(list(folder.glob("step_*"))) > KEPT:
         return "between commit and rotation"
-    if any((path / "step").exists() for path in left):
-        return "writing"
-    return "deleting, or beginning to write" if left else "between saves"
+    return "writing or deleting" if any(folder.glob(".jaxckpt-tmp-*")) else "between saves"
 
 
 def kills(folder: Path, count: int, rng: random.Random) -> int:

@@ -42,7 +42,8 @@ def one_size(leaves: int, leaf_bytes: int, compress: bool, where: str | None) ->
         cells.append(f"extra {extra / 1e6:.0f} MB = {extra / (leaves * leaf_bytes):.2f} copies")
         cells.append(f"blocked {times['blocked']:.3f} s, save {times['save']:.2f} s")
     with tempfile.TemporaryDirectory(dir=where) as folder:
-        cells.append(f"raw write and sync {speed.raw(Path(folder), state)['save']:.2f} s")
+        raw = speed.raw(Path(folder), state)
+        cells.append(f"raw copy {raw['blocked']:.3f} s, raw write and sync {raw['save']:.2f} s")
     return ", ".join(cells)
 
 

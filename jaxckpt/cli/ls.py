@@ -5,7 +5,6 @@ Files are checked for their size only. `verify` reads them.
 
 import argparse
 import datetime
-from pathlib import Path
 from typing import Any
 
 from jaxckpt.cli import places
@@ -13,6 +12,7 @@ from jaxckpt.cli.output import Exit, Report, number, table
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
 from jaxckpt.sizes import format_size
 from jaxckpt.storage import folder
+from jaxckpt.storage.store import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> Report:
     return Report({"folder": str(root), "steps": steps, "set_aside": aside}, lines, code, problems)
 
 
-def _describe(root: Path, step: int) -> dict[str, Any] | None:
+def _describe(root: Store, step: int) -> dict[str, Any] | None:
     try:
         found = folder.check(root, step, folder.no_file)
     except folder.StepGoneError:

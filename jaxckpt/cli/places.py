@@ -2,10 +2,10 @@
 
 import argparse
 import re
-from pathlib import Path
 
 from jaxckpt.errors import CheckpointError, ConfigError
 from jaxckpt.storage import CheckpointConfig, folder
+from jaxckpt.storage.store import Store, open_store
 
 HELP = "a checkpoint_dir, or one step's folder in it"
 
@@ -16,16 +16,20 @@ def step_number(text: str) -> int:
     return int(text)
 
 
-def locate(text: str, step: int | None = None) -> tuple[Path, int | None]:
+def locate(text: str, step: int | None = None) -> tuple[Store, int | None]:
     """Returns the folder of steps, and the step that `text` or `step` names, if either does."""
-    path = Path(CheckpointConfig(text).checkpoint_dir)
-    if not path.is_dir():
-        raise CheckpointError(f"There is no folder {path}. Give {HELP}.")
-    named = folder.step_named(path.parent, path.name)
+    root = open_store(str(CheckpointConfig(text).checkpoint_dir))
+    try:
+        root.children()
+    except (FileNotFoundError, NotADirectoryError):
+        raise CheckpointError(f"There is no folder {root}. Give {HELP}.") from None
+    above, _, name = root.location.rpartition("/")
+    if above == "gs:/":
+        return root, step
+    parent = open_store(above or "/")
+    named = folder.step_named(parent, name)
     if named is None:
-        return path, step
+        return root, step
     if step not in (None, named):
-        raise ConfigError(
-            f"{text} is the folder of step {named}. For step {step}, give {path.parent}."
-        )
-    return path.parent, named
+        raise ConfigError(f"{text} is the folder of step {named}. For step {step}, give {parent}.")
+    return parent, named

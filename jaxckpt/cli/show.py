@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> Report:
     else:
         from jaxckpt.storage.foreign import ForeignStep
 
-        found = ForeignStep(step, orbax_folder)
+        found = ForeignStep(root, step, orbax_folder)
 
     data = {"folder": str(root), "step": step, "metrics": found.metrics, "extra": found.extra}
     lines = [f"Step {step} in {root}"]

@@ -47,11 +47,11 @@ def read(
     Raises:
         Damage: What was read is not what the entry describes.
     """
-    opening = [arrays.open(name) for arrays, name in sources]
+    stores = orbax_io.opened(arrays.open(name) for arrays, name in sources)
     transfers = (
         transfer
-        for opened, request in zip(opening, requests, strict=True)
-        for transfer in _start(opened.result(), request)
+        for store, request in zip(stores, requests, strict=True)
+        for transfer in _start(store, request)
     )
     for block in orbax_io.finish(transfers, window):
         if block.checksum and dtypes.checksum(block.values) != block.checksum:

@@ -1,13 +1,18 @@
 """Writing the arrays of a snapshot a block at a time, and checksumming each block."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxckpt.storage import blocks, dtypes, layout, orbax_io
-from jaxckpt.storage.entries import Tree, TreePath
+from jaxckpt.storage.blocks import Region
+from jaxckpt.storage.entries import Entry, Tree
 from jaxckpt.storage.snapshot import Snapshot
 
-Checksums = dict[TreePath, dict[int, str]]  # By array, and by the number of the block.
+# The position of an entry in its tree, the number of one of its blocks, and that block's checksum.
+Checksums = list[tuple[int, int, str]]
 
 
 def write(
@@ -20,35 +25,38 @@ def write(
     window: int,
 ) -> Checksums:
     """Writes the shards of `snapshot`, and takes each out of it, so that its memory is freed."""
-    entries = [entry for entry in tree.entries if snapshot.shards.get(entry.path)]
-    creations = [
-        arrays.create(
-            layout.array_name(tree, entry),
-            entry.shape,
-            entry.block_shape,
-            dtypes.for_orbax(entry.dtype),
-            part=part,
-            compress=compress,
-        )
-        for entry in entries
+    held = {at: entry for at, entry in enumerate(tree.entries) if snapshot.shards.get(entry.path)}
+
+    def create(entry: Entry) -> Any:
+        name, dtype = layout.array_name(tree, entry), dtypes.for_orbax(entry.dtype)
+        shapes = entry.shape, entry.block_shape
+        return arrays.create(name, *shapes, dtype, part=part, compress=compress)
+
+    def transfers(stores: Iterator[Any]) -> Iterator[tuple[Any, int, tuple[int, int, str]]]:
+        for (at, entry), store in zip(held.items(), stores, strict=True):
+            for number, block, values in _take_blocks(snapshot, entry):
+                place = store[blocks.index(block)]
+                written = place.write(values, can_reference_source_data_indefinitely=True)
+                # TensorStore has its own copy only of what it compresses or pads.
+                size = values.nbytes if compress or values.shape != entry.block_shape else 0
+                yield written.commit, size, (at, number, dtypes.checksum(values))
+
+    with contextlib.closing(orbax_io.opened(map(create, held.values()))) as stores:
+        return list(orbax_io.finish(transfers(stores), window))
+
+
+def checksum_unshared(tree: Tree, snapshot: Snapshot) -> Checksums:
+    """Takes the arrays that no other process shares out of `snapshot`, without writing them."""
+    return [
+        (at, number, dtypes.checksum(values))
+        for at, entry in enumerate(tree.entries)
+        if entry.path in snapshot.unshared
+        for number, _, values in _take_blocks(snapshot, entry)
     ]
-    stores = list(orbax_io.finish(((future, 0, future) for future in creations), window))
-    checksums: Checksums = {entry.path: {} for entry in entries}
 
-    def transfers() -> Iterator[tuple[Any, int, None]]:
-        for entry, opened in zip(entries, stores, strict=True):
-            store = opened.result()
-            for region, shard in snapshot.shards.pop(entry.path).items():
-                shard = shard.view(dtypes.for_orbax(entry.dtype))
-                for number, block in blocks.covering(region, entry.shape, entry.block_shape):
-                    values = shard[blocks.index(block, region)]
-                    place = store[blocks.index(block)]
-                    written = place.write(values, can_reference_source_data_indefinitely=True)
-                    checksums[entry.path][number] = dtypes.checksum(values)
-                    # TensorStore has its own copy only of what it compresses or pads.
-                    copied = compress or values.shape != entry.block_shape
-                    yield written.commit, values.nbytes if copied else 0, None
 
-    for _ in orbax_io.finish(transfers(), window):
-        pass
-    return checksums
+def _take_blocks(snapshot: Snapshot, entry: Entry) -> Iterator[tuple[int, Region, np.ndarray]]:
+    for region, shard in snapshot.shards.pop(entry.path).items():
+        stored = shard.view(dtypes.for_orbax(entry.dtype))
+        for number, block in blocks.covering(region, entry.shape, entry.block_shape):
+            yield number, block, stored[blocks.index(block, region)]

@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import os
+import json
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -13,19 +12,14 @@ import numpy as np
 
 from jaxckpt import checks
 from jaxckpt.errors import CheckpointError, ConfigError, CorruptCheckpointError
-from jaxckpt.storage import (
-    folder,
-    manifest,
-    metadata,
-    reader,
-    restoring,
-    sigterm,
-    snapshot,
-)
+from jaxckpt.storage import folder, manifest, metadata, reader, restoring, saving, sigterm, snapshot
 from jaxckpt.storage.background import BackgroundSave
 from jaxckpt.storage.config import CheckpointConfig
-from jaxckpt.storage.saving import Save
+from jaxckpt.storage.store import open_store
+from jaxckpt.storage.team import Team, assemble
 from jaxckpt.storage.writer import Writer
+
+Fill = Callable[[reader.Step, Team], tuple[Any, Any]]
 
 # A writer elsewhere may rotate away the step being read, and then there is a newer one.
 _READ_ATTEMPTS = 20
@@ -56,7 +50,7 @@ class Checkpointer:
 
     A folder has one writer at a time, from its first `save` or `rewind` until `close`, and any
     number of readers. If a background save fails, the next call of any method raises its error.
-    Use a Checkpointer from one thread.
+    Use a Checkpointer from one thread. Under `jax.distributed`, every process makes the same calls.
 
     Example:
         with Checkpointer(CheckpointConfig("runs/a", checkpoint_frequency=100)) as ckpt:
@@ -74,11 +68,12 @@ class Checkpointer:
                 f"not {config!r}."
             )
         self._config = config
-        self._root = Path(config.checkpoint_dir)
-        if os.path.exists(self._root / manifest.FILE_NAME):
+        self._root = open_store(str(config.checkpoint_dir))
+        if self._root.exists(manifest.FILE_NAME):
+            above = self._root.location.rpartition("/")[0]
             raise ConfigError(
-                f"checkpoint_dir is the folder of one step. Give {self._root.parent}, which holds "
-                "the steps, and choose among them with restore(step=...)."
+                f"checkpoint_dir is the folder of one step. Give {above}, which holds the steps, "
+                "and choose among them with restore(step=...)."
             )
         self._writer: Writer | None = None
         self._running: BackgroundSave | None = None
@@ -112,7 +107,7 @@ class Checkpointer:
             extra: JSON data, such as the position in the dataset.
         """
         self._save(_step_number(step), state, gradients, metrics, extra)
-        if self._sigterm is not None and self._sigterm.received:
+        if self._sigterm is not None and self._sigterm.poll():
             self.close()
 
     def maybe_save(
@@ -131,9 +126,10 @@ class Checkpointer:
         """
         step = _step_number(step)
         self._check_open()
-        if self._running is not None and self._running.done():
+        # Several processes would see a save end at different steps, and so raise at different ones.
+        if self._running is not None and self._running.done() and jax.process_count() == 1:
             self.wait()
-        stopping = self._sigterm is not None and self._sigterm.received
+        stopping = self._sigterm is not None and self._sigterm.poll()
         if stopping:
             self.wait()
         due = stopping or step % self._config.checkpoint_frequency == 0
@@ -172,13 +168,13 @@ class Checkpointer:
             if checks.flag(name, value) and target is None:
                 raise ConfigError(f"{name}=True needs a target to restore into.")
         step = None if step is None else _step_number(step)
-        self._prepare()
-        fill: Callable[[reader.Step], tuple[Any, Any]] = restoring.as_saved
+        team = self._assemble(f"restore({'' if target is None else 'target, '}{step=}, {donate=})")
+        fill: Fill = restoring.as_saved
         if target is not None:
             may_omit: restoring.MayOmit = "anything" if partial else "parts"
             fill = restoring.Target(target, may_omit=may_omit, cast=cast, donate=donate).fill
             del target  # So that its arrays can be freed, unless the caller holds them too.
-        return self._read(functools.partial(reader.open_step, self._root, step), fill)
+        return self._read(team, functools.partial(reader.open_step, self._root, step), fill)
 
     def resume(self, state: Any, *, cast: bool = False, donate: bool = False) -> Restored:
         """Restores the newest sound step into `state`, or gives step 0 and `state` in a new folder.
@@ -189,12 +185,12 @@ class Checkpointer:
         """
         checks.flag("cast", cast)
         checks.flag("donate", donate)
-        self._prepare()
-        if reader.is_new(self._root):
+        team = self._assemble(f"resume({donate=})")
+        if team.first(lambda: reader.is_new(self._root)):
             return Restored(state, 0)
         fill = restoring.Target(state, may_omit="nothing", cast=cast, donate=donate).fill
         del state  # So that its arrays can be freed, unless the caller holds them too.
-        restored = self._read(functools.partial(reader.open_newest_sound, self._root), fill)
+        restored = self._read(team, functools.partial(reader.open_newest_sound, self._root), fill)
         self._current_step = restored.step
         return restored
 
@@ -224,8 +220,8 @@ class Checkpointer:
         Nothing is deleted: their folders are renamed `step_<N>.rewound`. Returns those steps.
         """
         step = _step_number(step, minimum=-1)
-        self._prepare()
-        later = self._open_writer().rewind(step)
+        self._check_open()
+        later = self._assemble(f"rewind({step})").first(lambda: self._open_writer().rewind(step))
         if self._current_step in later:
             self._current_step = None
         return later
@@ -273,33 +269,40 @@ class Checkpointer:
                 "save_gradients=True, but no gradients were given. Pass gradients=..., which "
                 "make_train_step(return_gradients=True) supplies, or set save_gradients=False."
             )
-        metrics, extra = metadata.copy_metrics(metrics), metadata.copy_extra(extra)
-        if config.keep_best and config.best_metric not in metrics:
+        self._check_open()
+        team = self._assemble(f"save({step})")
+        save = team.each(lambda: self._capture(step, state, gradients, metrics, extra))
+        if config.keep_best and config.best_metric not in save.metrics:
             warnings.warn(
                 f"keep_best ranks by {config.best_metric!r}, which is not among the metrics given, "
-                f"{list(metrics)}. A step without it is never kept as a best one.",
+                f"{list(save.metrics)}. A step without it is never kept as a best one.",
                 stacklevel=3,
             )
-        self._prepare()
-        take = functools.partial(snapshot.take, copy=config.async_save)
-        state = take(state, with_optimizer=config.save_optimizer_state)
-        gradients = take(gradients) if config.save_gradients else None
-        writer = self._open_writer()
-        writer.make_room(step)
-        save = Save(config, step, state, gradients, metrics, extra)
+        if team.size > 1:
+            team.gather(lambda: json.dumps(save.extra, sort_keys=True), metadata.require_one_extra)
+        team.first(lambda: self._open_writer().make_room(step))
         if config.async_save:
-            self._running = BackgroundSave(functools.partial(save.run, writer))
+            self._running = BackgroundSave(functools.partial(save.run, team, self._writer))
         else:
-            save.run(writer)
+            save.run(team, self._writer)
         self._current_step = step
 
-    def _read(
-        self, choose: Callable[[], reader.Step], fill: Callable[[reader.Step], tuple[Any, Any]]
-    ) -> Restored:
+    def _capture(
+        self, step: int, state: Any, gradients: Any, metrics: Any, extra: Any
+    ) -> saving.Save:
+        config = self._config
+        metrics, extra = metadata.copy_metrics(metrics), metadata.copy_extra(extra)
+        take = functools.partial(snapshot.take, copy=config.async_save)
+        trees = {saving.STATE: take(state, with_optimizer=config.save_optimizer_state)}
+        if config.save_gradients:
+            trees[folder.GRADIENTS] = take(gradients)
+        return saving.Save(config, self._root, step, trees, metrics, extra)
+
+    def _read(self, team: Team, choose: Callable[[Team], reader.Step], fill: Fill) -> Restored:
         for _ in range(_READ_ATTEMPTS):
             try:
-                opened = choose()
-                state, gradients = fill(opened)
+                opened = choose(team)
+                state, gradients = fill(opened, team)
             except folder.StepGoneError:
                 continue
             except CorruptCheckpointError:
@@ -311,23 +314,17 @@ class Checkpointer:
             "Give it a larger max_checkpoints."
         )
 
-    def _prepare(self) -> None:
-        if jax.process_count() > 1:
-            raise CheckpointError(
-                f"This program runs as {jax.process_count()} JAX processes, and Checkpointer works "
-                "in one only, with any number of devices. Use Orbax's CheckpointManager here; "
-                "restore() reads what it writes."
-            )
+    def _assemble(self, call: str) -> Team:
         self.wait()
+        return assemble(f"{call} for {self._root}")
 
     def _check_open(self) -> None:
         if self._closed:
             raise CheckpointError("This Checkpointer is closed. Make a new one to save again.")
 
     def _open_writer(self) -> Writer:
-        self._check_open()
         if self._writer is None:
-            self._writer = Writer(self._config)
+            self._writer = Writer(self._root, self._config)
         return self._writer
 
     def _distrust(self) -> None:

@@ -4,7 +4,7 @@ CPUs compute it faster than disks deliver, and object stores report the same sum
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import google_crc32c
 
@@ -17,9 +17,13 @@ def of_bytes(data: Any) -> str:
 
 
 def of_file(path: Path) -> str:
-    """Returns the checksum of a file, holding one block of it at a time."""
-    total = 0
     with path.open("rb", buffering=0) as file:
-        while block := file.read(_BLOCK_BYTES):
-            total = google_crc32c.extend(total, block)
+        return of_stream(file)
+
+
+def of_stream(file: BinaryIO) -> str:
+    """Returns the checksum of an open file, holding one block of it at a time."""
+    total = 0
+    while block := file.read(_BLOCK_BYTES):
+        total = google_crc32c.extend(total, block)
     return f"{total:08x}"

@@ -10,6 +10,7 @@ from jaxckpt.errors import ConfigError
 
 # One slash is enough, as `Path("gs://bucket")` has already become "gs:/bucket".
 _URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/")
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]+[a-z0-9]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,8 +18,8 @@ class CheckpointConfig:
     """Settings of a `Checkpointer`.
 
     Attributes:
-        checkpoint_dir: A local or mounted folder. It is made absolute, with `~` expanded, here and
-            now, and created at the first save.
+        checkpoint_dir: A local or mounted folder, or "gs://bucket/folder". A path is made absolute,
+            with `~` expanded, here and now, and created at the first save.
         max_checkpoints: How many of the newest steps to keep. 0 keeps all.
         checkpoint_frequency: `maybe_save` saves the steps that are multiples of this.
         save_optimizer_state: False leaves out whatever lies under a field or key `opt_state`.
@@ -44,7 +45,7 @@ class CheckpointConfig:
     save_on_sigterm: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "checkpoint_dir", _local_folder(self.checkpoint_dir))
+        object.__setattr__(self, "checkpoint_dir", _location(self.checkpoint_dir))
         for name, minimum in ("max_checkpoints", 0), ("checkpoint_frequency", 1), ("keep_best", 0):
             number = checks.whole_number(name, getattr(self, name), minimum=minimum)
             object.__setattr__(self, name, number)
@@ -56,14 +57,16 @@ class CheckpointConfig:
         checks.one_of("best_mode", self.best_mode, ("min", "max"))
 
 
-def _local_folder(given: object) -> str:
+def _location(given: object) -> str:
     text = os.fspath(given) if isinstance(given, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise ConfigError(f"checkpoint_dir must be the path of a folder, not {given!r}.")
+    if text.startswith("gs://"):
+        return _bucket_folder(text)
     if _URL.match(text):
         raise ConfigError(
-            f"checkpoint_dir is a URL, {text!r}, and only local or mounted folders are supported. "
-            "Save to a folder, and copy finished steps from there."
+            f"checkpoint_dir is a URL, {text!r}, and the only kind supported is a string that "
+            "starts with gs://. For any other, save to a folder and copy finished steps from there."
         )
     try:
         return str(Path(text).expanduser().resolve())
@@ -71,3 +74,15 @@ def _local_folder(given: object) -> str:
         raise ConfigError(
             f"checkpoint_dir {text!r} cannot be resolved ({error}). Give an absolute path."
         ) from error
+
+
+def _bucket_folder(url: str) -> str:
+    bucket, *parts = url.removeprefix("gs://").rstrip("/").split("/")
+    # The clients would read these as a query, a pattern or another folder, each in its own way.
+    odd = {"", ".", ".."}.intersection(parts) or re.search(r"[?#*\[\]\\]|gs:/", "/".join(parts))
+    if odd or not _BUCKET.fullmatch(bucket) or not url.isprintable():
+        raise ConfigError(
+            f"checkpoint_dir {url!r} is not a usable URL. Write it like 'gs://my-bucket/runs/a', "
+            "with no empty, '.' or '..' part, and none of the characters ?#*[]\\."
+        )
+    return url.rstrip("/")

@@ -2,27 +2,27 @@
 
 import errno
 import json
-import os
 import re
-import stat
 from collections.abc import Callable
-from pathlib import Path
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import checksums, manifest, threads
+from jaxckpt.storage import manifest
 from jaxckpt.storage.manifest import Damage, Manifest
+from jaxckpt.storage.store import Store
 
 GRADIENTS = "gradients"
 # Goes into Orbax's own metadata, so that a step that lost its manifest is still known as ours.
 MARK = "jaxckpt"
+# Orbax's files.
+TREE_METADATA = "_METADATA"
+STEP_METADATA = "_CHECKPOINT_METADATA"
+COMMITTED = "commit_success.txt"
+INDEX = "manifest.ocdbt"
+PART = "ocdbt.process_"
 
-_STEP_METADATA = "_CHECKPOINT_METADATA"
 _STEP = re.compile(r"step_(0|[1-9][0-9]*)")
 _ORBAX_STEP = re.compile(r"(?:.*_)?([0-9]+)")
-_WRITTEN_BY_A_SAVE = re.compile(
-    r"_CHECKPOINT_METADATA|_METADATA|_sharding|array_metadatas|commit_success\.txt|d|gradients"
-    r"|manifest\.ocdbt|ocdbt\.process_\w+"
-)
+_WRITTEN_BY_A_SAVE = (STEP_METADATA, TREE_METADATA, COMMITTED, GRADIENTS, INDEX, "d")
 # Any other error, such as a missing permission, says nothing about the step itself.
 _MEANS_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EIO)
 
@@ -31,35 +31,38 @@ class StepGoneError(CheckpointError):
     """A writer removed the step while it was being read."""
 
 
-def step_path(root: Path, step: int) -> Path:
-    return root / f"step_{step}"
+def step_name(step: int) -> str:
+    return f"step_{step}"
 
 
-def children(root: Path) -> list[Path]:
-    """Returns what is in `root`, which need not exist yet."""
+def children(root: Store, folder: str = "") -> list[str]:
+    """Returns what is in `root`, which need not exist yet, or in a folder in it."""
     try:
-        return sorted(root.iterdir())
-    except FileNotFoundError:
-        return []
+        return root.children(folder)
     except OSError as error:
+        if isinstance(error, FileNotFoundError) or (folder and error.errno == errno.ENOTDIR):
+            return []
         raise CheckpointError(
-            f"Cannot list {root}: {error.strerror}. checkpoint_dir must be a readable folder."
+            f"Cannot list {root.full(folder)}: {error.strerror or error}. checkpoint_dir must be "
+            "a readable folder."
         ) from error
 
 
-def own_steps(root: Path) -> list[int]:
-    """Returns the steps that jaxckpt saved in `root`, whole or damaged, oldest first."""
+def own_steps(root: Store, first: int = 0) -> list[int]:
+    """Returns the steps from `first` on that jaxckpt saved, whole or damaged, oldest first."""
+    names = children(root)
     while True:
-        named = {int(m[1]): path for path in children(root) if (m := _STEP.fullmatch(path.name))}
-        steps = sorted(step for step, path in named.items() if _is_ours(path))
+        named = [int(match[1]) for match in map(_STEP.fullmatch, names) if match]
+        steps = [step for step in sorted(named) if step >= first and _is_ours(root, step)]
         # If a writer removed one meanwhile, it has committed another that the listing lacks.
-        if all(map(os.path.lexists, named.values())):
+        names = children(root)
+        if set(map(step_name, named)).issubset(names):
             return steps
 
 
-def _is_ours(path: Path) -> bool:
+def _is_ours(root: Store, step: int) -> bool:
     try:
-        names = os.listdir(path)
+        names = root.children(step_name(step))
     except (FileNotFoundError, NotADirectoryError):
         return False
     except OSError:
@@ -67,50 +70,53 @@ def _is_ours(path: Path) -> bool:
     if manifest.FILE_NAME in names:
         return True
     try:
-        return MARK in json.loads((path / _STEP_METADATA).read_bytes())["custom_metadata"]
+        metadata = root.read(f"{step_name(step)}/{STEP_METADATA}", manifest.MAX_BYTES)
+        return MARK in json.loads(metadata)["custom_metadata"]
     except (KeyError, TypeError):
         return False
-    except (OSError, ValueError, RecursionError):
-        return all(_WRITTEN_BY_A_SAVE.fullmatch(name) for name in names)
+    except (OSError, ValueError, RecursionError, Damage):
+        return all(name in _WRITTEN_BY_A_SAVE or name.startswith(PART) for name in names)
 
 
-def orbax_steps(root: Path) -> dict[int, Path]:
+def orbax_steps(root: Store) -> dict[int, str]:
     """Returns the folders in `root` that are named and laid out like Orbax's own steps."""
-    own = {step_path(root, step) for step in own_steps(root)}
-    steps = {}
-    for path in children(root):
-        match = _ORBAX_STEP.fullmatch(path.name)
-        if match and path not in own and _is_orbax(path):
-            steps[int(match[1])] = path
-    return steps
+    own = set(map(step_name, own_steps(root)))
+    named = (_ORBAX_STEP.fullmatch(name) for name in children(root) if name not in own)
+    return {int(match[1]): match[0] for match in named if match and _is_orbax(root, match[0])}
 
 
-def _is_orbax(path: Path) -> bool:
-    if not path.is_dir() or (path / manifest.FILE_NAME).exists():
+def _is_orbax(root: Store, name: str) -> bool:
+    try:
+        inside = root.children(name)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return False
-    # An item that is a checkpoint by itself is a step, and `path` a run such as "seed_1".
-    items = (item for item in orbax_items(path) if not (item / _STEP_METADATA).exists())
-    return (path / _STEP_METADATA).exists() or any(items)
+    if manifest.FILE_NAME in inside or not (root.renames or COMMITTED in inside):
+        return False
+    if STEP_METADATA in inside:
+        return True
+    # An item that is a checkpoint by itself is a step, and `name` a run such as "seed_1".
+    return any(not root.exists(f"{item}/{STEP_METADATA}") for item in orbax_items(root, name))
 
 
-def orbax_items(path: Path) -> list[Path]:
+def orbax_items(root: Store, name: str) -> list[str]:
     """Returns the folders of the pytrees in one of Orbax's steps."""
-    found = list(path.glob("_METADATA")) or sorted(path.glob("*/_METADATA"))
-    return [file.parent for file in found]
+    inside = children(root, name)
+    if TREE_METADATA in inside:
+        return [name]
+    return [f"{name}/{item}" for item in inside if root.exists(f"{name}/{item}/{TREE_METADATA}")]
 
 
-def set_aside(root: Path, reason: str = "damaged|rewound") -> list[str]:
+def set_aside(root: Store, reason: str = "damaged|rewound") -> list[str]:
     """Returns the names of the steps that a writer set aside."""
-    names = (path.name for path in children(root))
-    return [name for name in names if re.fullmatch(rf"step_\d+\.({reason})(-\d+)?", name)]
+    return [name for name in children(root) if re.fullmatch(rf"step_\d+\.({reason})(-\d+)?", name)]
 
 
-def listed_steps(root: Path) -> list[int]:
+def listed_steps(root: Store) -> list[int]:
     """Returns the whole steps. Orbax's own count only until jaxckpt has saved in the folder."""
     return whole_steps(root) if own_steps(root) else sorted(orbax_steps(root))
 
 
-def find(root: Path, step: int | None) -> tuple[int, Path | None]:
+def find(root: Store, step: int | None) -> tuple[int, str | None]:
     """Returns `step` or the newest, and with it its folder if Orbax itself wrote it."""
     own = own_steps(root)
     if step in own or (step is None and own):
@@ -122,15 +128,15 @@ def find(root: Path, step: int | None) -> tuple[int, Path | None]:
     raise no_such_step(root, step)
 
 
-def step_named(root: Path, name: str) -> int | None:
+def step_named(root: Store, name: str) -> int | None:
     """Returns the step whose folder in `root` is `name`, if it is a step's."""
-    path, match = root / name, _ORBAX_STEP.fullmatch(name)
-    if _STEP.fullmatch(name) and _is_ours(path):
-        return int(name.removeprefix("step_"))
-    return int(match[1]) if match and _is_orbax(path) else None
+    if (match := _STEP.fullmatch(name)) and _is_ours(root, int(match[1])):
+        return int(match[1])
+    match = _ORBAX_STEP.fullmatch(name)
+    return int(match[1]) if match and _is_orbax(root, name) else None
 
 
-def verifiable(root: Path, step: int | None) -> list[int]:
+def verifiable(root: Store, step: int | None) -> list[int]:
     """Returns `step`, or all steps. Raises if the one, or all there are, have no checksums."""
     steps = [own for own in own_steps(root) if step in (None, own)]
     if not steps and (step is not None or orbax_steps(root)):
@@ -141,7 +147,7 @@ def verifiable(root: Path, step: int | None) -> list[int]:
     return steps
 
 
-def no_such_step(root: Path, step: int | None) -> CheckpointError:
+def no_such_step(root: Store, step: int | None) -> CheckpointError:
     steps = listed_steps(root)
     if steps:
         return CheckpointError(f"There is no step {step} in {root}. It holds the steps {steps}.")
@@ -164,7 +170,7 @@ def metadata_files(name: str) -> bool:
     return "d" not in name.split("/")[:-1]
 
 
-def check(root: Path, step: int, read: Callable[[str], bool] = every_file) -> Manifest:
+def check(root: Store, step: int, read: Callable[[str], bool] = every_file) -> Manifest:
     """Returns a step's manifest, once its files are found to agree with it.
 
     Every file's size is compared, and the checksums of those that `read` chooses.
@@ -173,21 +179,22 @@ def check(root: Path, step: int, read: Callable[[str], bool] = every_file) -> Ma
         CorruptCheckpointError: The step is damaged.
         CheckpointError: It cannot be judged, being unreadable, gone or of a newer format.
     """
-    path = step_path(root, step)
+    folder = step_name(step)
     try:
-        found = manifest.read(path)
+        data = root.read(f"{folder}/{manifest.FILE_NAME}", manifest.MAX_BYTES)
+        found = manifest.decode(data, root.full(folder))
         if found.step != step:
             raise Damage(f"it holds step {found.step}, so the folder was renamed")
-        inside = path.resolve()
-        for name, record in found.files.items():
-            _check_size(inside, name, record)
-        chosen = list(filter(read, found.files))
-        sums = threads.map_all(checksums.of_file, [inside / name for name in chosen])
-        for name, checksum in zip(chosen, sums, strict=True):
+        names = list(found.files)
+        for name, (size, _) in zip(names, root.stat(folder, names), strict=True):
+            if size != found.files[name].size:
+                raise Damage(f"{name} has {size} bytes, not {found.files[name].size}")
+        names = list(filter(read, names))
+        for name, checksum in zip(names, root.checksums(folder, names), strict=True):
             if checksum != found.files[name].crc32c:
                 raise Damage(f"{name} does not match its checksum")
     except (Damage, OSError) as error:
-        if not path.exists():
+        if folder not in children(root):
             raise StepGoneError(f"Step {step} was removed from {root} while being read.") from None
         if isinstance(error, OSError) and error.errno not in _MEANS_DAMAGE:
             raise CheckpointError(f"Cannot read step {step} in {root}: {error}.") from error
@@ -195,24 +202,13 @@ def check(root: Path, step: int, read: Callable[[str], bool] = every_file) -> Ma
     return found
 
 
-def _check_size(step_dir: Path, name: str, record: manifest.FileRecord) -> None:
-    path = Path(os.path.realpath(step_dir / name))
-    if not path.is_relative_to(step_dir):
-        raise Damage(f"{name} points outside its folder")
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise Damage(f"{name} is not a regular file")
-    if status.st_size != record.size:
-        raise Damage(f"{name} has {status.st_size} bytes, not {record.size}")
-
-
-def damaged(root: Path, step: int, cause: object) -> CorruptCheckpointError:
+def damaged(root: Store, step: int, cause: object) -> CorruptCheckpointError:
     if isinstance(cause, FileNotFoundError):
         cause = f"{cause.filename} is missing"
     return CorruptCheckpointError(f"Step {step} in {root} is damaged: {cause}.")
 
 
-def whole_steps(root: Path) -> list[int]:
+def whole_steps(root: Store) -> list[int]:
     """Returns the steps whose files are all there, at full size. No array data is read."""
     whole = []
     for step in own_steps(root):
@@ -226,8 +222,8 @@ def whole_steps(root: Path) -> list[int]:
     return whole
 
 
-def verify(root: Path, steps: list[int]) -> dict[int, CorruptCheckpointError | None]:
-    """Reads every byte of `steps`, and returns each one's damage, or None if it is sound."""
+def verify(root: Store, steps: list[int]) -> dict[int, CorruptCheckpointError | None]:
+    """Checks every byte of `steps`, and returns each one's damage, or None if it is sound."""
     results: dict[int, CorruptCheckpointError | None] = {}
     for step in steps:
         try:

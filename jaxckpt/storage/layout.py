@@ -61,9 +61,9 @@ def description(tree: Tree) -> dict[str, bytes]:
     }
     of_step = {"commit_timestamp_nsecs": time.time_ns(), "custom_metadata": {folder.MARK: True}}
     return {
-        "_METADATA": json.dumps(of_tree).encode(),
-        "_CHECKPOINT_METADATA": json.dumps(of_step).encode(),
-        "commit_success.txt": b"Checkpoint commit was successful",
+        folder.TREE_METADATA: json.dumps(of_tree).encode(),
+        folder.STEP_METADATA: json.dumps(of_step).encode(),
+        folder.COMMITTED: b"Checkpoint commit was successful",
     }
 
 

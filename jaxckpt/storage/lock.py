@@ -9,16 +9,15 @@ from pathlib import Path
 
 from jaxckpt.errors import CheckpointError
 
-FILE_NAME = ".jaxckpt-lock"
-
 _held: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 
 
 class WriterLock:
     """Held from construction until `release`, garbage collection or the end of the process."""
 
-    def __init__(self, root: Path) -> None:
-        descriptor = os.open(root / FILE_NAME, os.O_RDWR | os.O_CREAT, 0o666)
+    def __init__(self, path: Path) -> None:
+        root = path.parent
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         self.release = weakref.finalize(self, os.close, descriptor)
         self.release.atexit = False
         _held.add(self)

@@ -4,9 +4,7 @@ import dataclasses
 import json
 import math
 import re
-import stat
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxckpt.errors import CheckpointError
@@ -91,13 +89,8 @@ def _encode_tree(tree: Tree) -> dict[str, Any]:
     return {"escaped": tree.escaped, "nodes": nodes}
 
 
-def read(step_dir: Path) -> Manifest:
-    """Reads a step's manifest. Raises `Damage`, `NewerFormatError` or `OSError`."""
-    path = step_dir / FILE_NAME
-    status = path.stat()
-    _require(stat.S_ISREG(status.st_mode), "is not a regular file")
-    _require(status.st_size <= MAX_BYTES, f"is larger than the limit of {MAX_BYTES} bytes")
-    data = path.read_bytes()
+def decode(data: bytes, source: str) -> Manifest:
+    """Reads the manifest of the step `source`. Raises `Damage` or `NewerFormatError`."""
     try:
         document = json.loads(data)
     except RecursionError:
@@ -110,7 +103,7 @@ def read(step_dir: Path) -> Manifest:
     # A newer number on an otherwise intact version 1 manifest is a flipped bit.
     if version > VERSION and not intact:
         raise NewerFormatError(
-            f"{step_dir} has format version {version}, and this release of jaxckpt reads up to "
+            f"{source} has format version {version}, and this release of jaxckpt reads up to "
             f"version {VERSION}. Upgrade jaxckpt."
         )
     _require(intact and version == VERSION, "does not match its own checksum")

@@ -45,6 +45,17 @@ def copy_extra(extra: object) -> Any:
     return copied
 
 
+def require_one_extra(texts: list[str]) -> None:
+    """Refuses an `extra` that differs between processes, as all would get the first one's back."""
+    for index, text in enumerate(texts):
+        if text != texts[0]:
+            raise ConfigError(
+                f"extra is {texts[0]:.80} on process 0, and {text:.80} on process {index}. It is "
+                "saved once, so it must be the same on all. Put what differs into the state, as "
+                "one array across the processes."
+            )
+
+
 def _copy_json(value: Any, where: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ConfigError(f"extra is nested deeper than the limit of {MAX_DEPTH}. Flatten it.")

@@ -1,7 +1,9 @@
 """Opening the arrays of an Orbax checkpoint as TensorStores, at the places that Orbax gives."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Generator, Iterable, Sequence
+from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,14 +11,16 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
+from jaxckpt.errors import CheckpointError
 from jaxckpt.storage.blocks import Shape
+from jaxckpt.storage.folder import INDEX
 
 T = TypeVar("T")
 
-READ_WINDOW = 32 * 2**20
-WRITE_WINDOW = 96 * 2**20
 # Several files let TensorStore write one while it syncs another.
 _FILE_BYTES = 64 * 2**20
+# About what TensorStore holds for an open array or a transfer, however small.
+_OVERHEAD = 40_000
 
 # On random weights this is smaller than Orbax's default, zstd, and takes less than half the time.
 _COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 1, "shuffle": 2}
@@ -28,7 +32,8 @@ class Arrays:
     def __init__(
         self, location: str, *, ocdbt: bool = True, zarr3: bool = False, sparse: bool = False
     ) -> None:
-        self._location = epath.Path(location)
+        # epath would take a local folder under /gs or /s3 for a bucket.
+        self._location = PurePosixPath(location) if location[0] == "/" else epath.Path(location)
         self._ocdbt, self._zarr3, self._sparse = ocdbt, zarr3, sparse
         self._context = ocp.serialization.get_ts_context(use_ocdbt=ocdbt)
 
@@ -49,20 +54,27 @@ class Arrays:
         spec["kvstore"]["target_data_file_size"] = _FILE_BYTES
         return ts.open(spec, create=True, context=self._context)
 
-    def merge(self, parts: Sequence[str]) -> None:
-        """Writes one index of all that the parts hold. Their data stays where it is."""
+    def merge(self, parts: Sequence[str]) -> bytes:
+        """Writes one index of all that the parts hold, and returns what `INDEX` has to contain.
+
+        Their data stays where it is.
+        """
         transaction = ts.Transaction(atomic=True)
-        merged = self._index(None).result().with_transaction(transaction)
+        merged = self._index(None, manifest="memory://").result().with_transaction(transaction)
         opened = [self._index(part) for part in parts]
         for copy in [part.result().experimental_copy_range_to(merged) for part in opened]:
             copy.result()
         transaction.commit_sync()
+        index = ts.KvStore.open("memory://", context=self._context).result().read(INDEX).result()
+        if not index.value:
+            raise CheckpointError("the arrays that were written are gone")
+        return index.value
 
-    def _index(self, part: str | None) -> "ts.Future[ts.KvStore]":
+    def _index(self, part: str | None, **changes: str) -> "ts.Future[ts.KvStore]":
         spec = ocp.type_handlers.get_json_tspec_write(
             self._info("any"), True, (1,), (1,), np.dtype(np.uint8), process_index=part
         )
-        return ts.KvStore.open(spec["kvstore"] | {"path": ""}, context=self._context)
+        return ts.KvStore.open(spec["kvstore"] | {"path": ""} | changes, context=self._context)
 
     def _info(self, name: str) -> ocp.type_handlers.ParamInfo:
         return ocp.type_handlers.ParamInfo(
@@ -74,7 +86,14 @@ class Arrays:
         )
 
 
-def finish(transfers: Iterable[tuple[Any, int, T]], window: int) -> Iterator[T]:
+def opened(futures: Iterable["ts.Future[ts.TensorStore]"]) -> Generator[ts.TensorStore, None, None]:
+    """Yields the stores in order, with a few hundred being opened ahead."""
+    with contextlib.closing(finish(((f, 0, f) for f in futures), 512 * _OVERHEAD)) as done:
+        for future in done:
+            yield future.result()
+
+
+def finish(transfers: Iterable[tuple[Any, int, T]], window: int) -> Generator[T, None, None]:
     """Yields what comes with each transfer, in order, once its future is done.
 
     `transfers` starts one each time it is asked, and gives its future and the memory that it
@@ -86,10 +105,10 @@ def finish(transfers: Iterable[tuple[Any, int, T]], window: int) -> Iterator[T]:
         for transfer in transfers:
             transfer[0].force()
             pending.append(transfer)
-            under_way += transfer[1]
+            under_way += transfer[1] + _OVERHEAD
             while under_way >= window:
                 pending[0][0].result()
-                under_way -= pending[0][1]
+                under_way -= pending[0][1] + _OVERHEAD
                 yield pending.popleft()[2]
         while pending:
             pending[0][0].result()

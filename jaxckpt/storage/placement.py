@@ -1,4 +1,4 @@
-"""Turning an array that was read into the value that the caller gets."""
+"""Turning what was read of an array into the value that the caller gets."""
 
 from typing import Any
 
@@ -8,50 +8,76 @@ from jax.extend.core.primitives import convert_element_type_p
 
 from jaxckpt.errors import CheckpointError
 from jaxckpt.storage import blocks
-from jaxckpt.storage.array_reader import Pieces, Request
+from jaxckpt.storage.array_reader import Pieces
+from jaxckpt.storage.blocks import Region
 from jaxckpt.storage.entries import show
 from jaxckpt.storage.targets import Slot, dtype_of
 
 
-def request(slot: Slot) -> Request:
-    """Returns what has to be read for `slot`."""
-    return Request(slot.entry, [blocks.whole(slot.entry.shape)])
+def regions(slot: Slot) -> list[Region]:
+    """Returns the parts of the saved array that this process needs for `slot`."""
+    shape = slot.entry.shape
+    if not _spans_processes(slot):
+        return [blocks.whole(shape)]
+    indices = slot.sharding.addressable_devices_indices_map(shape).values()
+    return sorted({blocks.from_index(index, shape) for index in indices})
 
 
-def place(slot: Slot, stored: Pieces | None, *, cast: bool) -> Any:
-    """Returns the value for `slot`. `stored` is None for an entry that has no bytes."""
+def place(slot: Slot, stored: Pieces, *, cast: bool) -> Any:
+    """Returns the value for `slot`, from its `regions`. An entry without bytes has none."""
     entry = slot.entry
     if entry.kind == "literal":
         return entry.value
-    dtype = dtype_of(entry)
-    array = np.zeros(entry.shape, dtype) if stored is None else stored.popitem()[1].view(dtype)
-    if slot.dtype is not None and slot.dtype != dtype:
-        converted = array.astype(slot.dtype)
-        # Unasked, only a Python number is converted, and no further than JAX itself would round it.
-        as_jax_would = dtype.kind in "fc" and slot.dtype == jax.dtypes.canonicalize_dtype(dtype)
-        if not cast and not as_jax_would and converted.astype(dtype) != array:
-            raise CheckpointError(
-                f"{show(entry.path)} was saved as {array}, which does not fit the target's "
-                f"{slot.dtype}. Give the target a wider dtype, or pass cast=True."
-            )
-        array = converted
+    saved = dtype_of(entry)
+    dtype = saved if slot.dtype is None else slot.dtype
 
+    def piece(region: Region) -> np.ndarray:
+        if not entry.has_bytes:
+            return np.zeros(blocks.shape_of(region), dtype)
+        array = stored[region].view(saved)
+        return array if dtype == saved else _convert(slot, array, cast)
+
+    whole = blocks.whole(entry.shape)
     if slot.kind == "python":
-        return array.item()
+        return piece(whole).item()
     if slot.kind == "numpy_scalar":
-        return array[()]
+        return piece(whole)[()]
     if slot.kind == "numpy" or entry.dtype == "float0":
-        return array
-    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        return piece(whole)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise CheckpointError(
-            f"{show(entry.path)} is {array.dtype}, which JAX would narrow. Turn on jax_enable_x64, "
+            f"{show(entry.path)} is {dtype}, which JAX would narrow. Turn on jax_enable_x64, "
             "or restore into a target of NumPy arrays, or into a narrower one with cast=True."
         )
-    value: Any = array
-    if slot.kind == "key":
-        value = jax.random.wrap_key_data(jax.device_put(array), impl=entry.impl)
-    elif entry.kind == "python" or (entry.weak and array.dtype == dtype):
-        value = convert_element_type_p.bind(
-            jax.device_put(array), new_dtype=array.dtype, weak_type=True, sharding=None
+    is_weak = entry.kind == "python" or (entry.weak and dtype == saved)
+    value: Any
+    if _spans_processes(slot):
+        shape = entry.shape
+        value = jax.make_array_from_callback(
+            shape, slot.sharding, lambda index: piece(blocks.from_index(index or (), shape)), dtype
         )
+    elif slot.kind == "key" or is_weak:
+        value = jax.device_put(piece(whole))
+    else:
+        return jax.device_put(piece(whole), slot.sharding)
+    if slot.kind == "key":
+        value = jax.random.wrap_key_data(value, impl=entry.impl)
+    elif is_weak:
+        value = convert_element_type_p.bind(value, new_dtype=dtype, weak_type=True, sharding=None)
     return jax.device_put(value, slot.sharding)
+
+
+def _spans_processes(slot: Slot) -> bool:
+    return slot.sharding is not None and not slot.sharding.is_fully_addressable
+
+
+def _convert(slot: Slot, array: np.ndarray, cast: bool) -> np.ndarray:
+    dtype, converted = array.dtype, array.astype(slot.dtype)
+    # Unasked, only a Python number is converted, and no further than JAX itself would round it.
+    as_jax_would = dtype.kind in "fc" and slot.dtype == jax.dtypes.canonicalize_dtype(dtype)
+    if not cast and not as_jax_would and converted.astype(dtype) != array:
+        raise CheckpointError(
+            f"{show(slot.entry.path)} was saved as {array}, which does not fit the target's "
+            f"{slot.dtype}. Give the target a wider dtype, or pass cast=True."
+        )
+    return converted

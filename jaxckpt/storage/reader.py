@@ -1,29 +1,38 @@
 """Choosing a step, and reading its arrays with proof that they are the ones saved."""
 
+import functools
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import array_reader, folder, foreign, layout, orbax_io
+from jaxckpt.storage import array_reader, folder, layout, orbax_io
 from jaxckpt.storage.array_reader import Pieces, Request
 from jaxckpt.storage.entries import Tree
+from jaxckpt.storage.foreign import ForeignStep
 from jaxckpt.storage.manifest import Damage
+from jaxckpt.storage.store import Store
+from jaxckpt.storage.team import Team
 
 
 class OwnStep:
     """A step that jaxckpt saved. Opening it checks all but the contents of the data files."""
 
-    def __init__(self, root: Path, step: int) -> None:
+    def __init__(self, root: Store, step: int) -> None:
         found = folder.check(root, step, folder.metadata_files)
         self.step, self.metrics, self.extra = step, found.metrics, found.extra
         self.state, self.gradients = found.state, found.gradients
         self.label = f"step {step} in {root}"
         self._root, self._checked = root, False
 
-    def check_all(self) -> None:
+    def check_all(self, team: Team) -> None:
+        """Checks every file, each on one of the processes."""
+
+        def is_mine(name: str) -> bool:
+            return zlib.crc32(name.encode()) % team.size == team.index
+
         if not self._checked:
-            folder.check(self._root, self.step)
+            team.each(lambda: folder.check(self._root, self.step, is_mine))
             self._checked = True
 
     def read_state(self, requests: Sequence[Request]) -> Iterator[Pieces]:
@@ -33,53 +42,57 @@ class OwnStep:
         return self._read(folder.GRADIENTS, tree, requests)
 
     def _read(self, part: str, tree: Tree, requests: Sequence[Request]) -> Iterator[Pieces]:
+        root = self._root
         # A data file mixes many arrays. Their own checksums let a few be read without the rest.
-        if not all(request.entry.crc32c for request in requests):
-            self.check_all()
+        if not self._checked and not all(request.entry.crc32c for request in requests):
+            folder.check(root, self.step)
         try:
-            arrays = orbax_io.Arrays(str(folder.step_path(self._root, self.step) / part))
+            arrays = orbax_io.Arrays(root.full(f"{folder.step_name(self.step)}/{part}"))
             sources = [(arrays, layout.array_name(tree, request.entry)) for request in requests]
-            yield from array_reader.read(sources, requests, orbax_io.READ_WINDOW)
+            yield from array_reader.read(sources, requests, root.read_window)
         except Exception as error:  # TensorStore raises many kinds. The files tell if it is damage.
-            folder.check(self._root, self.step)
+            folder.check(root, self.step)
             if isinstance(error, Damage):
-                raise folder.damaged(self._root, self.step, error) from None
+                raise folder.damaged(root, self.step, error) from None
             raise CheckpointError(f"Cannot read {self.label}: {error}") from error
 
 
-Step = OwnStep | foreign.ForeignStep
+Step = OwnStep | ForeignStep
 
 
-def open_step(root: Path, step: int | None) -> Step:
+def open_step(root: Store, step: int | None, team: Team) -> Step:
     """Opens `step`, or the newest."""
-    step, orbax_folder = folder.find(root, step)
-    return OwnStep(root, step) if orbax_folder is None else foreign.ForeignStep(step, orbax_folder)
+    number, orbax_folder = team.first(lambda: folder.find(root, step))
+    if orbax_folder is None:
+        return team.each(lambda: OwnStep(root, number))
+    return team.each(lambda: ForeignStep(root, number, orbax_folder))
 
 
-def is_new(root: Path) -> bool:
+def is_new(root: Store) -> bool:
     """Whether nothing was saved in `root`, not even a step that is damaged now."""
     return not (
         folder.own_steps(root) or folder.set_aside(root, "damaged") or folder.orbax_steps(root)
     )
 
 
-def open_newest_sound(root: Path) -> Step:
+def open_newest_sound(root: Store, team: Team) -> Step:
     """Opens the newest step whose every byte is right."""
     damage: list[str] = []
-    for step in reversed(folder.own_steps(root)):
+    for step in reversed(team.first(lambda: folder.own_steps(root))):
         try:
-            opened = OwnStep(root, step)
-            opened.check_all()
+            opened = team.each(functools.partial(OwnStep, root, step))
+            opened.check_all(team)
         except CorruptCheckpointError as error:
             damage.append(str(error))
             continue
         if damage:
             warnings.warn(f"{' '.join(damage)} Resuming from step {step}.", stacklevel=4)
         return opened
-    damage += [f"{root / name} was set aside." for name in folder.set_aside(root, "damaged")]
+    aside = team.first(lambda: folder.set_aside(root, "damaged"))
+    damage += [f"{root.full(name)} was set aside." for name in aside]
     if damage:
         raise CorruptCheckpointError(
             f"No sound step is left to resume from. {' '.join(damage)} Put back a copy of a step, "
             "or, to start afresh, remove these folders or choose another checkpoint_dir."
         )
-    return open_step(root, None)
+    return open_step(root, None, team)

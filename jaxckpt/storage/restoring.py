@@ -12,6 +12,7 @@ from jaxckpt.storage.array_reader import Pieces, Request
 from jaxckpt.storage.entries import Name, Tree, assemble, show
 from jaxckpt.storage.reader import OwnStep, Step
 from jaxckpt.storage.targets import Kept, Slot
+from jaxckpt.storage.team import Team
 
 MayOmit = Literal["nothing", "parts", "anything"]
 Read = Callable[[Sequence[Request]], Iterator[Pieces]]
@@ -27,27 +28,33 @@ class Target:
         self._skeleton, self._leaves = pytrees.take_apart(tree)
         self._may_omit, self._cast, self._donate = may_omit, cast, donate
 
-    def fill(self, step: Step) -> tuple[Any, Any]:
+    def fill(self, step: Step, team: Team) -> tuple[Any, Any]:
         """Returns a new tree like the target, and the gradients if that is the whole state."""
-        match = targets.match(
-            step.state, self._skeleton, self._leaves, cast=self._cast, source=step.label
-        )
-        self._check_omissions(step, match.left_out)
+        match = team.each(lambda: self._match(step))
         if match.kept_optimizer:
             warnings.warn(
                 f"The optimizer state is not in {step.label}, which was saved with "
                 "save_optimizer_state=False. Keeping the one that was given.",
                 stacklevel=4,
             )
-        whole = not match.left_out
+        whole = team.gather(lambda: not match.left_out, all)
         if self._donate or (whole and isinstance(step, OwnStep)):
-            step.check_all()
+            step.check_all(team)
         self._let_go(match.slots)
+        return team.each(lambda: (self._build(step, match), _gradients(step) if whole else None))
 
+    def _match(self, step: Step) -> targets.Match:
+        match = targets.match(
+            step.state, self._skeleton, self._leaves, cast=self._cast, source=step.label
+        )
+        self._check_omissions(step, match.left_out)
+        return match
+
+    def _build(self, step: Step, match: targets.Match) -> Any:
         wanted = [slot for slot in match.slots if isinstance(slot, Slot)]
         placed = _values(wanted, step.read_state, cast=self._cast)
         values = [slot.value if isinstance(slot, Kept) else next(placed) for slot in match.slots]
-        return self._skeleton.fill(values), _gradients(step) if whole else None
+        return self._skeleton.fill(values)
 
     def _check_omissions(self, step: Step, left_out: list[Name]) -> None:
         """Refuses a smaller model than the saved one, which would otherwise load without a word."""
@@ -72,11 +79,11 @@ class Target:
                     leaf.delete()
 
 
-def as_saved(step: Step) -> tuple[Any, Any]:
+def as_saved(step: Step, team: Team) -> tuple[Any, Any]:
     """Returns the state and the gradients as dicts, lists and tuples."""
     if isinstance(step, OwnStep):
-        step.check_all()
-    return _plain(step.state, step.read_state, on_host=False), _gradients(step)
+        step.check_all(team)
+    return team.each(lambda: (_plain(step.state, step.read_state, on_host=False), _gradients(step)))
 
 
 def _gradients(step: Step) -> Any:
@@ -96,6 +103,9 @@ def _plain(tree: Tree, read: Read, *, on_host: bool) -> Any:
 
 def _values(slots: Sequence[Slot], read: Read, *, cast: bool) -> Iterator[Any]:
     """Yields the value for each slot. An array is on the host only until it is on its devices."""
-    stored = read([placement.request(slot) for slot in slots if slot.entry.has_bytes])
-    for slot in slots:
-        yield placement.place(slot, next(stored) if slot.entry.has_bytes else None, cast=cast)
+    requests = [Request(s.entry, placement.regions(s) if s.entry.has_bytes else []) for s in slots]
+    stored = read([request for request in requests if request.regions])
+    for slot, request in zip(slots, requests, strict=True):
+        pieces = next(stored) if request.regions else {}
+        yield placement.place(slot, pieces, cast=cast)
+        pieces.clear()

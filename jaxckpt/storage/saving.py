@@ -1,86 +1,91 @@
 """One save, from a snapshot in host memory to a committed step."""
 
 import dataclasses
+import posixpath
 import time
+import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage import array_reader, array_writer, blocks, folder, layout, orbax_io
+from jaxckpt.storage import folder, parts
 from jaxckpt.storage.config import CheckpointConfig
-from jaxckpt.storage.entries import Tree
-from jaxckpt.storage.manifest import Manifest
+from jaxckpt.storage.manifest import FileRecord, Manifest
 from jaxckpt.storage.snapshot import Snapshot
+from jaxckpt.storage.store import Store
+from jaxckpt.storage.team import Team
 from jaxckpt.storage.writer import Writer
+
+STATE = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Save:
-    """All that one step will hold, out of the training loop's reach."""
+    """All that one step will hold, out of the training loop's reach.
+
+    Attributes:
+        trees: The state and maybe the gradients, by their folders in the step.
+    """
 
     config: CheckpointConfig
+    root: Store
     step: int
-    state: Snapshot
-    gradients: Snapshot | None
+    trees: dict[str, Snapshot]
     metrics: Mapping[str, float]
     extra: Any
 
-    def run(self, writer: Writer) -> None:
-        """Commits the step, or raises a `CheckpointError` that names it."""
+    def run(self, team: Team, writer: Writer | None) -> None:
+        """Commits the step, or raises a `CheckpointError` that names it.
+
+        Only the first process has a `writer`.
+        """
+        draft = None
         try:
-            writer.commit(self.step, self._write)
+            draft = place = team.first(lambda: self.root.begin(folder.step_name(self.step)))
+            team.gather(
+                lambda: self._write(place, team.index),
+                lambda written: self._commit(writer, place, written),
+            )
         except Exception as error:  # TensorStore raises many kinds.
+            if writer is not None and draft is not None:
+                self.root.discard(draft)
             raise CheckpointError(
-                f"Saving step {self.step} in {self.config.checkpoint_dir} failed: {error}. "
-                "The earlier steps are untouched. Remove the cause, such as a full disk, and save "
-                "again."
+                f"Saving step {self.step} in {self.root} failed: {str(error).rstrip('.')}. "
+                "The earlier steps are untouched. Remove the cause, and save again."
             ) from error
         finally:
             # Whoever still refers to this save, the copy of the state is freed now.
-            for snapshot in filter(None, (self.state, self.gradients)):
+            for snapshot in self.trees.values():
                 snapshot.shards.clear()
 
-    def _write(self, path: Path) -> Manifest:
-        state = self._write_tree(path, self.state)
-        gradients = None
-        if self.gradients is not None:
-            gradients = self._write_tree(path / folder.GRADIENTS, self.gradients)
-        return Manifest(
-            self.step, time.time(), self.metrics, self.extra, state, gradients, files={}
-        )
+    def _write(self, draft: str, process: int) -> dict[str, parts.Part]:
+        root, name = self.root, str(process)
+        if not root.renames:
+            # Here a draft has the step's own name, so a writer that was taken for dead may wake up
+            # and write into its successor's.
+            name += f"x{uuid.uuid4().hex[:8]}"
+        elif not root.exists(draft):
+            raise CheckpointError("checkpoint_dir must be a folder that all processes share")
+        options: dict[str, Any] = {"is_first": process == 0, "compress": self.config.compress}
+        return {
+            tree: parts.write(root, _inside(draft, tree), snapshot, name=name, **options)
+            for tree, snapshot in self.trees.items()
+        }
 
-    def _write_tree(self, path: Path, snapshot: Snapshot) -> Tree:
-        path.mkdir()
-        tree = Tree(tuple(snapshot.entries), layout.needs_escaping(snapshot.entries))
-        if not snapshot.shards:
-            return tree
-        arrays = orbax_io.Arrays(str(path))
-        found = array_writer.write(
-            arrays,
-            tree,
-            snapshot,
-            part="0",
-            compress=self.config.compress,
-            window=orbax_io.WRITE_WINDOW,
-        )
-        arrays.merge(["0"])
-        entries = tuple(
-            dataclasses.replace(entry, crc32c="".join(crc for _, crc in sorted(sums.items())))
-            if (sums := found.get(entry.path))
-            else entry
-            for entry in tree.entries
-        )
-        tree = Tree(entries, tree.escaped)
-        for name, data in layout.description(tree).items():
-            (path / name).write_bytes(data)
-        _read_one_block(str(path), tree)
-        return tree
+    def _commit(
+        self, writer: Writer | None, draft: str, written: list[dict[str, parts.Part]]
+    ) -> None:
+        assert writer is not None
+        trees = {}
+        files: dict[str, FileRecord] = {}
+        for tree, snapshot in self.trees.items():
+            of_tree = [of_process[tree] for of_process in written]
+            trees[tree], found = parts.join(self.root, _inside(draft, tree), snapshot, of_tree)
+            files |= {posixpath.join(tree, name): record for name, record in found.items()}
+        state, gradients = trees[STATE], trees.get(folder.GRADIENTS)
+        saved = Manifest(self.step, time.time(), self.metrics, self.extra, state, gradients, files)
+        writer.commit(draft, saved)
 
 
-def _read_one_block(location: str, tree: Tree) -> None:
-    """The files' checksums would pass a checkpoint that was left without its index, so try it."""
-    entry = next(entry for entry in reversed(tree.entries) if entry.has_bytes)
-    source = orbax_io.Arrays(location), layout.array_name(tree, entry)
-    corner = blocks.whole((1,) * len(entry.shape))
-    list(array_reader.read([source], [array_reader.Request(entry, [corner])], orbax_io.READ_WINDOW))
+def _inside(draft: str, tree: str) -> str:
+    return f"{draft}/{tree}" if tree else draft

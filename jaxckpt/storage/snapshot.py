@@ -17,10 +17,15 @@ _WORTH_A_THREAD = 2**20
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """A tree's entries, still without checksums, and the values of those that have bytes."""
+    """A tree's entries, still without checksums, and this process's share of their values.
+
+    Attributes:
+        unshared: The arrays that do not reach into another process.
+    """
 
     entries: list[Entry]
     shards: dict[TreePath, dict[Region, np.ndarray]]
+    unshared: set[TreePath]
 
 
 class _Form(NamedTuple):
@@ -28,7 +33,8 @@ class _Form(NamedTuple):
 
     dtype: str | None  # None if a checkpoint cannot hold it.
     block: Shape
-    whole: Region | None  # None if it is in several shards.
+    whole: Region | None  # None if it is in several shards or processes.
+    unshared: bool
     on_host: bool
 
 
@@ -60,7 +66,7 @@ def take(tree: Any, *, copy: bool, with_optimizer: bool = True) -> Snapshot:
     copies = threads.map_all(np.copy, [held[region] for held, region in large])
     for (held, region), values in zip(large, copies, strict=True):
         held[region] = values
-    return Snapshot(entries, shards)
+    return Snapshot(entries, shards, {path for path, _, form in sources if form.unshared})
 
 
 def _describe(path: TreePath, leaf: Any) -> tuple[Entry, Any, _Form]:
@@ -107,10 +113,12 @@ def _form(shape: Shape, dtype: np.dtype, sharding: Any) -> _Form:
     name = dtypes.name_of(dtype)
     shard = shape if sharding is None else sharding.shard_shape(shape)
     block = blocks.choose(shape, shard, dtype.itemsize) if all(shape) and dtype.itemsize else shape
+    unshared = sharding is None or sharding.is_fully_addressable
     return _Form(
         dtype=None if dtypes.from_name(name) is None else name,
         block=() if block == shape else block,
-        whole=blocks.whole(shape) if shard == shape else None,
+        whole=blocks.whole(shape) if shard == shape and unshared else None,
+        unshared=unshared,
         on_host=sharding is None or next(iter(sharding.device_set)).platform == "cpu",
     )
 
@@ -131,7 +139,7 @@ def _key_impl(path: TreePath, key: jax.Array) -> str:
 
 
 def _start_transfer(array: Any, form: _Form) -> dict[Region, Any]:
-    """Returns one copy of each shard, all of them on their way to host memory."""
+    """Returns the shards whose first copy is in this process, on their way to host memory."""
     if form.whole is not None:
         shards = {form.whole: array}
     else:

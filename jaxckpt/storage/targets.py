@@ -190,5 +190,6 @@ def _sharding(leaf: jax.Array | jax.ShapeDtypeStruct) -> Any:
     sharding = leaf.sharding
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         # As from `jax.eval_shape`: it names no devices, so those of the current mesh are meant.
-        return None if jax.sharding.get_abstract_mesh().empty else sharding.spec
+        mesh = jax.sharding.get_mesh()
+        return None if mesh.empty else jax.sharding.NamedSharding(mesh, sharding.spec)
     return sharding

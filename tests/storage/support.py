@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -92,6 +93,13 @@ def rewrite_manifest(step_dir, change):
     document["crc32c"] = "00000000"
     blank = json.dumps(document, separators=(",", ":")).encode()
     path.write_bytes(blank.replace(b"00000000", b"%08x" % google_crc32c.value(blank), 1))
+
+
+def needs(*command):
+    """Skips the test unless this machine lets `command` run, and returns it as a prefix."""
+    if not shutil.which(command[0]) or subprocess.run([*command, "true"]).returncode:
+        pytest.skip(f"cannot run {' '.join(command)}")
+    return command
 
 
 PRELUDE = """

@@ -80,5 +80,7 @@ def test_host_memory_holds_one_copy_while_saving_and_none_while_restoring(tmp_pa
         print(extra_bytes(lambda: (ckpt.save(1, state), ckpt.wait()))[0] / 512e6)
         print(extra_bytes(lambda: ckpt.resume(state, donate=True))[0] / 512e6)
     """
-    saving, restoring = map(float, run(code, tmp_path)[0].split())
+    # Otherwise malloc keeps what was freed, and the resident set is no measure of what is in use.
+    output, _ = run(code, tmp_path, MALLOC_MMAP_THRESHOLD_=str(2**20))
+    saving, restoring = map(float, output.split())
     assert 0.9 < saving < 1.4 and restoring < 0.6

@@ -35,7 +35,11 @@ def test_a_bad_setting_is_refused_by_name(name, value):
         CheckpointConfig(**{name: value})
 
 
-@pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run"), "file:///data/run"])
+@pytest.mark.parametrize(
+    "url",
+    [Path("gs://bucket/run"), "s3://bucket/run", "file:///data/run", "gs://", "gs://Bucket/run"]
+    + [f"gs://bucket/{folder}" for folder in ("a//b", "../b", "a?b", "lr=[1,2]")],
+)
 def test_a_url_is_not_taken_for_a_folder(url):
     with pytest.raises(ConfigError, match="URL"):
         CheckpointConfig(url)

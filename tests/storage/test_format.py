@@ -26,17 +26,19 @@ from tests.storage.support import (
 )
 
 # Saved once by `save_version_1`, and never again: it stands for the checkpoints that users hold.
-# The folder's name was then cut from Orbax's commit_success.txt, and the manifest sealed anew.
 FIXTURE = Path(__file__).parent / "version_1"
 METRICS = {"loss": 0.25, "tokens": 1024, "worst": float("inf")}
 EXTRA = {"epoch": 2, "shards": ["a", None]}
 
 
 def version_1_state():
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"))
+    in_blocks = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x", "y"))
     return {
         "model": {
             "kernel": jnp.arange(6, dtype=jnp.bfloat16).reshape(2, 3),
             "codes": jnp.asarray(np.array([1, 15], jnp.uint4)),
+            "table": jax.device_put(np.arange(8, dtype=np.int16).reshape(2, 4), in_blocks),
             "scale": jnp.asarray(0.5),
         },
         "key": jax.random.wrap_key_data(np.array([1, 2], np.uint32), impl="threefry2x32"),
@@ -87,7 +89,7 @@ def test_every_flipped_bit_of_a_manifest_counts_as_damage(tmp_path):
         with path.open("r+b") as file:
             file.write(original[:at] + bytes([original[at] ^ 1 << bit]) + original[at + 1 :])
         with pytest.raises(manifest.Damage):
-            manifest.read(path.parent)
+            manifest.decode(path.read_bytes(), "step_1")
 
 
 def test_a_newer_version_is_refused_and_never_moved(tmp_path):
@@ -182,9 +184,9 @@ def test_a_manifest_too_large_to_read_is_not_committed(tmp_path):
 
 def test_listing_and_verifying_need_neither_jax_nor_orbax():
     code = """
-    import pathlib, sys
-    from jaxckpt.storage import CheckpointConfig, folder
-    root = pathlib.Path(sys.argv[1])
+    import sys
+    from jaxckpt.storage import CheckpointConfig, folder, store
+    root = store.open_store(sys.argv[1])
     print(folder.verify(root, folder.whole_steps(root)), folder.check(root, 7).metrics["loss"])
     print(sorted({"jax", "orbax", "flax", "numpy"} & set(sys.modules)))
     """

@@ -1,9 +1,9 @@
 """Crashes, signals, full disks and rivals, in real child processes."""
 
 import re
-import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import jax
@@ -13,10 +13,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxckpt.errors import CheckpointError
 from tests.storage.support import (
+    REPOSITORY,
     assert_same,
     checkpointer,
-    files,
     names,
+    needs,
     orbax_reads_fail,
     run,
     save_steps,
@@ -25,13 +26,6 @@ from tests.storage.support import (
 )
 
 pytestmark = pytest.mark.slow
-
-
-def needs(*command):
-    """Skips the test unless this machine lets `command` run, and returns it as a prefix."""
-    if not shutil.which(command[0]) or subprocess.run([*command, "true"]).returncode:
-        pytest.skip(f"cannot run {' '.join(command)}")
-    return command
 
 
 def assert_all_whole(folder, steps):
@@ -237,33 +231,13 @@ def test_saved_on_four_devices_and_opened_on_one(tmp_path):
     assert run(code, tmp_path, XLA_FLAGS="")[0] == "1\n"
 
 
-def test_several_processes_are_refused(tmp_path):
-    # A network namespace of their own, with only its loopback interface.
-    isolated = needs("unshare", "-rn")
-    worker = """
-    jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    address = "127.0.0.1:29500"
-    jax.distributed.initialize(
-        address, 2, int(os.environ["RANK"]),
-        coordinator_bind_address=address, cluster_detection_method="deactivate",
+@pytest.mark.parametrize("module", ["hosts.py", "bucket.py"])
+def test_in_a_network_with_only_loopback(tmp_path, module):
+    pytest_in_namespace = [*needs("unshare", "-rn"), sys.executable, "-m", "pytest", "-q"]
+    arguments = [f"tests/storage/isolated/{module}", f"--basetemp={tmp_path}/inner"]
+    child = subprocess.run(
+        pytest_in_namespace + arguments, cwd=REPOSITORY, capture_output=True, text=True
     )
-    import pytest
-    from jaxckpt import CheckpointError
-    for call in (lambda ckpt: ckpt.resume({}), lambda ckpt: ckpt.save(1, {})):
-        with pytest.raises(CheckpointError, match="2 JAX processes"):
-            call(checkpointer(folder))
-    """
-    code = f"""
-    import fcntl, socket, struct
-    SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    with start({worker!r}, folder, RANK="0") as first:
-        try:
-            run({worker!r}, folder, RANK="1")
-            print(first.wait(timeout=60))
-        finally:
-            first.kill()
-    """
-    assert run(code, tmp_path, prefix=isolated)[0] == "0\n"
-    assert files(tmp_path) == []
+    assert child.returncode == 0, child.stdout + child.stderr
+    if " passed" not in child.stdout:
+        pytest.skip(child.stdout)

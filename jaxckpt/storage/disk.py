@@ -1,0 +1,121 @@
+"""A local or mounted folder. A step enters and leaves it by one rename."""
+
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxckpt.errors import CheckpointError
+from jaxckpt.storage import checksums, threads
+from jaxckpt.storage.lock import WriterLock
+from jaxckpt.storage.manifest import Damage
+from jaxckpt.storage.store import LOCK, TEMPORARY, Stat, Store
+
+
+class Disk(Store):
+    read_window = 32 * 2**20
+    write_window = 96 * 2**20
+    renames = True
+
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self._root = Path(location)
+        self._lock: WriterLock | None = None
+
+    def children(self, folder: str = "") -> list[str]:
+        return sorted(os.listdir(self._root / folder))
+
+    def exists(self, name: str) -> bool:
+        return os.path.lexists(self._root / name)
+
+    def is_link(self, name: str) -> bool:
+        return os.path.islink(self._root / name)
+
+    def read(self, name: str, limit: int) -> bytes:
+        path = self._root / name
+        if _plain_file(path, path.name).size > limit:
+            raise Damage(f"{path.name} is larger than the limit of {limit} bytes")
+        return path.read_bytes()
+
+    def stat(self, folder: str, names: Sequence[str]) -> list[Stat]:
+        inside, found = (self._root / folder).resolve(), []
+        for name in names:
+            path = Path(os.path.realpath(inside / name))
+            if not path.is_relative_to(inside):
+                raise Damage(f"{name} points outside its folder")
+            found.append(_plain_file(path, name))
+        return found
+
+    def checksums(self, folder: str, names: Sequence[str]) -> list[str]:
+        return threads.map_all(checksums.of_file, [self._root / folder / name for name in names])
+
+    def files(self, folder: str) -> list[str]:
+        top = self._root / folder
+        return sorted(path.relative_to(top).as_posix() for path in top.rglob("*") if path.is_file())
+
+    def lock(self) -> None:
+        try:
+            created = [path for path in (self._root, *self._root.parents) if not path.exists()]
+            self._root.mkdir(parents=True, exist_ok=True)
+            for path in created:
+                _sync(path.parent)
+            self._lock = WriterLock(self._root / LOCK)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write to {self}: {error}. checkpoint_dir must be a writable folder."
+            ) from error
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def begin(self, name: str) -> str:
+        for child in self.children():
+            if child.startswith(TEMPORARY):
+                self.discard(child)
+        draft = _temporary()
+        (self._root / draft).mkdir()
+        return draft
+
+    def write(self, name: str, data: bytes) -> None:
+        (self._root / name).write_bytes(data)
+
+    def sync(self, folder: str, names: Sequence[str]) -> None:
+        paths = {path for name in names for path in (Path(name), *Path(name).parents)}
+        threads.map_all(_sync, [self._root / folder / path for path in paths])
+
+    def commit(self, draft: str, name: str) -> None:
+        self.move(draft, name)
+
+    def discard(self, draft: str) -> None:
+        shutil.rmtree(self._root / draft, ignore_errors=True)
+
+    def remove(self, name: str) -> None:
+        doomed = _temporary()
+        self.move(name, doomed)
+        shutil.rmtree(self._root / doomed)
+
+    def move(self, name: str, new_name: str) -> None:
+        (self._root / name).rename(self._root / new_name)
+        _sync(self._root)
+
+
+def _plain_file(path: Path, name: str) -> Stat:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise Damage(f"{name} is not a regular file")
+    return Stat(status.st_size, status.st_ctime_ns)
+
+
+def _temporary() -> str:
+    return TEMPORARY + uuid.uuid4().hex
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,116 @@
+"""One tree of a step: each process writes its own part, and the first joins them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypedDict
+
+from jaxckpt.errors import CheckpointError
+from jaxckpt.storage import array_reader, array_writer, blocks, checksums, folder, layout, orbax_io
+from jaxckpt.storage.array_writer import Checksums
+from jaxckpt.storage.entries import Tree, show
+from jaxckpt.storage.manifest import FileRecord
+from jaxckpt.storage.snapshot import Snapshot
+from jaxckpt.storage.store import Store
+
+Files = dict[str, tuple[int, str]]  # The size and checksum of each.
+
+_ONE_VALUE = (
+    "A leaf must be equal on all processes, or one array across them, as from "
+    "jax.make_array_from_process_local_data"
+)
+
+
+class Part(TypedDict):
+    """What one process did. No array data passes between processes, only this.
+
+    Attributes:
+        name: Orbax's name for the part.
+        outline: A checksum of the tree's description.
+        written: The blocks that it wrote.
+        compared: Its own copy of blocks that the first process writes.
+        files: What it wrote and synced, by path in the tree's folder.
+    """
+
+    name: str
+    outline: str
+    written: Checksums
+    compared: Checksums
+    files: Files
+
+
+def describe(snapshot: Snapshot) -> Tree:
+    return Tree(tuple(snapshot.entries), layout.needs_escaping(snapshot.entries))
+
+
+def write(
+    root: Store, place: str, snapshot: Snapshot, *, name: str, is_first: bool, compress: bool
+) -> Part:
+    """Writes and syncs what this process holds of a tree, in the folder `place`."""
+    tree = describe(snapshot)
+    compared = [] if is_first else array_writer.checksum_unshared(tree, snapshot)
+    arrays = orbax_io.Arrays(root.full(place))
+    written = array_writer.write(
+        arrays, tree, snapshot, part=name, compress=compress, window=root.write_window
+    )
+    own = folder.PART + name
+    names = [f"{own}/{file}" for file in root.files(f"{place}/{own}")]
+    outline = checksums.of_bytes(ascii(tree).encode())
+    files = _seal(root, place, names)
+    return Part(name=name, outline=outline, written=written, compared=compared, files=files)
+
+
+def join(
+    root: Store, place: str, snapshot: Snapshot, parts: Sequence[Part]
+) -> tuple[Tree, dict[str, FileRecord]]:
+    """Makes `place` an Orbax checkpoint. Returns its tree, with checksums, and its files."""
+    tree = _with_checksums(describe(snapshot), parts)
+    if not any(entry.has_bytes for entry in tree.entries):
+        return tree, {}
+    names = [part["name"] for part in parts if part["written"]]
+    description = {folder.INDEX: orbax_io.Arrays(root.full(place)).merge(names)}
+    description |= layout.description(tree)
+    for name, data in description.items():
+        root.write(f"{place}/{name}", data)
+    _read_one_block(root, place, tree)
+    index = [f"d/{file}" for file in root.files(f"{place}/d")]
+    files = _seal(root, place, [*description, *index])
+    for part in parts:
+        files |= part["files"]
+    return tree, {name: FileRecord(*record) for name, record in sorted(files.items())}
+
+
+def _seal(root: Store, place: str, names: list[str]) -> Files:
+    root.sync(place, names)
+    sizes = [stat.size for stat in root.stat(place, names)]
+    return dict(zip(names, zip(sizes, root.checksums(place, names), strict=True), strict=True))
+
+
+def _with_checksums(tree: Tree, parts: Sequence[Part]) -> Tree:
+    """Also makes sure that every block was written, and that no process holds another value."""
+    found = {(at, number): crc for part in parts for at, number, crc in part["written"]}
+    for process, part in enumerate(parts):
+        if part["outline"] != parts[0]["outline"]:
+            raise CheckpointError(
+                f"processes 0 and {process} differ in the keys, shapes, dtypes, shardings or "
+                f"strings of their trees. {_ONE_VALUE}"
+            )
+        for at, number, crc in part["compared"]:
+            if found.get((at, number)) != crc:
+                path = show(tree.entries[at].path)
+                raise CheckpointError(f"processes 0 and {process} differ in {path}. {_ONE_VALUE}")
+    entries = []
+    for at, entry in enumerate(tree.entries):
+        count = blocks.count(entry.shape, entry.block_shape) if entry.has_bytes else 0
+        sums = "".join(found.get((at, number), "") for number in range(count))
+        if len(sums) != 8 * count:
+            raise CheckpointError(f"no process holds some of {show(entry.path)}. {_ONE_VALUE}")
+        entries.append(dataclasses.replace(entry, crc32c=sums))
+    return Tree(tuple(entries), tree.escaped)
+
+
+def _read_one_block(root: Store, place: str, tree: Tree) -> None:
+    """The files' checksums would pass a checkpoint that was left without its index, so try it."""
+    entry = next(entry for entry in reversed(tree.entries) if entry.has_bytes)
+    source = orbax_io.Arrays(root.full(place)), layout.array_name(tree, entry)
+    corner = blocks.whole((1,) * len(entry.shape))
+    list(array_reader.read([source], [array_reader.Request(entry, [corner])], root.read_window))
