@@ -22,10 +22,12 @@ class Runner:
 
     Attributes:
         shield: Put each checkpoint in a branch, for a compiler that drops its barrier.
+        eager: The compiler starts each operation as soon as it can, as a CPU's does.
     """
 
     program: Program
     shield: bool = False
+    eager: bool = False
 
     def __call__(self, args: Sequence[Any], recipe: Recipe, *, in_scan: bool = False) -> list[Any]:
         program = self.program
@@ -105,17 +107,29 @@ class Runner:
             env.update(zip(node.outputs, results, strict=True))
             return
         taken, handed_on = self.program.boundary(item.start, item.stop)
+        shielded = barrier and (self.shield or self._loops_would_start_early(item))
+        inside = dataclasses.replace(self, eager=False) if shielded else self
 
         def segment(*args: Any) -> list[Any]:
             inner = dict(zip(taken, args, strict=True))
-            self.run(inner, item.start, item.stop, item.inner, dict.fromkeys(item.keep, KEPT))
+            inside.run(inner, item.start, item.stop, item.inner, dict.fromkeys(item.keep, KEPT))
             return [inner[v] for v in handed_on]
 
         policy = jax.checkpoint_policies.save_only_these_names(KEPT) if item.keep else item.policy
         checkpointed = jax.checkpoint(segment, policy=policy, prevent_cse=barrier)
         args = self._keys_wait(taken, [env[v] for v in taken])
-        results = _shielded(checkpointed, args) if barrier and self.shield else checkpointed(*args)
+        results = _shielded(checkpointed, args) if shielded else checkpointed(*args)
         env.update(zip(handed_on, results, strict=True))
+
+    def _loops_would_start_early(self, span: Span) -> bool:
+        """Whether the span has one of several scans.
+
+        A scan's buffers start as zeros, which wait for nothing. Outside a branch, an eager compiler
+        fills those of all layers, for both passes, at the start of the program.
+        """
+        nodes = self.program.nodes
+        has_scan = self.eager and any(node.scan for node in nodes[span.start : span.stop])
+        return has_scan and sum(node.name == "scan" for node in nodes) > 2
 
     def _keys_wait(self, taken: Sequence[int], args: list[Any]) -> list[Any]:
         """Makes a span's random keys wait for its input.

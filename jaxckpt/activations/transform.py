@@ -134,7 +134,8 @@ class _Recomputing:
 
     def __call__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call, subject = self.trace(fn, args, kwargs)
-        runner = Runner(call.program, shield=drops_barriers(default_device()))
+        device = default_device()
+        runner = Runner(call.program, drops_barriers(device), eager=device.platform == "cpu")
         return call.finish(runner(call.arrays, self.strategy._recipe(subject)))
 
 

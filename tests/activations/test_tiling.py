@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 
-from jaxckpt import BudgetError, ConfigError, explain, tiled
+from jaxckpt import BudgetError, ConfigError, explain, remat, tiled
 from tests import zoo
 
 W = zoo.normal(0, 8, 50)
@@ -79,3 +79,17 @@ def test_the_tensor_that_sets_the_floor_is_named():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ConfigError, match=message):
         call()
+
+
+def test_the_tiles_of_many_layers_do_not_hold_their_buffers_at_once():
+    def loss(weights, x):
+        for i, w in enumerate(weights):
+            with jax.named_scope(f"layer_{i}"):
+                x = tiled(zoo.mlp_layer, size=64, in_axes=(None, 0))(w, x)
+        return jnp.mean(x**2)
+
+    weights, x = zoo.mlp_weights(16), zoo.normal(0, 2048, 16)
+    lean = remat(loss, "uniform:4")
+    zoo.assert_close(jax.jit(jax.grad(lean))(weights, x), jax.grad(zoo.scoped_mlp)(weights, x))
+    # The inputs of four segments and of four layers, and a few to work in.
+    assert zoo.gradient_memory(lean, weights, x) < 16 * x.nbytes
