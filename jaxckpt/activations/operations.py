@@ -131,9 +131,7 @@ def _copied_operands(node: Node, program: Program) -> list[int]:
         numbers = node.params["dimension_numbers"]
         rank = len(numbers.lhs_spec)
         channels_last = (0, rank - 1, *range(1, rank - 1))
-        taps_first = (rank - 1, rank - 2, *range(rank - 2))
-        specs = ((numbers.lhs_spec, channels_last), (numbers.rhs_spec, taps_first))
-        return [side for side, (spec, native) in enumerate(specs) if tuple(spec) != native]
+        return [] if tuple(numbers.lhs_spec) == channels_last else [0]
     if node.name != "dot_general":
         return []
     contracted, batch = node.params["dimension_numbers"]
