@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,18 @@ _CALLS = frozenset({"jit", "closed_call", "core_call"})
 _WRAPPERS = frozenset({"custom_jvp_call", "custom_vjp_call", "remat2"})
 # `jax.checkpoint` refuses to differentiate through any other effect.
 _REPEATABLE_EFFECTS = frozenset({"DebugEffect", "OrderedDebugEffect", "NamedAxisEffect"})
+
+
+class MeshAxis(NamedTuple):
+    """`leading` marks an axis that divides the batch's rows."""
+
+    name: str
+    size: int
+    leading: bool = False
+
+
+# The mesh axes that divide each of a value's dimensions.
+Split = tuple[tuple[MeshAxis, ...], ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,6 +76,12 @@ class Node:
         """The programs that the node calls: a loop's body, a `cond`'s branches."""
         return tuple(_read(jaxpr, expand=False) for jaxpr in _jaxprs_in(self.params))
 
+    def with_bodies(self, bodies: tuple[Program, ...]) -> Node:
+        """The same node, with other descriptions of the programs that it calls."""
+        node = dataclasses.replace(self)
+        vars(node)["bodies"] = bodies
+        return node
+
     def expanded_bodies(self) -> tuple[Program, ...]:
         return tuple(_read(jaxpr, expand=True) for jaxpr in _jaxprs_in(self.params))
 
@@ -109,7 +127,10 @@ class Scan:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A jaxpr with its `jit` calls inlined, its dead code dropped and its values numbered."""
+    """A jaxpr with its `jit` calls inlined, its dead code dropped and its values numbered.
+
+    `splits` holds the values that are known to be sharded. `avals` are always whole arrays.
+    """
 
     avals: Sequence[Any]
     inputs: tuple[int, ...]
@@ -117,10 +138,18 @@ class Program:
     literals: dict[int, Any]
     closed_over: dict[int, Any]
     nodes: tuple[Node, ...]
+    splits: Mapping[int, Split] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def sizes(self) -> list[int]:
-        return [byte_size(aval) for aval in self.avals]
+        """The bytes of each value on one device."""
+        return [byte_size(aval) // self.shards(v) for v, aval in enumerate(self.avals)]
+
+    def split(self, v: int) -> Split:
+        return self.splits.get(v) or ((),) * len(getattr(self.avals[v], "shape", ()))
+
+    def shards(self, v: int) -> int:
+        return math.prod(axis.size for axes in self.splits.get(v, ()) for axis in axes)
 
     @functools.cached_property
     def last_use(self) -> dict[int, int]:
@@ -143,6 +172,27 @@ class Program:
             for body in node.bodies:
                 yield from body.walk()
 
+    def with_params(self, edit: Callable[[Any], Any]) -> Program:
+        """The program with `edit` applied to each parameter of each equation, nested ones too.
+
+        It must change no value's type.
+        """
+
+        def edited(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(edited, value))
+            if isinstance(value, core.Jaxpr):
+                return value.replace(eqns=[equation(eqn) for eqn in value.eqns])
+            if isinstance(value, core.ClosedJaxpr):
+                return value.replace(jaxpr=edited(value.jaxpr))
+            return edit(value)
+
+        def equation(eqn: Any) -> Any:
+            return eqn.replace(params={key: edited(value) for key, value in eqn.params.items()})
+
+        nodes = tuple(dataclasses.replace(node, eqn=equation(node.eqn)) for node in self.nodes)
+        return dataclasses.replace(self, nodes=nodes)
+
     def outline(self, start: int, stop: int, *, exact: bool) -> list[Any]:
         """A value that is equal for ranges of nodes that do the same work on the same shapes.
 
@@ -157,6 +207,7 @@ class Program:
                     local[v] = len(local)
                     aval = self.avals[v]
                     parts.append((getattr(aval, "shape", ()), str(getattr(aval, "dtype", ""))))
+                    parts += [self.splits[v]] if exact and v in self.splits else []
                 parts.append(local[v])
             if exact:
                 parts.extend(_describe_param(*item) for item in node.params.items())

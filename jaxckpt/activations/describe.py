@@ -7,7 +7,7 @@ import hashlib
 import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
@@ -189,6 +189,10 @@ def _joint(
     return joint
 
 
+def _is_single(aval: Any) -> bool:
+    return is_float(aval) and aval.dtype.itemsize == 4
+
+
 def _looping(
     program: Program, node: Node, roles: dict[int, Role], hardware: Hardware, recipes: list[Recipe]
 ) -> Looping:
@@ -209,6 +213,10 @@ def _looping(
     differentiated = (*varied, *carry) if varied else ()
     others = {v for v in node.inputs[: scan.consts] + node.inputs[split:] if v in roles}
 
+    # A TPU rounds stacked weights to 16 bits before the loop, and keeps them for the backward one.
+    weights = [v for v in node.inputs[split:] if v in roles and not roles[v].counted]
+    rounded = [v for v in weights if hardware.platform == "tpu" and _is_single(program.avals[v])]
+
     def total(values: Iterable[int], within: Program) -> int:
         return sum(within.sizes[v] for v in values)
 
@@ -220,7 +228,7 @@ def _looping(
         carry=total(carry, body),
         scanned=total(xs, body),
         stacked=total(body.outputs[scan.carry :], body),
-        held=total((v for v in others if roles[v].counted), program),
+        held=total((v for v in others if roles[v].counted), program) + total(rounded, program) // 2,
         gradients=total(
             (v for v in others if roles[v].active and roles[v].gradient_counted), program
         ),

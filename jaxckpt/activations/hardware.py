@@ -19,6 +19,7 @@ class Hardware:
         vector_flops: Elementwise operations a second.
         bandwidth: Bytes a second to and from the device's memory.
         launch: Seconds to start one kernel.
+        link: Bytes a second that it receives from the other devices of a mesh.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Hardware:
     vector_flops: float
     bandwidth: float
     launch: float
+    link: float = 5e9
 
     def allocation_seconds(self, temporary_bytes: float) -> float:
         """The cost of a step's scratch buffer, which a CPU maps and faults in anew when large."""
@@ -41,14 +43,14 @@ CPU = Hardware("CPU", "cpu", 2.5e11, 2.0e11, 6e10, 1.7e10, 5e-6)
 # About two thirds of the makers' peak FLOP rates and four fifths of their bandwidths.
 # The first entry of a platform also stands for its unknown devices.
 _ACCELERATORS = (
-    Hardware("A100", "gpu", 1.0e14, 2.1e14, 1.3e13, 1.4e12, 4e-6),
-    Hardware("H100", "gpu", 3.3e14, 6.6e14, 4.4e13, 2.7e12, 4e-6),
-    Hardware("H200", "gpu", 3.3e14, 6.6e14, 4.4e13, 3.8e12, 4e-6),
-    Hardware("L4", "gpu", 4.0e13, 8.0e13, 2.0e13, 2.4e11, 4e-6),
-    Hardware("TPU v5 lite", "tpu", 1.3e14, 1.3e14, 4.0e12, 6.5e11, 1e-6),
-    Hardware("TPU v6 lite", "tpu", 6.1e14, 6.1e14, 8.0e12, 1.3e12, 1e-6),
-    Hardware("TPU v4", "tpu", 1.8e14, 1.8e14, 4.0e12, 9.6e11, 1e-6),
-    Hardware("TPU v5", "tpu", 3.0e14, 3.0e14, 8.0e12, 2.2e12, 1e-6),
+    Hardware("A100", "gpu", 1.0e14, 2.1e14, 1.3e13, 1.4e12, 4e-6, 2.4e11),
+    Hardware("H100", "gpu", 3.3e14, 6.6e14, 4.4e13, 2.7e12, 4e-6, 3.6e11),
+    Hardware("H200", "gpu", 3.3e14, 6.6e14, 4.4e13, 3.8e12, 4e-6, 3.6e11),
+    Hardware("L4", "gpu", 4.0e13, 8.0e13, 2.0e13, 2.4e11, 4e-6, 2.0e10),
+    Hardware("TPU v5 lite", "tpu", 1.3e14, 1.3e14, 4.0e12, 6.5e11, 1e-6, 8.0e10),
+    Hardware("TPU v6 lite", "tpu", 6.1e14, 6.1e14, 8.0e12, 1.3e12, 1e-6, 1.6e11),
+    Hardware("TPU v4", "tpu", 1.8e14, 1.8e14, 4.0e12, 9.6e11, 1e-6, 1.6e11),
+    Hardware("TPU v5", "tpu", 3.0e14, 3.0e14, 8.0e12, 2.2e12, 1e-6, 3.2e11),
 )
 
 

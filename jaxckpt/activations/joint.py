@@ -11,6 +11,7 @@ from jaxckpt.activations.hardware import Hardware
 from jaxckpt.activations.kernels import Kind
 from jaxckpt.activations.operations import kind_of, lower
 from jaxckpt.activations.rebuild import Runner
+from jaxckpt.activations.shards import divided
 from jaxckpt.activations.work import Work
 from jaxckpt.jaxprs import Node, Program, trace
 
@@ -46,6 +47,18 @@ class Joint:
             if op.outputs == node.outputs and not str(node.params.get("name")).startswith(_TAG)
         )
         return {t for node, op in ours if node.saved_by(policy) for t in op.outputs}
+
+    def offloaded_bytes(self, policy: Callable[..., Any]) -> int:
+        """The part of what a policy keeps that waits in the host's memory."""
+
+        def stays(*args: Any, **params: Any) -> Any:
+            verdict = policy(*args, **params)
+            return not hasattr(verdict, "dst") and verdict
+
+        if self.work.hardware.platform == "cpu":
+            return 0
+        kept, staying = (self.work.kept_bytes(self.saved_by(p)) for p in (policy, stays))
+        return max(kept - staying, 0)
 
     def names(self) -> set[str]:
         """The user's `checkpoint_name`s, those in custom derivative rules included."""
@@ -84,7 +97,12 @@ def differentiate(
                 return [*results, *pullback(cotangents)]
 
         shapes = ([program.avals[v] for v in group] for group in (taken, of))
-        return trace(passes, *shapes, expand=True)
+        joint = trace(passes, *shapes, expand=True)
+        if not program.splits:
+            return joint
+        # A gradient is sharded as its value is.
+        ends = zip(joint.inputs + joint.outputs, (*taken, *of, *handed_on, *wrt), strict=True)
+        return divided(joint, {inner: program.split(outer) for inner, outer in ends})
 
     wrt = [v for v, role in zip(taken, roles, strict=True) if role.active]
     try:

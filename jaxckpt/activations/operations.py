@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from jaxckpt.activations.hardware import Hardware
 from jaxckpt.activations.kernels import Kind, Op, Usage, simulate
+from jaxckpt.activations.shards import divided_like, exchange_of
 from jaxckpt.jaxprs import Node, Program
 
 _NAMES = {
@@ -24,6 +25,8 @@ _NAMES = {
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
+_CHEAP_ON_A_GPU = frozenset({"exp", "exp2", "div", "sqrt", "rsqrt"})
+_ROW_ON_A_TPU = 2**13
 # Vector operations an element, where one would be far off.
 _COSTLY_STEPS = 12
 _THREEFRY_STEPS = 120
@@ -57,6 +60,7 @@ def lower(program: Program, hardware: Hardware) -> tuple[list[tuple[Node, Op]], 
         op = _operation(node, program, hardware)._replace(
             inputs=tuple(v for v in inputs if v not in program.literals or node.name == "remat2")
         )
+        op = op._replace(kind=_fusing_kind(node, program, hardware.platform, op.kind))
         if op.kind == Kind.MOVE and len(op.outputs) > 1:
             ops.extend((node, op._replace(outputs=(v,))) for v in op.outputs)
         elif op.kind == Kind.VIEW and not op.inputs:
@@ -81,16 +85,20 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Op:
     if op.kind in (Kind.VIEW, Kind.FENCE, Kind.MOVE):
         return op
     if node.name in _PRODUCTS:
-        flops = _product_flops(node, program)
+        exchange = exchange_of(node, program)
+        flops = _product_flops(node, program) / exchange.devices
         half = program.avals[node.inputs[0]].dtype.itemsize < 4
         rate = hardware.half_flops if half else hardware.flops
         # A CPU first packs the second operand, which is what small microbatches cost there.
         packed = program.sizes[node.inputs[1]] if hardware.platform == "cpu" else 0
-        return op._replace(flops=flops, seconds=flops / rate + 2 * packed / hardware.bandwidth)
+        # Devices talk while they compute. With few rows the talking takes longer.
+        seconds = max(flops / rate, exchange.traffic / hardware.link)
+        seconds += 2 * packed / hardware.bandwidth
+        return op._replace(flops=flops, seconds=seconds, scratch=exchange.scratch)
     if op.kind == Kind.HEAVY and node.bodies:
         return _call(op, node, hardware)
-    shapes = [getattr(program.avals[v], "shape", ()) for v in node.inputs + node.outputs]
-    elements = max(map(math.prod, shapes), default=0)
+    shapes = {v: getattr(program.avals[v], "shape", ()) for v in node.inputs + node.outputs}
+    elements = max((math.prod(s) // program.shards(v) for v, s in shapes.items()), default=0)
     steps = _COSTLY_STEPS if op.kind >= Kind.COSTLY and op.kind != Kind.REDUCE else 1
     if node.name in ("random_bits", "threefry2x32"):
         steps = _THREEFRY_STEPS
@@ -101,10 +109,30 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Op:
     return op._replace(flops=elements, seconds=elements * steps / hardware.vector_flops)
 
 
+def _fusing_kind(node: Node, program: Program, platform: str, kind: Kind) -> Kind:
+    """An accelerator's compiler fuses more than a CPU's, as its memory is slow beside its cores."""
+    if platform == "gpu" and node.name in _CHEAP_ON_A_GPU:
+        return Kind.CHEAP
+    if platform != "cpu" and node.name == "scatter-add":
+        # To a TPU, picking one element of each row is a comparison.
+        picks = platform == "tpu" and node.params["dimension_numbers"].operand_batching_dims
+        return Kind.MOVE if picks else Kind.REDUCE
+    if platform != "tpu":
+        return kind
+    if node.name in _PRODUCTS:  # They compute their operands as they read them.
+        return Kind.REDUCE
+    if kind != Kind.COSTLY or node.name not in _KINDS:
+        return kind
+    # Only a softmax is stored, if a row of it fits on the chip.
+    row = math.prod(program.avals[node.outputs[0]].shape[-1:])
+    return kind if node.name == "div" and row <= _ROW_ON_A_TPU else Kind.CHEAP
+
+
 def _call(op: Op, node: Node, hardware: Hardware) -> Op:
     """A loop or branch, priced by its dearest body. A `while` counts as one iteration."""
     repeats = node.params["length"] if node.name == "scan" else 1
-    runs = [measure(body, hardware, body.inputs) for body in node.expanded_bodies()]
+    bodies = map(divided_like, node.expanded_bodies(), node.bodies)
+    runs = [measure(body, hardware, body.inputs) for body in bodies]
     return op._replace(
         flops=repeats * max(flops for _, flops in runs),
         seconds=repeats * max(usage.seconds for usage, _ in runs),

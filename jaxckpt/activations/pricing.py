@@ -105,9 +105,8 @@ def _again(stages: Sequence[Stage], policy: Policy | None) -> Cost:
         else:
             saved, work = content.saved_by(policy), content.work
             cost = work.saving(saved)
-            extra = Cost(
-                work.kept_bytes(saved), 0, max(cost.seconds - work.plain.seconds, 0), cost.flops
-            )
+            kept = work.kept_bytes(saved) - content.offloaded_bytes(policy)
+            extra = Cost(kept, 0, max(cost.seconds - work.plain.seconds, 0), cost.flops)
         total = total.then(extra)
     return total._replace(peak=0)
 
@@ -145,7 +144,9 @@ def stage_cost(stage: Stage, item: Span | Loop | None, in_scan: bool = False) ->
     if not isinstance(item, Span):
         return content.work.stacked if in_scan else content.work.plain
     if item.policy is not None:
-        return content.work.saving(content.saved_by(item.policy))
+        cost = content.work.saving(content.saved_by(item.policy))
+        moved = content.offloaded_bytes(item.policy)
+        return cost._replace(held=cost.held - moved)
     return content.work.keeping(stage.values.index(v) for v in item.keep)
 
 
