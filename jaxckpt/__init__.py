@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from jaxckpt.training import TrainStep as TrainStep
     from jaxckpt.training import make_train_step as make_train_step
     from jaxckpt.training import recommend_settings as recommend_settings
+    from jaxckpt.training import target_mesh as target_mesh
 
 # Each name loads on first use, so `import jaxckpt` imports neither JAX nor Orbax.
 _HOMES = {
@@ -78,6 +79,7 @@ _HOMES = {
         "TrainStep",
         "make_train_step",
         "recommend_settings",
+        "target_mesh",
     ),
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -1,6 +1,7 @@
 """The compiled loop that differentiates an objective one microbatch at a time."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -58,6 +59,8 @@ def run_microbatches(
     microbatch_size: int,
     mode: GcAccumulationMode = _EXACT,
     summary: Summary | None = None,
+    place: Callable[[Any], Any] = lambda sums: sums,
+    keep_wide: bool = False,
 ) -> BatchResult:
     """The value and gradients of `objective` on `batch`. Call it under `jax.jit`.
 
@@ -76,6 +79,8 @@ def run_microbatches(
         mode: How to combine the microbatches.
         summary: `summarize`'s result for the whole batch. Without it, an `aux` that is not all
             scalars costs one more trace of `objective`, at the whole batch's shape.
+        place: Gives a tree like `params` the shardings of the accumulator.
+        keep_wide: Leave accumulated gradients in float32 or wider, as more will be added to them.
     """
     size = checks.whole_number("microbatch_size", microbatch_size, minimum=1)
     length = batch_length(batch)
@@ -102,8 +107,9 @@ def run_microbatches(
         state = overlay(overlay(rest, carry.streams), carry.statistics)
         (value, extras), grads = evaluate(state, carry.position, rows)
         weight, coefficient = _weigh(mode, extras, carry.position, rows)
+        total, accumulator = reducers.add(carry.sums, (value, place(grads)), coefficient)
         return _Carry(
-            sums=reducers.add(carry.sums, (value, grads), coefficient),
+            sums=(total, place(accumulator)),
             aux=combiner.add(carry.aux, extras.aux, coefficient, weight != 0),
             weight=carry.weight + weight,
             divisor=carry.divisor + coefficient,
@@ -113,7 +119,7 @@ def run_microbatches(
         ), combiner.rows(extras.aux)
 
     carry = _Carry(
-        sums=(jnp.zeros((), reducers.wide(value.dtype)), reducers.zeros(params)),
+        sums=(jnp.zeros((), reducers.wide(value.dtype)), place(reducers.zeros(params))),
         aux=combiner.zeros(),
         weight=reducers.as_weight(0),
         divisor=reducers.as_weight(0),
@@ -130,7 +136,7 @@ def run_microbatches(
     value, grads = reducers.divide(carry.sums, divisor)
     aux = combiner.finish(carry.aux, divisor, split, stacked, short)
     extras = Extras(carry.weight, aux, carry.streams, carry.statistics, form.updates_form)
-    return _result(value, reducers.cast_like(grads, params), rest, extras)
+    return _result(value, grads if keep_wide else reducers.cast_like(grads, params), rest, extras)
 
 
 def _run_once(

@@ -6,6 +6,7 @@ from jaxckpt.training.recommend import recommend_settings
 from jaxckpt.training.report import TrainPlan
 from jaxckpt.training.state import TrainState
 from jaxckpt.training.step import TrainStep
+from jaxckpt.training.targets import target_mesh
 
 __all__ = [
     "MemoryConfig",
@@ -15,4 +16,5 @@ __all__ = [
     "TrainStep",
     "make_train_step",
     "recommend_settings",
+    "target_mesh",
 ]

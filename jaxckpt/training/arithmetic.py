@@ -13,6 +13,7 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.numerics import scaling
 from jaxckpt.numerics.compression import compress_state
 from jaxckpt.numerics.precision import autocast, half_type
+from jaxckpt.training.shardings import constrain
 
 _STEPS_BETWEEN_LOOKS = 16
 
@@ -47,7 +48,13 @@ class Arithmetic:
         """`objective`, with the gradient that the optimizer takes in this state."""
         if not self.scales_loss:
             return objective
-        return scaling.scale_gradient(objective, opt_state.loss_scale)
+
+        def scaled(*args: Any) -> Any:
+            # A replica may run on a mesh of its own.
+            scale = constrain(opt_state.loss_scale, jax.sharding.PartitionSpec())
+            return scaling.scale_gradient(objective, scale)(*args)
+
+        return scaled
 
     def unscaled(self, grads: Any, opt_state: Any) -> Any:
         return scaling.unscale(grads, opt_state) if self.scales_loss else grads

@@ -15,11 +15,11 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.sizes import format_size
 from jaxckpt.training import replay
 from jaxckpt.training.arithmetic import Arithmetic
+from jaxckpt.training.budget import resolve_budget
 from jaxckpt.training.candidates import Candidates
 from jaxckpt.training.config import MemoryConfig, MemorySettings
-from jaxckpt.training.placement import HEADROOM
 from jaxckpt.training.planner import Planner, Trial, try_compile
-from jaxckpt.training.problem import Problem
+from jaxckpt.training.problem import Decision, Problem
 from jaxckpt.training.progress import reporting
 from jaxckpt.training.refusal import over_budget
 from jaxckpt.training.report import TrainPlan, report
@@ -49,7 +49,8 @@ def make_train_step(
 
     Recomputation and the microbatch size are chosen together, and the compiler confirms the peak.
     The batch is split only if the loss has a `weight` and the model updates no batch statistics.
-    Planning runs nothing and allocates no array of the model's size.
+    Planning runs nothing and allocates no array of the model's size. If the model or the batch is
+    sharded on a mesh, so is the step, and the budget is for each device.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, jaxckpt
@@ -70,9 +71,11 @@ def make_train_step(
         memory: The budget, and the ways to save memory that are allowed.
         settings: Decisions to apply, as from `recommend_settings`.
         strategy: What to recompute, in place of the planner's choice.
-        microbatch_size: The microbatch size, in place of the planner's choice.
+        microbatch_size: The examples in a microbatch on all devices, in place of the planner's
+            choice.
         precision: "bfloat16" or "float16" runs the products of a float32 model in that type.
-        target: Hardware to compile for, which need not be attached.
+        target: Hardware to compile for, which need not be attached: "h100", "a100-40gb", "l4",
+            "h100-8", "v5e-8" and the like. The budget defaults to its usable memory.
         return_gradients: Add the gradients to the metrics, as "gradients".
         wrt: What to train: an NNX filter, or for other models a function of `(path, leaf)` or a
             tree of bools. By default `nnx.Param`, linen's "params", or all of a pytree.
@@ -84,9 +87,6 @@ def make_train_step(
     """
     pins = _read_pins(memory, settings, strategy, microbatch_size, plan)
     arithmetic = Arithmetic(_precision(precision, settings), memory.compress_state)
-    refuse_unsupported(target=target)
-    if not memory.lazy_gradients:
-        raise ConfigError("lazy_gradients=False is not supported yet. Leave it out.")
     with reporting() as progress:
         problem = Problem(
             loss_fn,
@@ -98,34 +98,23 @@ def make_train_step(
             donate=memory.use_memory_pool,
             return_gradients=checks.flag("return_gradients", return_gradients),
             arithmetic=arithmetic,
+            target=target,
+            lazy=memory.lazy_gradients,
         )
-        budget, notes = resolve_budget(memory, problem)
+        decision, own = None, settings.max_memory_bytes if settings else 0
         if plan is not None:
+            text = plan.to_json() if isinstance(plan, TrainPlan) else plan
+            decision, own = replay.decode(text, problem)
+        budget, notes = resolve_budget(memory.max_memory_bytes or own, problem.placement)
+        if decision is not None:
             progress("Compiling the given plan")
-            trial, budget = _replayed(plan, problem, budget)
-            compiles = 1
+            trial, compiles = _replayed(decision, problem, budget), 1
         else:
-            budget = budget or (settings.max_memory_bytes if settings else 0)
             if settings:
                 pins = _with_settings(settings, problem, budget)
             trial, compiles = _planned(problem, pins, budget, progress)
         assert trial.compiled is not None
         return TrainStep(problem, trial.compiled, report(problem, trial, budget, compiles, notes))
-
-
-def refuse_unsupported(**options: Any) -> None:
-    for name, value in options.items():
-        if value:
-            raise ConfigError(f"{name}={value!r} is not supported yet. Leave it out.")
-
-
-def resolve_budget(memory: MemoryConfig, problem: Problem) -> tuple[int, list[str]]:
-    """The budget in bytes, and a note on where it came from."""
-    if memory.max_memory_bytes != "auto":
-        return int(memory.max_memory_bytes), []
-    limit = problem.placement.memory_limit()
-    note = f"The budget is the device's {format_size(limit)}, less {HEADROOM:.0%} of headroom."
-    return int(limit * (1 - HEADROOM)), [note]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,12 +193,11 @@ def _planned(
     return trial, len(planner.trials)
 
 
-def _replayed(plan: Any, problem: Problem, budget: int) -> tuple[Trial, int]:
-    decision, own = replay.decode(plan.to_json() if isinstance(plan, TrainPlan) else plan, problem)
-    trial, budget = try_compile(problem, decision), budget or own
+def _replayed(decision: Decision, problem: Problem, budget: int) -> Trial:
+    trial = try_compile(problem, decision)
     if trial.compiled is None or 0 < budget < trial.peak:
         raise ConfigError(
             f"plan needs {format_size(trial.peak)} here, and the budget is {format_size(budget)}. "
             "Raise max_memory_bytes, or leave plan= out to plan again."
         )
-    return trial, budget
+    return trial

@@ -9,7 +9,7 @@ from jaxckpt.activations.pricing import price
 from jaxckpt.activations.recipe import Recipe
 from jaxckpt.activations.strategies import CheckpointStrategy
 from jaxckpt.activations.subject import Subject
-from jaxckpt.errors import BudgetError
+from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.training.problem import Decision, Problem
 
 # Microbatch sizes closer together than this differ too little to be worth a trace each.
@@ -51,10 +51,13 @@ class Candidates:
     ) -> None:
         self.problem, self.strategy, self.recompute = problem, strategy, recompute
         self.size_is_pinned = size is not None
+        shards = problem.reduction.shards
         if size is not None:
-            self.sizes = [min(size, problem.length)]
+            self.sizes = [_spanning(min(size, problem.length), shards)]
+        elif problem.unsplittable:
+            self.sizes = [problem.length]
         else:
-            self.sizes = [problem.length] if problem.unsplittable else _sizes(problem.length)
+            self.sizes = [shards * n for n in _sizes(problem.length // shards)]
         self._options = functools.cache(self._find_options)
 
     def of_size(self, size: int) -> list[Candidate]:
@@ -128,6 +131,15 @@ class Candidates:
             return []
         cost = price(subject.chain(recipe), recipe)
         return [_Option(cost.peak, cost.seconds, lambda: recipe)]
+
+
+def _spanning(size: int, shards: int) -> int:
+    if size % shards:
+        raise ConfigError(
+            f"A microbatch of {size} cannot span the {shards} shards of the batch. Its size counts "
+            f"the examples on all devices: make it a multiple of {shards}."
+        )
+    return size
 
 
 def _sizes(length: int) -> list[int]:

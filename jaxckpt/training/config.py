@@ -13,12 +13,12 @@ class MemoryConfig:
     Attributes:
         max_memory_bytes: The peak for the whole step on each device: state, batch and temporaries.
             A number of bytes, a size such as "2GiB", "auto" for the device's own limit, or 0 for
-            no limit.
+            no limit. With a target, 0 means "auto".
         use_memory_pool: Reuse the state's buffers in place (donation). With False the old state
             stays readable after a step, and the state is in memory twice.
         compress_state: Store the optimizer's moments in 8 bits.
-        lazy_gradients: Reduce gradients across devices once a step. With False they are reduced
-            after each microbatch, for a smaller accumulator.
+        lazy_gradients: Reduce gradients across replicas once a step. With False they are reduced
+            after each microbatch, and each replica holds only a part of the accumulator.
         checkpoint_interval: N means `Uniform(N)`. With 0 the planner chooses.
     """
 
@@ -44,7 +44,7 @@ class MemorySettings:
     """The main decisions of a plan. `make_train_step(settings=)` applies them.
 
     Attributes:
-        max_batch_size: The number of examples in a microbatch.
+        max_batch_size: The number of examples in a microbatch, on all devices together.
         use_gradient_checkpointing: Whether activations are recomputed. With a budget the planner
             chooses which. With none, every layer is recomputed.
         use_mixed_precision: Whether products run in half precision: bfloat16, unless

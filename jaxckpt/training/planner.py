@@ -1,7 +1,6 @@
 """Finds the fastest candidate whose compiled peak is within a budget."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,9 @@ import numpy as np
 
 from jaxckpt.activations.strategies import Uniform
 from jaxckpt.sizes import format_size
+from jaxckpt.training import agreement
 from jaxckpt.training.candidates import Candidate, Candidates
+from jaxckpt.training.exhaustion import needed_bytes
 from jaxckpt.training.problem import Decision, Problem
 
 MAX_COMPILES = 4
@@ -38,14 +39,15 @@ def try_compile(problem: Problem, decision: Decision) -> Trial:
     try:
         compiled = problem.compile(decision)
     except jax.errors.JaxRuntimeError as error:
-        used = re.search(r"RESOURCE_EXHAUSTED.*?[Uu]sed ([\d.]+)([KMGT])", str(error), re.DOTALL)
-        if not used:
+        peak = needed_bytes(str(error), problem.resident_bytes)
+        if peak is None:
             raise
-        peak = int(float(used[1]) * 1024 ** ("KMGT".index(used[2]) + 1))
         return Trial(decision, None, peak, peak - problem.resident_bytes)
     memory: Any = compiled.memory_analysis()
     kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Trial(decision, compiled, kept + memory.temp_size_in_bytes, memory.temp_size_in_bytes)
+    # Each host's compiler tunes for itself. The largest figure counts on all.
+    peak = max(agreement.gather(problem.placement, "peak", kept + memory.temp_size_in_bytes))
+    return Trial(decision, compiled, peak, peak - kept)
 
 
 class Planner:

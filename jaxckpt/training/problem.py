@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import functools
+import logging
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,26 +13,34 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt.accumulation.batches import batch_length
-from jaxckpt.accumulation.loop import run_microbatches
+from jaxckpt.accumulation.loop import BatchResult, run_microbatches
 from jaxckpt.accumulation.objective import Summary, make_objective, summarize
 from jaxckpt.accumulation.partition import split_model
 from jaxckpt.accumulation.paths import named_leaves, nest
 from jaxckpt.activations.calls import Call, trace_call
 from jaxckpt.activations.describe import Gradients
-from jaxckpt.activations.hardware import drops_barriers, hardware_of
+from jaxckpt.activations.hardware import hardware_of
 from jaxckpt.activations.layers import Selector
 from jaxckpt.activations.modules import marking
 from jaxckpt.activations.rebuild import Runner
 from jaxckpt.activations.recipe import Recipe
+from jaxckpt.activations.shards import divided, split_of
 from jaxckpt.activations.subject import Subject
-from jaxckpt.errors import ConfigError
-from jaxckpt.jaxprs import byte_size, trace
+from jaxckpt.errors import ConfigError, JaxckptError
+from jaxckpt.jaxprs import Program, Split, byte_size, trace
 from jaxckpt.numerics.compression import saved_bytes
+from jaxckpt.training import agreement
 from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.placement import Placement
+from jaxckpt.training.reduction import Reduction
+from jaxckpt.training.replicas import Replicas
+from jaxckpt.training.shardings import axes_of, constrain_like, following, tree_bytes, without
 from jaxckpt.training.state import TrainState, divide, join
+from jaxckpt.training.targets import find_target
 
 _EXACT = Arithmetic()
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +66,8 @@ class Problem:
         donate: bool = True,
         return_gradients: bool = False,
         arithmetic: Arithmetic = _EXACT,
+        target: Any = None,
+        lazy: bool = True,
     ) -> None:
         if not callable(loss_fn):
             raise ConfigError(
@@ -65,13 +77,14 @@ class Problem:
         self.layout, params, rest = split_model(model, wrt)
         self.arithmetic, self.optimizer = arithmetic, arithmetic.optimizer(optimizer)
         self.donate, self.return_gradients, self._selectors = donate, return_gradients, selectors
-        self.placement = Placement.of(params, rest, batch)
+        target = None if target is None else find_target(target)
+        self.placement = Placement.of(params, rest, batch, target=target)
         self.hardware = hardware_of(self.placement.device)
-        self.params, self.rest, self.batch = self.placement.abstract((params, rest, batch))
+        self.params, self.rest = self.placement.abstract((params, rest))
+        self.batch = self.placement.abstract(batch, is_batch=True)
         self.key = self.placement.abstract(jax.eval_shape(jax.random.key, 0))
-        self.state = self.placement.abstract(
-            jax.eval_shape(self.initial_state, self.params, self.rest, self.key)
-        )
+        self.state = self._abstract_state()
+        self.reduction = Reduction(self.placement, self.params, self.batch, lazy, self._obstacle)
 
         def marked(model: Any, batch: Any, key: Any) -> Any:
             with marking(((model,), {})):
@@ -96,7 +109,8 @@ class Problem:
     @functools.cached_property
     def summary(self) -> Summary:
         whole = self._running({self.length: ()})
-        return summarize(whole, self.params, self.rest, self.batch, self.key)
+        with self.placement.context():
+            return summarize(whole, *self._args)
 
     @functools.cached_property
     def unsplittable(self) -> str:
@@ -113,20 +127,16 @@ class Problem:
         if self.return_gradients and not accumulating:
             gradients = "results"
         if (rows, gradients) not in self._subjects:
-            program = self.call(rows).program
+            program = self._divided(rows)
             trained = program.inputs[: len(jax.tree.leaves(self.params))]
             subject = Subject(program, self.hardware, self._selectors, trained, gradients)
             self._subjects[rows, gradients] = subject
         return self._subjects[rows, gradients]
 
     def call(self, rows: int) -> Call:
+        """The loss on a microbatch of `rows`, or on a replica's share if they accumulate apart."""
         if rows not in self._calls:
-
-            def resized(x: Any) -> Any:
-                return x.update(shape=(rows, *x.shape[1:])) if x.shape else x
-
-            args = (self.params, self.rest, jax.tree.map(resized, self.batch), self.key)
-            self._calls[rows] = trace_call(self.arithmetic.objective(self._objective), args, {})
+            self._calls[rows] = self._trace(rows, self._replicas_at(rows))
         return self._calls[rows]
 
     def initial_state(self, params: Any, rest: Any, key: Any) -> TrainState:
@@ -138,20 +148,12 @@ class Problem:
         return TrainState.tree_unflatten(self.layout, children)
 
     def compile(self, decision: Decision) -> jax.stages.Compiled:
-        objective, arithmetic = self._running(decision.recipes), self.arithmetic
+        arithmetic, differentiate = self.arithmetic, self._differentiator(decision)
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
             params, rest = divide(self.layout, state._arrays)
             key = jax.random.fold_in(state.key, state.step)
-            result = run_microbatches(
-                arithmetic.scaled(objective, state.opt_state),
-                params,
-                rest,
-                batch,
-                key,
-                microbatch_size=decision.size,
-                summary=self.summary,
-            )
+            result = differentiate((params, rest, batch, key), state.opt_state)
             params, opt_state = self._update(result.grads, state.opt_state, params, result.value)
             metrics = {"loss": result.value} | arithmetic.metrics(opt_state)
             if self.summary.weighted:
@@ -165,33 +167,152 @@ class Problem:
             children = (state.step + 1, join(self.layout, params, rest), opt_state, state.key)
             return TrainState.tree_unflatten(self.layout, children), metrics
 
-        jitted = jax.jit(train_step, donate_argnums=(0,) if self.donate else (), keep_unused=True)
-        keep_barriers: dict[str, Any] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
-        options = keep_barriers if drops_barriers(self.placement.device) else None
-        return jitted.lower(self.state, self.batch).compile(options)
+        jitted = jax.jit(
+            train_step,
+            out_shardings=(jax.tree.map(lambda x: x.sharding, self.state), None),
+            donate_argnums=(0,) if self.donate else (),
+            keep_unused=True,
+        )
+        agreement.gather(self.placement, self._identity(decision))
+        try:
+            with self.placement.context():
+                lowered = jitted.lower(self.state, self.batch)
+        except ValueError as error:
+            if "incompatible devices" not in str(error):
+                raise
+            raise ConfigError(
+                "The loss names devices or holds arrays that the step is not compiled for. Give "
+                "its constraints as bare PartitionSpecs, or on the mesh of the model and the batch."
+            ) from error
+        return lowered.compile(self.placement.compiler_options())
 
     @functools.cached_property
     def resident_bytes(self) -> int:
-        """The step's arguments and results, which no plan changes."""
+        """The step's arguments and results on one device, which no plan changes."""
         state = tree_bytes(self.state) * (1 if self.donate else 2)
         returned = tree_bytes(self.params) if self.return_gradients else 0
-        return state + tree_bytes(self.batch) + returned + tree_bytes(self.summary.aux)
+        aux = sum(
+            byte_size(x) // (self.reduction.shards if x.shape[:1] == (self.length,) else 1)
+            for x in jax.tree.leaves(self.summary.aux)
+        )
+        return state + tree_bytes(self.batch) + returned + aux
 
     @property
     def compressible_bytes(self) -> int:
         """What 8-bit moments would save."""
-        return saved_bytes(self.optimizer, self._native(self.params)) * (1 if self.donate else 2)
+        with self.placement.context():
+            saved = saved_bytes(self.optimizer, self._native(self.params))
+        whole = sum(map(byte_size, jax.tree.leaves(self.params)))
+        return saved * tree_bytes(self.params) // max(whole, 1) * (1 if self.donate else 2)
 
     @functools.cached_property
     def accumulator_bytes(self) -> int:
-        return sum(x.size * max(x.dtype.itemsize, 4) for x in jax.tree.leaves(self.params))
+        return tree_bytes(self.reduction.accumulator)
 
-    def _running(self, recipes: Mapping[int, Recipe]) -> Callable[..., Any]:
+    @property
+    def _args(self) -> tuple[Any, ...]:
+        return self.params, self.rest, self.batch, self.key
+
+    def _abstract_state(self) -> TrainState:
+        with self.placement.context():
+            state = jax.eval_shape(self.initial_state, self.params, self.rest, self.key)
+            _, opt_state = jax.eval_shape(
+                lambda params, opt_state: self._update(params, opt_state, params, jnp.zeros(())),
+                self.params,
+                state.opt_state,
+            )
+        count = self.placement.abstract(jax.ShapeDtypeStruct((), jnp.int32))
+        model = join(self.layout, self.params, self.rest)
+        children = (count, model, following(opt_state, self.params), self.key)
+        return TrainState.tree_unflatten(self.layout, children)
+
+    def _replicas_at(self, rows: int) -> Replicas | None:
+        return self.reduction.replicas if rows < self.length else None
+
+    def _divided(self, rows: int) -> Program:
+        """The trace, with the shardings that follow from those of the arguments."""
+        program, replicas = self.call(rows).program, self._replicas_at(rows)
+        if self.placement.mesh is None:
+            return program
+        known: dict[int, Split] = {}
+        for position, part in enumerate(self._args):
+            for x in jax.tree.leaves(part):
+                spec = without(x.sharding.spec, replicas.axes if replicas else ())
+                leading = axes_of(x)[0] if position == 2 and x.shape else ()
+                known[program.inputs[len(known)]] = split_of(
+                    x.sharding.update(spec=spec), x.ndim, leading
+                )
+        return divided(program, known)
+
+    def _trace(self, rows: int, replicas: Replicas | None) -> Call:
+        def resized(x: Any) -> Any:
+            share = rows // replicas.count if replicas else rows
+            return x.update(shape=(share, *x.shape[1:])) if x.shape else x
+
+        objective = self.arithmetic.objective(self._objective)
+        args = (self.params, self.rest, jax.tree.map(resized, self.batch), self.key)
+        with self.placement.context():
+            return replicas.trace(objective, args) if replicas else trace_call(objective, args, {})
+
+    def _obstacle(self, replicas: Replicas) -> str:
+        if self.unsplittable:
+            return self.unsplittable
+        if replicas.are_mapped_in(self.call(self.length).program):
+            return "the loss has a shard_map over them"
+        size, summary = self.reduction.shards, self.summary
+
+        def rehearse(*args: Any) -> Any:
+            def objective(*args: Any) -> Any:
+                return call.finish(Runner(call.program)(jax.tree.leaves(args), ()))
+
+            return replicas.run(objective, args, self._args, microbatch_size=size, summary=summary)
+
+        try:
+            call = self._trace(size, replicas)
+            with self.placement.context():
+                jax.eval_shape(rehearse, *self._args)
+        except JaxckptError:
+            raise
+        except Exception:  # JAX refuses with errors of many types, some of them private.
+            logger.debug("The replicas cannot run the loss apart.", exc_info=True)
+            return "the loss ties its arrays to the whole mesh"
+        return ""
+
+    def _differentiator(self, decision: Decision) -> Callable[[Any, Any], BatchResult]:
+        """A function of `(params, rest, batch, key)` and the optimizer's state."""
+        replicas = self._replicas_at(decision.size)
+        running = self._running(decision.recipes, replicas.count if replicas else 1)
+        options: dict[str, Any] = {"microbatch_size": decision.size, "summary": self.summary}
+        place = functools.partial(constrain_like, like=self.reduction.accumulator)
+
+        def spanning(params: Any, rest: Any, batch: Any, key: Any) -> Any:
+            # The constraint on the parameters also holds their gradients.
+            params, batch = constrain_like((params, batch), (self.params, self.batch))
+            return running(params, rest, batch, key)
+
+        def differentiate(args: Any, opt_state: Any) -> BatchResult:
+            objective = self.arithmetic.scaled(running if replicas else spanning, opt_state)
+            if replicas:
+                return replicas.run(objective, args, self._args, **options)
+            result = run_microbatches(objective, *args, place=place, **options)
+            return result._replace(grads=constrain_like(result.grads, self.params))
+
+        return differentiate
+
+    def _identity(self, decision: Decision) -> str:
+        """Text that is equal in processes which are about to compile the same step."""
+        traces = [self.call(rows).program.fingerprint for rows in decision.recipes]
+        arrays = [(x.shape, x.dtype, axes_of(x)) for x in jax.tree.leaves((self.state, self.batch))]
+        options = (self.arithmetic, self.donate, self.return_gradients, self.reduction.lazy)
+        return re.sub(r" at 0x\w+", "", repr((decision, traces, arrays, options)))
+
+    def _running(self, recipes: Mapping[int, Recipe], replicas: int = 1) -> Callable[..., Any]:
         """The objective, run from its trace with a recipe."""
+        calls = {rows: self.call(rows) for rows in recipes}
 
         def objective(params: Any, rest: Any, batch: Any, key: Any) -> Any:
-            rows = batch_length(batch)
-            call, arrays = self.call(rows), jax.tree.leaves((params, rest, batch, key))
+            rows = batch_length(batch) * replicas
+            call, arrays = calls[rows], jax.tree.leaves((params, rest, batch, key))
             return call.finish(Runner(call.program)(arrays, recipes[rows]))
 
         return objective
@@ -215,10 +336,7 @@ class Problem:
         def updated(grads: Any, opt_state: Any, params: Any) -> list[Any]:
             return jax.tree.leaves(self._update(grads, opt_state, params, jnp.zeros(()))[0])[-1:]
 
-        program = trace(updated, self.params, self.state.opt_state, self.params)
+        with self.placement.context():
+            program = trace(updated, self.params, self.state.opt_state, self.params)
         gradients = program.inputs[: len(jax.tree.leaves(self.params))]
         return sum(v in program.last_use for v in gradients) > 1
-
-
-def tree_bytes(tree: Any) -> int:
-    return sum(map(byte_size, jax.tree.leaves(tree)))

@@ -8,7 +8,7 @@ from typing import Any
 import optax
 
 from jaxckpt.errors import BudgetError
-from jaxckpt.training.build import refuse_unsupported, resolve_budget
+from jaxckpt.training.budget import resolve_budget
 from jaxckpt.training.candidates import Candidate, Candidates
 from jaxckpt.training.config import MemoryConfig, MemorySettings
 from jaxckpt.training.planner import Trial, try_compile
@@ -25,7 +25,7 @@ def recommend_settings(
     optimizer: optax.GradientTransformation,
     model: Any,
     batch: Any,
-    max_memory_bytes: int | float | str,
+    max_memory_bytes: int | float | str = 0,
     *,
     target: str | None = None,
     wrt: Any = None,
@@ -44,10 +44,9 @@ def recommend_settings(
         BudgetError: Nothing fits.
     """
     memory = MemoryConfig(max_memory_bytes)
-    refuse_unsupported(target=target)
     with reporting() as progress:
-        problem = Problem(loss_fn, optimizer, model, batch, wrt=wrt)
-        budget, _ = resolve_budget(memory, problem)
+        problem = Problem(loss_fn, optimizer, model, batch, wrt=wrt, target=target)
+        budget, _ = resolve_budget(memory.max_memory_bytes, problem.placement)
         if not problem.may_gain_from_half:
             return _settings(problem, budget, progress)
         half = problem.in_bfloat16()
@@ -90,7 +89,7 @@ class _Sizing:
     ) -> None:
         self.problem, self.budget, self.recompute = problem, budget, recompute
         self.trial = functools.cache(self._compile)
-        self._progress, self._scale = progress, 1.0
+        self._progress, self._scale, self._unit = progress, 1.0, problem.reduction.shards
         self._candidates = Candidates(problem, recompute=recompute)
 
     def estimate(self, size: int) -> float:
@@ -109,12 +108,12 @@ class _Sizing:
 
     def largest(self) -> int:
         """0 if none fits. The whole batch is tried apart, as it alone needs no accumulator."""
-        whole, high = self.problem.length, self._limit()
-        if (high == 1 or self.estimate(whole) < 1.3 * self.budget) and self.fits(whole):
+        whole, high, unit = self.problem.length, self._limit(), self._unit
+        if (high == unit or self.estimate(whole) < 1.3 * self.budget) and self.fits(whole):
             return whole
         low = 0
-        while high - low > 1:
-            size = max(self._guess(low, high), low + 1)
+        while high - low > unit:
+            size = max(self._guess(low, high), low + unit)
             low, high = (size, high) if self.fits(size) else (low, size)
         return low or (
             whole if self._candidates.leanest().size == whole and self.fits(whole) else 0
@@ -122,11 +121,11 @@ class _Sizing:
 
     def _limit(self) -> int:
         """Split batches have sizes below this."""
-        return 1 if self.problem.unsplittable else self.problem.length
+        return self._unit if self.problem.unsplittable else self.problem.length
 
     def _guess(self, low: int, high: int) -> int:
-        while high - low > 1:
-            middle = (low + high) // 2
+        while high - low > self._unit:
+            middle = (low + high) // (2 * self._unit) * self._unit
             low, high = (middle, high) if self.estimate(middle) <= self.budget else (low, middle)
         return low
 

@@ -13,9 +13,12 @@ def over_budget(candidates: Candidates, leanest: Trial, budget: int) -> BudgetEr
     uses = breakdown(candidates.problem, leanest)
     listed = ", ".join(f"{use} {format_size(size)}" for use, size in uses.items() if size > 0)
     remedies = _remedies(candidates, leanest, uses, leanest.peak - budget)
+    placement, room = candidates.problem.placement, f"max_memory_bytes={leanest.peak} or more"
+    if leanest.compiled is None or (placement.target and leanest.peak > placement.memory_limit()):
+        room = "Larger devices, or more of them to shard the model on"
     message = (
         f"No step fits in {format_size(budget)}. The smallest needs {format_size(leanest.peak)}: "
-        f"{listed}. What would help:\n- max_memory_bytes={leanest.peak} or more.\n"
+        f"{listed}. What would help:\n- {room}.\n"
     )
     return BudgetError(
         message + "".join(f"- {remedy}\n" for remedy in remedies).rstrip(), leanest.peak
@@ -30,23 +33,26 @@ def _remedies(
     def saving(amount: float) -> str:
         return f"about {format_size(int(amount))} less{', which is enough' * (amount >= excess)}"
 
-    remedies = []
+    remedies, divisible = [], size > problem.reduction.shards
     if candidates.strategy is not None or not candidates.recompute:
         remedies.append("Letting the planner choose what to recompute.")
-    if size > 1 and candidates.size_is_pinned:
+    if divisible and candidates.size_is_pinned:
         remedies.append(f"A microbatch size below {size}.")
-    elif size > 1 and problem.summary.statistics:
+    elif divisible and problem.summary.statistics:
         remedies.append(
             f"Splitting the batch with microbatch_size=. The planner does not, as "
             f"{problem.unsplittable}, and they would then be those of each microbatch."
         )
-    elif size > 1 and problem.unsplittable:
+    elif divisible and problem.unsplittable:
         remedies.append(
             "Splitting the batch. Return jaxckpt.Loss(value, weight=count), which declares that "
             "the loss is a mean over independent examples or tokens."
         )
     if compressible := problem.compressible_bytes:
         remedies.append(f"MemoryConfig(compress_state=True): {saving(compressible)}.")
+    if size < problem.length and (replicas := problem.reduction.replicas):
+        gain = uses["gradients"] * (1 - 1 / replicas.count)
+        remedies.append(f"MemoryConfig(lazy_gradients=False): up to {format_size(gain)} less.")
     if problem.may_gain_from_half:
         full, half = (Candidates(p, size).leanest() for p in (problem, problem.in_bfloat16()))
         if (gain := full.temporaries - half.temporaries) > 0.02 * leanest.peak:

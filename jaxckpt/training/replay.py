@@ -70,6 +70,11 @@ def _decision(data: dict[str, Any], problem: Problem) -> Decision:
             "Leave plan= out to plan again."
         )
     size = _number(data["microbatch_size"], 1, problem.length)
+    if size % problem.reduction.shards:
+        raise ConfigError(
+            f"plan has microbatches of {size}, which cannot span the {problem.reduction.shards} "
+            "shards of this batch. Leave plan= out to plan again."
+        )
     traces = {_number(entry["rows"]): entry for entry in data["traces"]}
     _require(traces.keys() == {size, problem.length % size} - {0})
     recipes = {}
@@ -77,8 +82,9 @@ def _decision(data: dict[str, Any], problem: Problem) -> Decision:
         program = problem.call(rows).program
         if entry["fingerprint"] != program.fingerprint:
             raise ConfigError(
-                "plan does not match this model: the loss, the shapes, the precision or the "
-                "version of JAX or Flax differ. Leave plan= out to plan again."
+                "plan does not match this model: the loss, the shapes, the shardings, the "
+                "precision or the version of JAX or Flax differ. Leave plan= out to plan "
+                "again."
             )
         recipes[rows] = _decode_recipe(entry["recipe"], program, 0, len(program.nodes))
     return Decision(size, recipes)

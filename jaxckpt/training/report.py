@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from rich.console import Group
 from rich.text import Text
@@ -15,7 +16,8 @@ from jaxckpt.text import render, simple_table
 from jaxckpt.training import replay
 from jaxckpt.training.config import MemorySettings
 from jaxckpt.training.planner import Trial
-from jaxckpt.training.problem import Problem, tree_bytes
+from jaxckpt.training.problem import Problem
+from jaxckpt.training.shardings import tree_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,8 @@ class TrainPlan:
         estimated_peak_bytes: The estimate of `peak_bytes`, made without the compiler.
         compiles: The number of steps that planning compiled.
         device: The kind of device that the step is compiled for.
+        mesh: The size of each mesh axis. It is empty for one device.
+        host_bytes: The host memory that each device uses besides, for offloaded activations.
         notes: Why the plan is as it is.
     """
 
@@ -44,6 +48,8 @@ class TrainPlan:
     estimated_peak_bytes: int
     compiles: int
     device: str
+    mesh: Mapping[str, int]
+    host_bytes: int
     notes: tuple[str, ...]
     _encode: Callable[[], str] = dataclasses.field(repr=False, compare=False)
 
@@ -57,8 +63,14 @@ class TrainPlan:
         recomputed = (
             f"about {self.remat.extra_time:.0%} more time" if self.remat.segments else "none"
         )
+        devices = math.prod(self.mesh.values())
+        where = "each device" if devices > 1 else self.device
+        mesh = ", ".join(f"{name}={size}" for name, size in self.mesh.items())
+        host = f"{format_size(self.host_bytes)} for each device, offloaded"
         lines = [
-            f"Planned peak:   {format_size(self.peak_bytes)} on {self.device}, from the compiler",
+            f"Planned peak:   {format_size(self.peak_bytes)} on {where}, from the compiler",
+            *[f"Devices:        {devices} × {self.device}, as {mesh}"] * (devices > 1),
+            *[f"Host memory:    {host}"] * bool(self.host_bytes),
             f"Budget:         {budget}",
             f"Plain peak:     {format_size(self.plain_peak_bytes)}, estimated",
             f"Microbatches:   {count} of {size} example{'s' * (size != 1)}",
@@ -94,6 +106,10 @@ def report(
         notes = [*notes, f"The batch is not split, as {problem.unsplittable}."]
     if remat.segments and (advice := tiling_advice(remat.largest, remat.peak_bytes)):
         notes = [*notes, advice]
+    notes = [*notes, *problem.reduction.notes(accumulating=count > 1)]
+    if not problem.placement.attached:
+        notes.append("Compile-only: this hardware is not attached, so the step cannot run here.")
+    memory: Any = trial.compiled and trial.compiled.memory_analysis()
     length = problem.length
     fingerprints = {rows: problem.call(rows).program.fingerprint for rows in decision.recipes}
     return TrainPlan(
@@ -112,6 +128,8 @@ def report(
         estimated_peak_bytes=problem.resident_bytes + accumulator + remat.peak_bytes,
         compiles=compiles,
         device=problem.placement.device.device_kind,
+        mesh=problem.placement.axes,
+        host_bytes=memory.host_temp_size_in_bytes,
         notes=tuple(notes),
         _encode=lambda: replay.encode(decision, length, fingerprints, budget),
     )

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxckpt.accumulation.paths import named_leaves, show
 from jaxckpt.errors import ConfigError
@@ -33,6 +34,7 @@ class TrainStep:
         afterwards to free them: they are not part of the planned peak.
         """
         problem = self._problem
+        self._require_hardware()
         params, rest = self._layout.split(model)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((params, rest))):
             raise ConfigError(
@@ -46,7 +48,11 @@ class TrainStep:
             # Even where the optimizer starts from the weights, each leaf gets a buffer of its own.
             return jax.tree.map(lambda x, like: jnp.array(x, like.dtype), state, problem.state)
 
-        return jax.jit(fresh, out_shardings=shardings)(params, rest, _typed(key, problem.key))
+        with jax.set_mesh(None):
+            given = (params, rest, _typed(key, problem.key))
+            placed = jax.tree.map(_placed, given, (problem.params, problem.rest, problem.key))
+        with problem.placement.context():
+            return jax.jit(fresh, out_shardings=shardings)(*placed)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
         """Takes one step. With `use_memory_pool`, the state passed in cannot be used again.
@@ -56,6 +62,7 @@ class TrainStep:
             "gradients" with `return_gradients`; and under float16 "loss_scale" and "overflows",
             the number of steps in a row that were skipped.
         """
+        self._require_hardware()
         if not isinstance(state, TrainState):
             raise ConfigError(
                 f"step takes the TrainState from step.init, not a {type(state).__name__}."
@@ -71,6 +78,15 @@ class TrainStep:
             self._watch.see(metrics["overflows"])
         return state, metrics
 
+    def _require_hardware(self) -> None:
+        placement = self._problem.placement
+        if not placement.attached:
+            raise ConfigError(
+                f"This step was compiled for {self.plan.device} devices that are not attached, so "
+                "it can only be inspected. Make the step again on that hardware, with plan= and "
+                "this plan's to_json() to spare the search."
+            )
+
     def _diagnose(self, state: TrainState, batch: Any, error: Exception) -> None:
         leaves = jax.tree.leaves((state, batch))
         if any(isinstance(x, jax.core.Tracer) for x in leaves):
@@ -84,6 +100,8 @@ class TrainStep:
             ) from error
         _check_like("batch", batch, self._problem.batch)
         _check_like("state", state, self._problem.state)
+        _check_shardings("batch", batch, self._problem.batch)
+        _check_shardings("state", state, self._problem.state)
 
 
 def _check_like(name: str, given: Any, planned: Any, skip: int = 0) -> None:
@@ -99,6 +117,29 @@ def _check_like(name: str, given: Any, planned: Any, skip: int = 0) -> None:
                 f"{name} has {have.get(path, 'nothing')} at {path}, but the step was planned for "
                 f"{want.get(path, 'nothing')}.{advice} or make another step."
             )
+
+
+def _check_shardings(name: str, given: Any, planned: Any) -> None:
+    for (path, x, _), like in zip(named_leaves(given), jax.tree.leaves(planned), strict=True):
+        if getattr(x, "committed", False) and not x.sharding.is_equivalent_to(
+            like.sharding, x.ndim
+        ):
+            raise ConfigError(
+                f"{name} has {x.sharding} at {show(path)}, but the step was planned for "
+                f"{like.sharding}. Move it with jax.device_put, or make another step."
+            )
+
+
+def _placed(x: Any, like: Any) -> Any:
+    if getattr(x, "sharding", None) == like.sharding:
+        return x
+    if not like.sharding.is_fully_addressable and getattr(x, "is_fully_addressable", True):
+        # Each process has the whole array, and hands its own devices their shards.
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            data = _placed(jax.random.key_data(x), like)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        return jax.make_array_from_callback(x.shape, like.sharding, np.asarray(x).__getitem__)
+    return jax.device_put(x, like.sharding)
 
 
 def _typed(key: Any, like: Any) -> jax.Array:

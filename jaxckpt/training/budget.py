@@ -1,0 +1,42 @@
+"""Works out a step's budget from what the caller gave and what the devices have."""
+
+from jaxckpt.errors import ConfigError
+from jaxckpt.sizes import format_size
+from jaxckpt.training import agreement
+from jaxckpt.training.placement import Placement
+
+# The share of a device's memory that is left for the compiled code and for fragmentation.
+HEADROOM = 0.05
+# The share of a GPU's memory that JAX takes unless it is told otherwise.
+_GPU_SHARE = 0.75
+
+
+def resolve_budget(asked: int | float | str, placement: Placement) -> tuple[int, list[str]]:
+    """The budget in bytes, and notes on where it came from. With a target, 0 means "auto"."""
+    if asked == "auto" or (placement.target and not asked):
+        budget, notes = _usable(placement)
+    else:
+        budget, notes = int(asked), []
+    if placement.target and not placement.attached and budget > placement.memory_limit():
+        raise ConfigError(
+            f"max_memory_bytes is {format_size(budget)}, but a device of {placement.target.name} "
+            f"has {format_size(placement.memory_limit())}. The budget is for each device: lower "
+            "it, or leave it out."
+        )
+    budgets = agreement.gather(placement, "budget", budget)
+    least = min(filter(None, budgets), default=0)
+    if len(set(budgets)) > 1:
+        notes = [*notes, "The processes' budgets differ, and the smallest applies to all."]
+    return least, notes
+
+
+def _usable(placement: Placement) -> tuple[int, list[str]]:
+    limit = placement.memory_limit()
+    source, advice = f"the device's {format_size(limit)}", ""
+    if not placement.attached and placement.device.platform == "gpu":
+        source = f"the {_GPU_SHARE:.0%} of {source} that JAX takes by default"
+        advice = " To use more, raise both max_memory_bytes and XLA_CLIENT_MEM_FRACTION."
+        limit = int(limit * _GPU_SHARE)
+    budget = int(limit * (1 - HEADROOM))
+    headroom = f"{HEADROOM:.0%} of headroom ({format_size(limit - budget)})"
+    return budget, [f"The budget is {source}, less {headroom}.{advice}"]
