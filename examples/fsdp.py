@@ -1,0 +1,109 @@
+"""Trains a small GPT with its weights, optimizer state and batch sharded over all devices.
+
+The same command runs on GPUs and on a TPU host. To try it on four CPU devices:
+
+    JAX_NUM_CPU_DEVICES=4 python examples/fsdp.py --budget 16MiB
+
+On a TPU slice or under Slurm, start it on every host with --cluster. To plan it for hardware that
+is not here:
+
+    jaxckpt plan examples/fsdp.py:problem --target v5e-8
+"""
+
+import argparse
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from corpus import Documents, read_text
+from flax import nnx
+from gpt import GPT, Config
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import jaxckpt
+
+CONFIG = Config(length=64, width=64, layers=2)
+BATCH_SIZE = 64
+
+
+def loss_fn(model: GPT, batch: dict[str, jax.Array], key: jax.Array) -> jaxckpt.Loss:
+    logits = model(batch["tokens"])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
+    count = batch["mask"].sum()
+    return jaxckpt.Loss((losses * batch["mask"]).sum() / jnp.maximum(count, 1), weight=count)
+
+
+def new_model() -> GPT:
+    return GPT(CONFIG, nnx.Rngs(0))
+
+
+def sharded(x: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """Shards a matrix on its first axis, where that divides evenly, and replicates all else."""
+    divides = x.ndim > 1 and x.shape[0] % mesh.size == 0
+    spec = PartitionSpec("data") if divides else PartitionSpec()
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+
+
+def problem(target: str | None = None) -> tuple[Any, ...]:
+    """The loss, the optimizer, and the shapes and shardings of the model and the batch."""
+    if target:
+        mesh = jaxckpt.target_mesh(target)
+    else:
+        mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
+    tokens = jax.ShapeDtypeStruct((BATCH_SIZE, CONFIG.length), jnp.int32)
+    batch = {"tokens": tokens, "targets": tokens, "mask": tokens.update(dtype=bool)}
+    shapes = jax.tree.map(lambda x: sharded(x, mesh), (jax.eval_shape(new_model), batch))
+    return loss_fn, optax.adamw(3e-3), *shapes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--budget", default="auto", help="for each device, such as 12GiB")
+    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--cluster", action="store_true", help="join the hosts that JAX detects")
+    parser.add_argument(
+        "--join", nargs=3, metavar=("HOST:PORT", "PROCESSES", "INDEX"), help="or name them"
+    )
+    arguments = parser.parse_args()
+    if arguments.join:
+        address, processes, index = arguments.join
+        jax.distributed.initialize(
+            address,
+            int(processes),
+            int(index),
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    elif arguments.cluster:
+        jax.distributed.initialize()
+
+    loss, optimizer, model, batch = problem()
+    try:
+        memory = jaxckpt.MemoryConfig(arguments.budget)
+        step = jaxckpt.make_train_step(loss, optimizer, model, batch, memory=memory)
+    except jaxckpt.JaxckptError as error:
+        parser.exit(1, f"{error}\n")
+    print(f"{step.plan}\nPlan {hashlib.sha256(step.plan.to_json().encode()).hexdigest()[:12]}")
+
+    # Each device makes only its own shard of the weights.
+    weights = jax.jit(
+        lambda: jax.tree.leaves(new_model()),
+        out_shardings=[x.sharding for x in jax.tree.leaves(model)],
+    )
+    state = step.init(jax.tree.unflatten(jax.tree.structure(model), weights()), jax.random.key(0))
+    documents = Documents(read_text(None), CONFIG.length)
+    for i in range(arguments.steps):
+        # Every process draws the same batch, and keeps the rows of its own devices.
+        rows = {
+            name: jax.make_array_from_callback(x.shape, batch[name].sharding, x.__getitem__)
+            for name, x in documents.batch(i, BATCH_SIZE).items()
+        }
+        state, metrics = step(state, rows)
+        if i % 10 == 0 or i == arguments.steps - 1:
+            print(f"step {i + 1:4}  loss {float(metrics['loss']):.4f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Real processes on loopback, with two CPU devices each."""
+
+import os
+import pathlib
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+WORKER = """
+import sys, jax, optax, jaxckpt
+address, index = sys.argv[2], int(sys.argv[4])
+jax.distributed.initialize(
+    address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+from tests import zoo
+from tests.training import sharded
+
+tx = optax.sgd(0.1)
+loss_fn, model, batch = sharded.setup("dp")
+step = jaxckpt.make_train_step(loss_fn, tx, model, batch, microbatch_size=8)
+zoo.assert_close(sharded.train(step, model, batch)[0].model, sharded.by_hand(tx)[0])
+print(step.plan.notes[-1])
+try:
+    jaxckpt.make_train_step(loss_fn, tx, model, batch, microbatch_size=4 << index)
+except jaxckpt.ConfigError as error:
+    print(error)
+"""
+
+
+def run_together(commands, devices):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    env = os.environ | {
+        "PYTHONPATH": str(ROOT),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+    }
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *command]
+            + (["--join", address, str(len(commands)), str(i)] if len(commands) > 1 else []),
+            env=env | {"PYTHONHASHSEED": str(i)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for i, command in enumerate(commands)
+    ]
+    try:
+        outputs = [process.communicate(timeout=600)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(commands), outputs
+    return outputs
+
+
+def test_two_processes_agree_on_one_plan_and_train_as_one_does():
+    def example(budget):
+        return [ROOT / "examples/fsdp.py", "--steps", "11", "--budget", budget]
+
+    # Left alone, the second would recompute nothing and the two would never meet again.
+    pair = run_together([example("5MiB"), example("1GiB")], devices=2)
+    (alone,) = run_together([example("5MiB")], devices=4)
+    assert len({re.search(r"Plan \w{12}", output)[0] for output in (*pair, alone)}) == 1
+    assert all("the smallest applies to all" in output for output in pair)
+    first, second, expected = (
+        [float(x) for x in re.findall(r"loss ([\d.]+)", output)] for output in (*pair, alone)
+    )
+    assert first == second == pytest.approx(expected, abs=1e-3)
+    assert expected[-1] < expected[0] - 1
+
+
+def test_replicas_span_processes_and_different_requests_are_refused_on_both():
+    for output in run_together([["-c", WORKER]] * 2, devices=2):
+        assert "across 'data' once a step" in output
+        assert "are planning different steps" in output
