@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt import checks
+from jaxckpt.dicts import Alternative
 from jaxckpt.errors import ConfigError
 
 
-class GcAccumulationMode(abc.ABC):
+class GcAccumulationMode(Alternative, abc.ABC):
     """Base class of `Sum`, `Mean` and `WeightedMean`.
 
     Each mode is Σcg for some coefficients c, divided by Σc unless it is a sum.
@@ -32,6 +33,7 @@ class GcAccumulationMode(abc.ABC):
 class Sum(GcAccumulationMode):
     """Adds the gradients. It suits a loss that is a sum over examples."""
 
+    _kind: ClassVar[str] = "sum"
     _averages: ClassVar[bool] = False
 
     def _coefficient(self, index: Any, weight: Any) -> Any:
@@ -41,6 +43,8 @@ class Sum(GcAccumulationMode):
 @dataclasses.dataclass(frozen=True)
 class Mean(GcAccumulationMode):
     """Averages the gradients. It equals the full batch's if all microbatches weigh the same."""
+
+    _kind: ClassVar[str] = "mean"
 
     def _coefficient(self, index: Any, weight: Any) -> Any:
         return 1.0
@@ -59,6 +63,7 @@ class WeightedMean(GcAccumulationMode):
             matching prefix, and more are an error. With None, each gradient brings its own.
     """
 
+    _kind: ClassVar[str] = "weighted_mean"
     weights: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
@@ -73,7 +78,7 @@ class WeightedMean(GcAccumulationMode):
         return jnp.asarray(self.weights)[index]
 
 
-_BY_NAME = {"sum": Sum(), "mean": Mean(), "weighted_mean": WeightedMean()}
+_BY_NAME = {mode._kind: mode for mode in (Sum(), Mean(), WeightedMean())}
 
 
 def parse_mode(mode: GcAccumulationMode | str) -> GcAccumulationMode:

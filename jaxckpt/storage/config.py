@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from jaxckpt import checks
+from jaxckpt.dicts import Settings
 from jaxckpt.errors import ConfigError
 
 # One slash is enough, as `Path("gs://bucket")` has already become "gs:/bucket".
@@ -14,7 +15,7 @@ _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]+[a-z0-9]")
 
 
 @dataclasses.dataclass(frozen=True)
-class CheckpointConfig:
+class CheckpointConfig(Settings):
     """Settings of a `Checkpointer`.
 
     Attributes:

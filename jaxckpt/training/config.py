@@ -3,11 +3,12 @@
 import dataclasses
 
 from jaxckpt import checks
+from jaxckpt.dicts import Settings
 from jaxckpt.sizes import parse_size
 
 
 @dataclasses.dataclass(frozen=True)
-class MemoryConfig:
+class MemoryConfig(Settings):
     """The memory that a training step may use, and the ways in which it may save some.
 
     Attributes:
@@ -40,7 +41,7 @@ class MemoryConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class MemorySettings:
+class MemorySettings(Settings):
     """The main decisions of a plan. `make_train_step(settings=)` applies them.
 
     Attributes:
