@@ -133,7 +133,7 @@ def measure(job: Job) -> Result:
         peak=plan.peak_bytes,
         estimate=plan.estimated_peak_bytes,
         budget=plan.max_memory_bytes,
-        activations=plan.breakdown["activations"],
+        activations=plan.breakdown["activations"] + plan.breakdown["gradients"],
         flops=plan.remat.recompute_flops * count,
         microbatches=count,
         compiles=plan.compiles,

@@ -120,7 +120,7 @@ def time_all(points: Sequence[Point], rounds: int) -> None:
 
 
 def estimate_ratio(plan: jaxckpt.TrainPlan) -> float:
-    temporaries = plan.breakdown["activations"] + plan.breakdown["gradients"]
+    temporaries = sum(plan.breakdown[use] for use in ("activations", "gradients", "accumulator"))
     return (plan.estimated_peak_bytes - plan.peak_bytes + temporaries) / temporaries
 
 

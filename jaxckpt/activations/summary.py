@@ -153,8 +153,8 @@ _OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "conv"}
 def _operation(node: Node) -> str:
     """A function with a derivative of its own, such as `relu`, goes by its name."""
     inner = node.bodies[0].nodes if node.name.startswith("custom_") and node.bodies else ()
-    if inner and inner[0].frames:
-        return inner[0].frames[0].name
+    if inner:
+        return inner[0].frames[0].name if inner[0].frames else _operation(inner[-1])
     return _OPERATIONS.get(node.name, node.name)
 
 

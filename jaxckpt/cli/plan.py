@@ -29,6 +29,7 @@ _FIGURES = (
     "host_bytes",
     "device",
     "mesh",
+    "extra_time",
     "breakdown",
     "compiles",
     "notes",

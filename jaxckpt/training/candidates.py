@@ -65,16 +65,12 @@ class Candidates:
         problem = self.problem
         count = math.ceil(problem.length / size)
         accumulator = problem.accumulator_bytes if count > 1 else 0
-        # Each microbatch reads its gradients and the accumulator, and writes the accumulator.
-        adding = 3 * accumulator / problem.hardware.bandwidth
         return [
             Candidate(
                 size,
                 index,
                 option.peak + accumulator,
-                problem.length / size * option.seconds
-                + count * adding
-                + problem.hardware.allocation_seconds(option.peak + accumulator),
+                step_seconds(problem, size, option.peak, option.seconds),
             )
             for index, option in enumerate(self._options(size, count > 1))
         ]
@@ -131,6 +127,16 @@ class Candidates:
             return []
         cost = price(subject.chain(recipe), recipe)
         return [_Option(cost.peak, cost.seconds, lambda: recipe)]
+
+
+def step_seconds(problem: Problem, size: int, peak: int, seconds: float) -> float:
+    """The time of all microbatches of `size`, if one has this peak and takes these seconds."""
+    count = math.ceil(problem.length / size)
+    accumulator = problem.accumulator_bytes if count > 1 else 0
+    # Each microbatch reads its gradients and the accumulator, and writes the accumulator.
+    adding = 3 * accumulator / problem.hardware.bandwidth
+    allocating = problem.hardware.allocation_seconds(peak + accumulator)
+    return problem.length / size * seconds + count * adding + allocating
 
 
 def _spanning(size: int, shards: int) -> int:

@@ -313,7 +313,8 @@ class Problem:
         def objective(params: Any, rest: Any, batch: Any, key: Any) -> Any:
             rows = batch_length(batch) * replicas
             call, arrays = calls[rows], jax.tree.leaves((params, rest, batch, key))
-            return call.finish(Runner(call.program)(arrays, recipes[rows]))
+            runner = Runner(call.program, eager=self.placement.device.platform == "cpu")
+            return call.finish(runner(arrays, recipes[rows]))
 
         return objective
 

@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rich.console import Group
+from rich.jupyter import JupyterMixin
 from rich.text import Text
 
-from jaxckpt.activations.plan import RematPlan, segment_table, tiling_advice
-from jaxckpt.activations.pricing import price
+from jaxckpt.activations.plan import RematPlan, segment_table, tensor_table, tiling_advice
+from jaxckpt.activations.pricing import price, timeline
 from jaxckpt.activations.summary import summarize
 from jaxckpt.sizes import format_size
 from jaxckpt.text import render, simple_table
 from jaxckpt.training import replay
+from jaxckpt.training.candidates import step_seconds
+from jaxckpt.training.chart import Chart
 from jaxckpt.training.config import MemorySettings
 from jaxckpt.training.planner import Trial
 from jaxckpt.training.problem import Problem
@@ -21,7 +24,7 @@ from jaxckpt.training.shardings import tree_bytes
 
 
 @dataclasses.dataclass(frozen=True)
-class TrainPlan:
+class TrainPlan(JupyterMixin):
     """The plan of a compiled training step. It prints as a report.
 
     Attributes:
@@ -29,9 +32,11 @@ class TrainPlan:
         max_memory_bytes: The budget, or 0 for none.
         settings: The microbatch size and the other main decisions.
         remat: What is recomputed in each microbatch.
-        breakdown: Bytes by use. They add up to `peak_bytes`.
-        plain_peak_bytes: The estimated peak with no recomputation and no microbatches.
+        breakdown: Bytes by use. They add up to `peak_bytes`. The compiler gives one figure for
+            gradients and activations, which is divided by estimate.
         estimated_peak_bytes: The estimate of `peak_bytes`, made without the compiler.
+        plain_peak_bytes: The estimated peak with no recomputation and no microbatches.
+        extra_time: The estimated rise in time over that plain step; 0.1 is a tenth.
         compiles: The number of steps that planning compiled.
         device: The kind of device that the step is compiled for.
         mesh: The size of each mesh axis. It is empty for one device.
@@ -46,22 +51,32 @@ class TrainPlan:
     breakdown: Mapping[str, int]
     plain_peak_bytes: int
     estimated_peak_bytes: int
+    extra_time: float
     compiles: int
     device: str
     mesh: Mapping[str, int]
     host_bytes: int
     notes: tuple[str, ...]
+    _chart: Chart = dataclasses.field(repr=False, compare=False)
     _encode: Callable[[], str] = dataclasses.field(repr=False, compare=False)
 
     def to_json(self) -> str:
         """The plan's decisions, for `make_train_step(plan=)` to apply again without a search."""
         return self._encode()
 
+    def plot(self, axes: Any = None) -> Any:
+        """Draws memory through both passes against the budget, and returns the figure.
+
+        It needs Matplotlib, the extra `[plot]`. `axes` is where to draw; by default a new figure.
+        """
+        count, budget = self.settings.gradient_accumulation, self.max_memory_bytes
+        return self._chart.draw(axes, peak=self.peak_bytes, budget=budget, microbatches=count)
+
     def __rich__(self) -> Group:
         budget = format_size(self.max_memory_bytes) if self.max_memory_bytes else "none"
         count, size = self.settings.gradient_accumulation, self.settings.max_batch_size
         recomputed = (
-            f"about {self.remat.extra_time:.0%} more time" if self.remat.segments else "none"
+            f"{self.remat.recompute_flops * count:.2g} FLOPs" if self.remat.segments else "none"
         )
         devices = math.prod(self.mesh.values())
         where = "each device" if devices > 1 else self.device
@@ -75,13 +90,20 @@ class TrainPlan:
             f"Plain peak:     {format_size(self.plain_peak_bytes)}, estimated",
             f"Microbatches:   {count} of {size} example{'s' * (size != 1)}",
             f"Recomputation:  {recomputed}",
+            f"Time:           {self.extra_time:+.0%} against the plain step, estimated",
         ]
         table = simple_table("Memory at the peak", "Size", "Share", right=(1, 2))
         for use, used in self.breakdown.items():
             if used:
                 table.add_row(use, format_size(used), f"{used / self.peak_bytes:.0%}")
         segments = [segment_table(self.remat)] if self.remat.segments else []
-        return Group(Text("\n".join(lines)), table, *segments, *map(Text, self.notes))
+        return Group(
+            Text("\n".join(lines)),
+            table,
+            tensor_table(self.remat),
+            *segments,
+            *map(Text, self.notes),
+        )
 
     def __str__(self) -> str:
         return render(self)
@@ -92,14 +114,15 @@ def report(
 ) -> TrainPlan:
     decision = trial.decision
     count = math.ceil(problem.length / decision.size)
-    remat = summarize(
-        problem.subject(decision.size, accumulating=count > 1), decision.recipes[decision.size]
-    )
+    subject = problem.subject(decision.size, accumulating=count > 1)
+    recipe = decision.recipes[decision.size]
+    remat, chain = summarize(subject, recipe), subject.chain(recipe)
     accumulator = problem.accumulator_bytes if count > 1 else 0
-    plain = (
-        problem.resident_bytes
-        + price(problem.subject(problem.length, accumulating=False).chain(), ()).peak
-    )
+    cost = price(chain, recipe)
+    plain_cost = price(problem.subject(problem.length, accumulating=False).chain(), ())
+    seconds = step_seconds(problem, decision.size, cost.peak, cost.seconds)
+    plain_seconds = step_seconds(problem, problem.length, plain_cost.peak, plain_cost.seconds)
+    plain = problem.resident_bytes + plain_cost.peak
     if count == 1 and not remat.segments:
         plain = trial.peak
     if budget and count == 1 and remat.segments and problem.unsplittable and problem.length > 1:
@@ -126,26 +149,43 @@ def report(
         breakdown=breakdown(problem, trial),
         plain_peak_bytes=plain,
         estimated_peak_bytes=problem.resident_bytes + accumulator + remat.peak_bytes,
+        extra_time=seconds / plain_seconds - 1 if plain_seconds else 0.0,
         compiles=compiles,
         device=problem.placement.device.device_kind,
         mesh=problem.placement.axes,
         host_bytes=memory.host_temp_size_in_bytes,
         notes=tuple(notes),
+        _chart=Chart(_lasting(problem, trial), *timeline(chain, recipe)),
         _encode=lambda: replay.encode(decision, length, fingerprints, budget),
     )
 
 
 def breakdown(problem: Problem, trial: Trial) -> dict[str, int]:
-    """The compiler gives one figure for all temporaries. Whatever is not the accumulator counts
-    as activations, with the gradients that come and go during the backward pass."""
+    uses, size = _lasting(problem, trial), trial.decision.size
+    passing = trial.peak - sum(uses.values())
+    subject = problem.subject(size, accumulating=size < problem.length)
+    recipe = trial.decision.recipes[size]
+    counted, uncounted = (
+        price(s.chain(recipe), recipe).peak
+        for s in (subject, dataclasses.replace(subject, gradients="results"))
+    )
+    activations = passing * uncounted // counted if uncounted < counted else passing
+    return uses | {
+        "gradients": uses["gradients"] + passing - activations,
+        "activations": activations,
+    }
+
+
+def _lasting(problem: Problem, trial: Trial) -> dict[str, int]:
+    """What is in memory from the step's start to its end."""
     accumulator = problem.accumulator_bytes if trial.decision.size < problem.length else 0
     returned = tree_bytes(problem.params) if problem.return_gradients else 0
-    uses = {
+    return {
         "parameters": tree_bytes(problem.params),
         "other model state": tree_bytes(problem.rest),
         "optimizer state": tree_bytes(problem.state.opt_state),
         "second copy of the state": 0 if problem.donate else tree_bytes(problem.state),
         "batch": tree_bytes(problem.batch),
-        "gradients": min(accumulator, trial.temporaries) + returned,
+        "accumulator": min(accumulator, trial.temporaries),
+        "gradients": returned,
     }
-    return uses | {"activations": trial.peak - sum(uses.values())}

@@ -76,7 +76,9 @@ def test_results_equal_one_devices_and_the_state_follows_the_parameters(layout, 
         for array in (state.model[name], momentum[name]):
             assert array.sharding.is_equivalent_to(given.sharding, given.ndim)
     uses = step.plan.breakdown
-    assert uses["parameters"] == uses["optimizer state"] == uses["gradients"] == local_bytes(model)
+    assert (
+        uses["parameters"] == uses["optimizer state"] == uses["accumulator"] == local_bytes(model)
+    )
     assert uses["batch"] == local_bytes(batch)
     assert sum(uses.values()) == step.plan.peak_bytes
     assert "4 × cpu" in str(step.plan)
@@ -107,7 +109,7 @@ def test_lazy_gradients_are_reduced_once_a_step_and_others_once_a_microbatch(exp
     inside, outside = collectives(eager.compiled)
     assert (reduces_embedding(inside), reduces_embedding(outside)) == (1, 0)
     assert {kind for kind, _ in inside} == {"all-reduce"}
-    assert eager.plan.breakdown["gradients"] == local_bytes(model) // 4
+    assert eager.plan.breakdown["accumulator"] == local_bytes(model) // 4
     assert_as_on_one_device(eager, model, batch)
 
 

@@ -1,0 +1,72 @@
+import sys
+
+import jax
+import matplotlib
+import numpy as np
+import optax
+import pytest
+from matplotlib import pyplot
+
+from jaxckpt import ConfigError, Loss, MemoryConfig, explain, make_train_step
+from tests import zoo
+
+matplotlib.use("Agg")
+WEIGHTS, X = zoo.mlp_weights(6), zoo.normal(0, 1024, 16)
+
+
+def plan_of(loss_fn, weights=WEIGHTS, x=X, optimizer=None, **options):
+    def weighted(weights, x, key):
+        return Loss(loss_fn(weights, x), weight=len(x))
+
+    return make_train_step(weighted, optimizer or optax.adam(0.1), weights, x, **options).plan
+
+
+@pytest.fixture(scope="module")
+def plan():
+    options = {"strategy": "custom:0,1,2,3", "microbatch_size": 512}
+    return plan_of(zoo.scoped_mlp, memory=MemoryConfig("2MiB"), **options)
+
+
+def test_the_report_folds_layers_and_names_the_largest_tensors(plan):
+    lines = [" ".join(line.split()) for line in str(plan).splitlines()]
+    assert "layer_0 matmul float32[512, 64] 128.0 KiB 6" in lines
+    assert "layer_0-3 4 nothing" in lines and "not layer_4-5 everything" in lines
+    assert f"Time: {plan.extra_time:+.0%} against the plain step, estimated" in lines
+    assert plan.extra_time > 0 and str(plan).isascii()
+
+
+def test_gradients_that_wait_for_clipping_are_not_called_activations():
+    wide, few = zoo.mlp_weights(8, 128, 512), zoo.normal(0, 4, 128)
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1))
+    uses = plan_of(zoo.scoped_mlp, wide, few, clipped).breakdown
+    assert uses["gradients"] > 0.9 * uses["parameters"] > 5 * uses["activations"] > 0
+
+
+def test_names_stay_text_in_a_notebook():
+    def loss(weights, x):
+        for i, w in enumerate(weights):
+            with jax.named_scope(f"[red]a<b&{i}"):
+                x = zoo.mlp_layer(w, x)
+        return x.sum()
+
+    for shown in (explain(loss, WEIGHTS, X, strategy="uniform"), plan_of(loss)):
+        html = shown._repr_mimebundle_(None, None)["text/html"]
+        assert "[red]a&lt;b&amp;0" in html and "a<b" not in html
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_the_plot_rises_to_the_compiled_peak_under_the_budget(plan, scanned):
+    if scanned:
+        plan = plan_of(zoo.scanned_mlp, zoo.stacked(WEIGHTS), memory=MemoryConfig("2MiB"))
+    (axes,) = plan.plot().axes
+    pyplot.close(axes.figure)
+    shares, heights = axes.collections[-1].get_paths()[0].vertices.T
+    np.testing.assert_allclose([heights.max() * 2**20, shares.max()], [plan.peak_bytes, 1])
+    assert heights[shares == 1].max() < heights.max() / 2
+    assert axes.lines[0].get_ydata()[0] == 2
+
+
+def test_plot_says_what_to_install(plan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ConfigError, match=r"jaxckpt\[plot\]"):
+        plan.plot()
