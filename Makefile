@@ -4,10 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo finetune test test-slow lint bench clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
+
+finetune: $(READY)
+	$(BIN)/python examples/finetune.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)

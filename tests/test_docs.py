@@ -7,6 +7,8 @@ import re
 
 import pytest
 
+import jaxckpt
+
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted(p for p in (ROOT / "jaxckpt").rglob("*.py") if ">>>" in p.read_text("utf-8"))
 
@@ -50,6 +52,16 @@ def test_accumulation():
     names = run_page("docs/accumulation.md")
     assert names["state"].gradient_step == 2
     assert names["loss"].weight == names["batch"]["mask"].sum()
+
+
+def test_moving():
+    assert run_page("docs/moving.md")["strategy"].every == 2
+
+
+@pytest.mark.parametrize("name", jaxckpt.__all__)
+def test_every_public_name_is_documented(name):
+    assert getattr(jaxckpt, name).__doc__
+    assert f"`{name}" in (ROOT / "docs/api.md").read_text("utf-8")
 
 
 def test_precision():
