@@ -54,27 +54,14 @@ def ties_of(node: Node, program: Program) -> Iterator[Tie]:
         yield from (
             (starts[0][offset], dim) for offset, dim in starts[1].items() if offset in starts[0]
         )
-    elif name == "gather":
-        indices, numbers = node.inputs[1], params["dimension_numbers"]
-        sliced = dims(x, (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
-        yield from zip(dims(indices), dims(out, numbers.offset_dims), strict=False)
-        yield from zip(sliced, at(out, numbers.offset_dims), strict=True)
-        batching = (
-            at(x, numbers.operand_batching_dims),
-            at(indices, numbers.start_indices_batching_dims),
-        )
-        yield from zip(*batching, strict=True)
-    elif name.startswith("scatter"):
-        (_, indices, updates), numbers = node.inputs, params["dimension_numbers"]
-        window = dims(out, (*numbers.inserted_window_dims, *numbers.operand_batching_dims))
-        yield from zip(dims(x), dims(out), strict=True)
-        yield from zip(dims(indices), dims(updates, numbers.update_window_dims), strict=False)
-        yield from zip(window, at(updates, numbers.update_window_dims), strict=True)
-        batching = (
-            at(out, numbers.operand_batching_dims),
-            at(indices, numbers.scatter_indices_batching_dims),
-        )
-        yield from zip(*batching, strict=True)
+    elif name == "gather" or name.startswith("scatter"):
+        # A scatter's updates are what the same gather would return. Both list their numbers alike.
+        window, collapsed, _, batching, index_batching = params["dimension_numbers"]
+        indices, picked = node.inputs[1], out if name == "gather" else node.inputs[2]
+        yield from zip(dims(indices), dims(picked, window), strict=False)
+        yield from zip(dims(x, (*collapsed, *batching)), at(picked, window), strict=True)
+        yield from zip(at(x, batching), at(indices, index_batching), strict=True)
+        yield from zip(dims(x), dims(out), strict=True) if picked != out else ()
     elif not node.bodies or name == "reduce":
         values = [v for v in node.inputs + node.outputs if shape(v)]
         dropped = params.get("axes", params.get("dimensions", [params.get("axis")]))
