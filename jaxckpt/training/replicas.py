@@ -85,7 +85,8 @@ class Replicas:
         def placed(params: Any, rest: Any, micro: Any, key: Any) -> Any:
             pairs = ((params, micro), (like[0], like[2]))
             params, micro = jax.tree.map(lambda x, y: constrain(x, self._spec(y)), *pairs)
-            return objective(params, rest, micro, key)
+            value, extras = objective(params, rest, micro, key)
+            return value, dataclasses.replace(extras, aux=jax.tree.map(self._untyped, extras.aux))
 
         def replica(index: jax.Array, params: Any, rest: Any, share: Any, key: Any) -> Any:
             micro = Split(length // self.count, size).take(share, 0, size)
@@ -172,6 +173,12 @@ class Replicas:
     def _spec(self, x: Any) -> PartitionSpec:
         """The sharding of an abstract argument within a replica."""
         return without(spec_of(axes_of(x)), () if self._explicit else self.axes)
+
+    def _untyped(self, x: Any) -> Any:
+        """`x` without the axes of size 1, which a reshape may move to any dimension."""
+        if not self._explicit:
+            return x
+        return jax.reshard(x, without(jax.typeof(x).sharding.spec, self.axes))
 
     def _dealt(self, x: Any, like: Any) -> Any:
         """An array of the batch as `[replica, row, ...]`. No row leaves its device."""
