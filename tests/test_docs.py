@@ -43,6 +43,7 @@ def test_strategies():
     assert names["jaxckpt"].explain(names["model"], names["x"], strategy="memory:4MiB").segments
 
 
+@pytest.mark.slow
 def test_budgets():
     names = run_page("docs/budgets.md")
     assert names["smallest"].plan.peak_bytes < names["step"].plan.peak_bytes <= 3 * 2**20

@@ -179,6 +179,8 @@ def _grow(root: Scope, program: Program, taken: Counter[str]) -> None:
 
 def _inside_checkpoint(node: Node) -> tuple[list[Frame], bool]:
     """The scopes that fill a checkpoint of the user's own, and whether they have scopes in turn."""
+    if node.name == "cond" and all([n.name for n in b.nodes] == ["remat2"] for b in node.bodies):
+        node = node.bodies[0].nodes[0]  # On a CPU, `remat` may put its checkpoint in a branch.
     if node.name != "remat2":
         return [], False
     stacks = [

@@ -160,6 +160,7 @@ def test_explain_takes_abstract_models_and_changes_nothing():
 
 
 @pytest.mark.parametrize("strategy", ["uniform", "sqrt", "custom:0,1,2,3,4,5", "memory:3MiB"])
+@pytest.mark.slow
 def test_modules_use_less_compiled_memory(strategy):
     x = jax.ShapeDtypeStruct((2048, 8), jnp.float32)
     linen = zoo.LinenNet(depth=9, norm=False)

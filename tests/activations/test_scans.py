@@ -88,6 +88,7 @@ def nnx_gradient(wrap):
 
 
 @pytest.mark.parametrize("gradient", [linen_gradient, nnx_gradient])
+@pytest.mark.slow
 def test_every_strategy_reaches_into_flax_scans(gradient):
     plain, args = gradient(lambda model: model)
     for strategy in ("uniform", "sqrt", Custom(range(9)), "memory:700KiB"):

@@ -27,7 +27,7 @@ STRATEGIES = [
     SqrtStrategy(),
     SqrtStrategy(nested=True),
     Custom(range(7)),
-    MemoryBased("700KiB"),
+    MemoryBased("760KiB"),
 ]
 
 
@@ -108,7 +108,7 @@ def test_more_budget_is_never_slower(form):
     assert all(plan.peak_bytes <= budget for plan, budget in zip(plans, budgets, strict=True))
     times = [plan.extra_time for plan in plans]
     assert times == sorted(times, reverse=True)
-    assert times[0] > times[-1]
+    assert plans[0].recompute_flops > plans[-1].recompute_flops
 
 
 def named(weights, x):

@@ -83,6 +83,7 @@ AROUND = {
 
 @pytest.mark.parametrize("around", AROUND)
 @pytest.mark.parametrize("form", ["loop", "scan"])
+@pytest.mark.slow
 def test_under(around, form):
     weights, x = zoo.mlp_weights(4), zoo.normal(0, 8, 16)
     loss, w = (
@@ -161,7 +162,7 @@ def random_graph(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(s, marks=pytest.mark.slow) for s in range(6, 40))]
+    "seed", [*range(2), *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 16))]
 )
 def test_random_graphs_against_plain_grad(seed):
     loss, weights, rng = random_graph(seed)

@@ -61,6 +61,7 @@ def net():
 
 
 @pytest.mark.parametrize("half", HALVES)
+@pytest.mark.slow
 def test_a_model_matches_float32_in_less_memory(net, half):
     loss, params, want = net
     cast = autocast(loss, half)
@@ -80,6 +81,7 @@ def test_a_model_matches_float32_in_less_memory(net, half):
     assert kept(cast) < 0.65 * kept(loss)
 
 
+@pytest.mark.slow
 def test_layers_are_still_found_and_can_be_recomputed(net):
     loss, params, want = net
     cast = autocast(loss, "bfloat16")

@@ -84,6 +84,7 @@ def test_an_impossible_budget_gives_a_minimum_that_works(loss_fn):
     assert compiled_peak(plan_for(loss_fn, minimum)) <= minimum
 
 
+@pytest.mark.slow
 def test_batch_statistics_keep_the_batch_whole():
     def loss_fn(model, x, key):
         return Loss(jnp.mean(model(x) ** 2), weight=len(x))

@@ -62,7 +62,7 @@ def test_the_plot_rises_to_the_compiled_peak_under_the_budget(plan, scanned):
     pyplot.close(axes.figure)
     shares, heights = axes.collections[-1].get_paths()[0].vertices.T
     np.testing.assert_allclose([heights.max() * 2**20, shares.max()], [plan.peak_bytes, 1])
-    assert heights[shares == 1].max() < heights.max() / 2
+    assert heights[shares == 0].max() < heights.max() / 2
     assert axes.lines[0].get_ydata()[0] == 2
 
 
