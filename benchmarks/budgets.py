@@ -56,9 +56,9 @@ def point_of(name: str, compiled: Any, variables: Any, microbatches: int, *rest:
 
 
 def peer_points(case: Case, variables: Any) -> list[Point]:
-    points = []
+    points, initial = [], {stock: peer.initial_state(case, stock) for stock in STOCK}
     for stock, size in peer.settings(case, variables):
-        state = peer.initial_state(case, stock)
+        state = jax.tree.map(jax.numpy.copy, initial[stock])
         step = peer.compile_step(case, stock, size, state)
         name, run = f"{stock.name} ×{size}", stepping(step, state, case.batch())
         points.append(point_of(name, step, variables, case.batch_size // size, run))
