@@ -1,4 +1,4 @@
-"""Checkpoints on disk: Orbax moves the arrays, and this package makes them safe to rely on.
+"""Checkpoints on disk: steps in Orbax's format, made safe to rely on.
 
 `manifest`, `folder` and what they import need neither JAX nor Orbax, so that listing and verifying
 steps starts at once.
