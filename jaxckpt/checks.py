@@ -20,6 +20,12 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
+def loss_function(loss_fn: object) -> None:
+    """Refuses a `loss_fn` that cannot be called."""
+    if not callable(loss_fn):
+        raise ConfigError(f"loss_fn must be a function of (model, batch, key), not {loss_fn!r}.")
+
+
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
     """Refuses a `value` that is not among `choices`, and lists them."""
     if not any(type(value) is type(choice) and value == choice for choice in choices):

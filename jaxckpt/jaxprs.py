@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 _CALLS = frozenset({"jit", "closed_call", "core_call"})
 _WRAPPERS = frozenset({"custom_jvp_call", "custom_vjp_call", "remat2"})
 # `jax.checkpoint` refuses to differentiate through any other effect.

@@ -14,7 +14,6 @@ from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean, parse_m
 from jaxckpt.accumulation.objective import Extras, make_objective
 from jaxckpt.accumulation.partition import Layout, split_model
 from jaxckpt.accumulation.paths import named_leaves
-from jaxckpt.errors import ConfigError
 
 _EXACT = WeightedMean()
 
@@ -53,8 +52,7 @@ def microbatch_value_and_grad(
         is `{"params": ...}`, and `Loss.updates` has the final statistics. For any other pytree it
         is the same tree, with None for what is not trained.
     """
-    if not callable(loss_fn):
-        raise ConfigError(f"loss_fn must be a function of (model, batch, key), not {loss_fn!r}.")
+    checks.loss_function(loss_fn)
     size = checks.whole_number("microbatch_size", microbatch_size, minimum=1)
     parsed = parse_mode(mode)
 

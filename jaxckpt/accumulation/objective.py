@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt import checks
 from jaxckpt.accumulation import passthrough
 from jaxckpt.accumulation.loss import Loss
 from jaxckpt.accumulation.partition import Layout, tree_of
@@ -63,8 +64,7 @@ def make_objective(loss_fn: Callable[..., Any], layout: Layout) -> Objective:
     Changed state keeps the shape and type that it has in `rest`. What the loss does to trained
     weights or to static attributes, as `model.eval()` does, lasts for that call only.
     """
-    if not callable(loss_fn):
-        raise ConfigError(f"loss_fn must be a function of (model, batch, key), not {loss_fn!r}.")
+    checks.loss_function(loss_fn)
 
     def call(params: Any, rest: Any, batch: Any, key: Any) -> tuple[Loss, dict[Path, Any]]:
         model = layout.merge(params, rest)

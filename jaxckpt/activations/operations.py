@@ -6,7 +6,7 @@ from collections.abc import Collection
 from jaxckpt.activations.hardware import Hardware
 from jaxckpt.activations.kernels import Kind, Op, Usage, simulate
 from jaxckpt.activations.shards import divided_like, exchange_of
-from jaxckpt.jaxprs import Node, Program
+from jaxckpt.jaxprs import PRODUCTS, Node, Program
 
 _NAMES = {
     Kind.VIEW: """name stop_gradient copy copy_p reshape squeeze expand_dims sharding_constraint
@@ -24,7 +24,6 @@ _NAMES = {
         dynamic_update_slice""",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-_PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 _CHEAP_ON_A_GPU = frozenset({"exp", "exp2", "div", "sqrt", "rsqrt"})
 _ROW_ON_A_TPU = 2**13
 # Vector operations an element, where one would be far off.
@@ -42,8 +41,8 @@ def kind_of(node: Node, program: Program) -> Kind:
 
 def is_product(node: Node) -> bool:
     """Whether the node is, or calls, a matrix product or a convolution."""
-    return node.name in _PRODUCTS or any(
-        inner.name in _PRODUCTS for body in node.bodies for inner in body.walk()
+    return node.name in PRODUCTS or any(
+        inner.name in PRODUCTS for body in node.bodies for inner in body.walk()
     )
 
 
@@ -84,7 +83,7 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Op:
     op = Op(kind_of(node, program), node.inputs, node.outputs)
     if op.kind in (Kind.VIEW, Kind.FENCE, Kind.MOVE):
         return op
-    if node.name in _PRODUCTS:
+    if node.name in PRODUCTS:
         exchange = exchange_of(node, program)
         flops = _product_flops(node, program) / exchange.devices
         half = program.avals[node.inputs[0]].dtype.itemsize < 4
@@ -119,7 +118,7 @@ def _fusing_kind(node: Node, program: Program, platform: str, kind: Kind) -> Kin
         return Kind.MOVE if picks else Kind.REDUCE
     if platform != "tpu":
         return kind
-    if node.name in _PRODUCTS:  # They compute their operands as they read them.
+    if node.name in PRODUCTS:  # They compute their operands as they read them.
         return Kind.REDUCE
     if kind != Kind.COSTLY or node.name not in _KINDS:
         return kind

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxckpt.jaxprs import Node, Program
+from jaxckpt.jaxprs import PRODUCTS, Node, Program
 
 
 class Kind(enum.IntEnum):
@@ -41,7 +41,6 @@ BOUNDED = frozenset({"tanh", "logistic", "erf", "erfc"})
 POWERS = frozenset({"integer_pow", "square"})
 CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _HARMLESS = MOVES | ARITHMETIC | BOUNDED | POWERS | {"convert_element_type"}
-_PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 
 
 def is_single(aval: Any) -> bool:
@@ -50,7 +49,7 @@ def is_single(aval: Any) -> bool:
 
 def is_product(node: Node, program: Program) -> bool:
     """Whether `node` is a float32 product that gains from half precision, and has not opted out."""
-    if node.name not in _PRODUCTS:
+    if node.name not in PRODUCTS:
         return False
     lhs, rhs, result = (program.avals[v] for v in (*node.inputs[:2], *node.outputs))
     if not all(map(is_single, (lhs, rhs, result))):

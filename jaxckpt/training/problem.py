@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxckpt import checks
 from jaxckpt.accumulation.batches import batch_length
 from jaxckpt.accumulation.loop import BatchResult, run_microbatches
 from jaxckpt.accumulation.objective import Summary, make_objective, summarize
@@ -69,10 +70,7 @@ class Problem:
         target: Any = None,
         lazy: bool = True,
     ) -> None:
-        if not callable(loss_fn):
-            raise ConfigError(
-                f"loss_fn must be a function of (model, batch, key), not {loss_fn!r}."
-            )
+        checks.loss_function(loss_fn)
         self.length = batch_length(batch)
         self.layout, params, rest = split_model(model, wrt)
         self.arithmetic, self.optimizer = arithmetic, arithmetic.optimizer(optimizer)
