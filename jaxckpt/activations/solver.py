@@ -104,11 +104,12 @@ def solve(links: Sequence[Link]) -> Front:
     stride = math.ceil(count / _MAX_GROUP_ENDS) or 1
     longest = max(3 * math.isqrt(count), 4 * stride, 8)
     groups: list[list[tuple[int, int, Front]]] = [[] for _ in links]
+    known: dict[object, Front] = {}
     for end in range(stride, count, stride):  # A group at the very end could save nothing.
-        inside = _extend(links[end - 1].closing, _END, 0.0, [], _MAX_INNER_POINTS)
+        inside = _extend_inside(links[end - 1].closing, _END, 0.0, known)
         for first in range(end - 2, max(end - longest, 0) - 1, -1):
             link = links[first]
-            inside = _extend(link.choices, inside, link.forward_seconds, [], _MAX_INNER_POINTS)
+            inside = _extend_inside(link.choices, inside, link.forward_seconds, known)
             if first % stride == 0:
                 entering = (entry for inner in links[first:end] for entry in inner.entering)
                 held = sum(size for maker, size in entering if maker < first)
@@ -122,6 +123,16 @@ def solve(links: Sequence[Link]) -> Front:
         ]
         fronts[i] = _extend(links[i].choices, fronts[i + 1], 0.0, moves, _MAX_POINTS)
     return fronts[0]
+
+
+def _extend_inside(
+    choices: Sequence[Choice], following: Front, extra_seconds: float, known: dict[object, Front]
+) -> Front:
+    """One more link at the head of a group. Groups of identical layers share their tables."""
+    key = (id(following.peaks), extra_seconds, *(choice[:3] for choice in choices))
+    if key not in known:
+        known[key] = _extend(choices, following, extra_seconds, [], _MAX_INNER_POINTS)
+    return dataclasses.replace(known[key], heads=[(choice, following) for choice in choices])
 
 
 def _extend(

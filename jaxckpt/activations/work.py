@@ -58,6 +58,7 @@ class Work:
     free: frozenset[int]
     invariant: frozenset[int]
     keepable: dict[int, int]
+    _priced: dict[frozenset[int], Cost] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
     def plain(self) -> Cost:
@@ -84,9 +85,13 @@ class Work:
         return self.saving(varying - aliases)
 
     def keeping(self, indices: Iterable[int]) -> Cost:
-        cost = self.saving({self.keepable[i] for i in indices})
-        # Where the model rates a recomputation below none at all, it is the model that errs.
-        return cost._replace(seconds=max(cost.seconds, self.plain.seconds * 1.001))
+        chosen = frozenset(indices)
+        if chosen not in self._priced:
+            cost = self.saving({self.keepable[i] for i in chosen})
+            # Where the model rates a recomputation below none at all, it is the model that errs.
+            seconds = max(cost.seconds, self.plain.seconds * 1.001)
+            self._priced[chosen] = cost._replace(seconds=seconds)
+        return self._priced[chosen]
 
     def saving(self, saved: Collection[int]) -> Cost:
         """A checkpoint that recomputes the residuals from `saved` and the inputs."""
