@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import hashlib
 import math
+import pathlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -71,6 +73,12 @@ class Node:
     def repeatable(self) -> bool:
         """Whether the node may stand inside a `jax.checkpoint`."""
         return all(type(effect).__name__ in _REPEATABLE_EFFECTS for effect in self.eqn.effects)
+
+    @property
+    def is_jax_function(self) -> bool:
+        """Whether a node with a custom derivative is one of JAX's own, and so has the true one."""
+        source = self.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+        return pathlib.Path(source).is_relative_to(jax.__path__[0])
 
     @functools.cached_property
     def bodies(self) -> tuple[Program, ...]:
@@ -165,6 +173,13 @@ class Program:
         read = dict.fromkeys(v for node in nodes for v in node.inputs)
         taken = [v for v in read if v not in made and v not in self.literals]
         return taken, [v for v in made if self.last_use.get(v, -1) >= stop]
+
+    @functools.cached_property
+    def only_scanned(self) -> frozenset[int]:
+        """The values whose one use is to be sliced by a scan, as stacked weights are."""
+        uses = Counter((*self.outputs, *(v for node in self.nodes for v in node.inputs)))
+        scanned = (n.inputs[n.scan.consts + n.scan.carry :] for n in self.nodes if n.scan)
+        return frozenset(v for values in scanned for v in values if uses[v] == 1)
 
     def walk(self) -> Iterator[Node]:
         """Every node, those in nested programs included."""

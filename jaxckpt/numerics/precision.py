@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 
 from jaxckpt.errors import ConfigError
 from jaxckpt.jaxprs import Node, Program, trace
-from jaxckpt.numerics import regions, rules
+from jaxckpt.numerics import regions, rules, softmax
 from jaxckpt.numerics.derivatives import with_rule
 from jaxckpt.numerics.rules import Kind
 
@@ -95,6 +95,8 @@ class _Run:
             for v, x in (program.literals | program.closed_over).items()
         }
         self.rounded: dict[int, Any] = {}
+        self.softmaxes = softmax.find_softmaxes(program)
+        self.softmax_terms = {found.terms for found in self.softmaxes.values()}
 
     def __call__(self, args: Sequence[_Value]) -> list[_Value]:
         self.values.update(zip(self.program.inputs, args, strict=True))
@@ -122,11 +124,11 @@ class _Run:
                 bare = dataclasses.replace(node, name_stack=source_info_util.new_name_stack())
                 self.values.update(zip(node.outputs, self.step(bare), strict=True))
 
-        # The backward pass of a normalization or softmax reads several float32 arrays. They are
+        # The backward pass of a normalization reads several float32 arrays. They are
         # cheap to make again from its input, which is half the size of one.
         taken, given = self.program.boundary(start, stop)
         if (
-            regions.normalizes(self.program, start, stop)
+            regions.normalizes(self.program, start, stop, self.softmax_terms)
             and not self.roundable.isdisjoint(given)
             and any(self.values[v].kind != Kind.GIVEN for v in self.singles(taken))
         ):
@@ -154,6 +156,10 @@ class _Run:
             params = node.params | {"preferred_element_type": self.half, "precision": None}
             product = dataclasses.replace(node, eqn=node.eqn.replace(params=params))
             return _values(product.apply(self.narrow(node)), [Kind.HALF])
+        if node.outputs and (found := self.softmaxes.get(node.outputs[0])):
+            (result,) = node.apply(self.wide(node))
+            logits = _as(self.values[found.logits].array, jnp.float32)
+            return [_Value(softmax.rounded(logits, result, found.axes, self.half), Kind.HALF)]
         if node.name == "remat2":
             return self.checkpoint(node)
         if rules.holds_products(node):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from jaxckpt.jaxprs import Frame, Node, Program
 from jaxckpt.numerics import rules
@@ -33,10 +33,12 @@ def divide(
         start = stop
 
 
-def normalizes(program: Program, start: int, stop: int) -> bool:
-    """Whether a stretch sums an array, and hands on one as large, as a norm or a softmax does."""
-    sums = [node for node in program.nodes[start:stop] if node.name == "reduce_sum"]
-    summed = [program.sizes[v] for n in sums for v in n.inputs if rules.is_single(program.avals[v])]
+def normalizes(program: Program, start: int, stop: int, exempt: Collection[int]) -> bool:
+    """Whether a stretch sums an array that is not `exempt`, and hands on one as large."""
+    sums = {node.inputs[0] for node in program.nodes[start:stop] if node.name == "reduce_sum"}
+    summed = [
+        program.sizes[v] for v in sums.difference(exempt) if rules.is_single(program.avals[v])
+    ]
     given = program.boundary(start, stop)[1]
     return bool(summed) and any(program.sizes[v] >= max(summed) for v in given)
 

@@ -232,3 +232,46 @@ def test_what_cannot_be_reached_is_reported():
 def test_other_types_are_refused(dtype):
     with pytest.raises(jaxckpt.ConfigError, match="'bfloat16' or 'float16'"):
         autocast(layer, dtype)
+
+
+def by_hand(scores):
+    terms = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
+    return terms / terms.sum(-1, keepdims=True)
+
+
+ATTENTIONS = {
+    "flax": lambda q: nn.dot_product_attention(q, q, q, mask=np.tri(64, dtype=bool)[None, None]),
+    "jax": lambda q: jax.nn.dot_product_attention(q, q, q, is_causal=True),
+    "by hand": lambda q: by_hand(q[0, :, 0] @ q[0, :, 0].T) @ q[0, :, 0],
+    "columns": lambda q: jax.nn.softmax(q[0, :, 0] @ q[0, :, 0].T, axis=0) @ q[0, :, 0],
+}
+QUERIES = np.random.default_rng(2).standard_normal((1, 64, 1, 4), np.float32)
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_keeps_its_matrix_in_half_precision_only(name):
+    def loss(q):
+        return (ATTENTIONS[name](q) ** 2).sum()
+
+    cast = autocast(loss, "bfloat16")
+    assert_close(jax.jit(jax.grad(cast))(QUERIES), jax.jit(jax.grad(loss))(QUERIES))
+    kept = jax.tree.leaves(jax.jit(lambda q: jax.vjp(cast, q)[1])(QUERIES))
+    matrices = [x for x in kept if x.size == 64 * 64 and len(np.unique(x)) > 2]  # No masks.
+    assert [x.dtype for x in matrices] == [jnp.bfloat16]
+
+
+def test_a_softmax_with_another_use_or_another_derivative_is_left_alone():
+    def routed(w, x):
+        shares = jax.nn.softmax(x @ w)
+        return shares @ w, shares
+
+    shares = jax.jit(autocast(routed, "bfloat16"))(W, X)[1]
+    np.testing.assert_allclose(shares.sum(-1), 1, rtol=1e-5)
+
+    straight_through = jax.custom_jvp(by_hand)
+    straight_through.defjvps(lambda tangent, _, scores: tangent)
+
+    def loss(w):
+        return (straight_through(X @ w) @ w).sum()
+
+    assert_close(jax.jit(jax.grad(autocast(loss, "bfloat16")))(W), jax.grad(loss)(W))
