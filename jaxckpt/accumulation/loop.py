@@ -1,7 +1,8 @@
 """The compiled loop that differentiates an objective one microbatch at a time."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxckpt.accumulation.batches import Split, batch_length
 from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean
 from jaxckpt.accumulation.objective import Extras, Objective, Summary, summarize
 from jaxckpt.accumulation.paths import lookup, named_leaves, nest, overlay
+from jaxckpt.accumulation.sinks import Sink
 from jaxckpt.errors import ConfigError
 
 _EXACT = WeightedMean()
@@ -61,6 +63,7 @@ def run_microbatches(
     summary: Summary | None = None,
     place: Callable[[Any], Any] = lambda sums: sums,
     keep_wide: bool = False,
+    stacked: Sequence[int] = (),
 ) -> BatchResult:
     """The value and gradients of `objective` on `batch`. Call it under `jax.jit`.
 
@@ -81,6 +84,8 @@ def run_microbatches(
             scalars costs one more trace of `objective`, at the whole batch's shape.
         place: Gives a tree like `params` the shardings of the accumulator.
         keep_wide: Leave accumulated gradients in float32 or wider, as more will be added to them.
+        stacked: The leaves of `params` whose gradients `objective` can send to sinks. In the loop
+            it gets one sink for each as further arguments, and returns them in its `Extras`.
     """
     size = checks.whole_number("microbatch_size", microbatch_size, minimum=1)
     length = batch_length(batch)
@@ -91,13 +96,14 @@ def run_microbatches(
     # Fixed weights refer to positions, so their microbatches are the rows one would expect.
     split = Split(length, size, interleave=modes.fixed_weights(mode) is None)
     # Jitted so that finding the shapes and building the loop share one trace.
-    differentiate = jax.jit(jax.value_and_grad(objective, has_aux=True))
+    add_gradient = jax.jit(functools.partial(_add_gradient, objective, mode, stacked, place))
 
-    def evaluate(state: Any, index: jax.Array, rows: int) -> Any:
-        return differentiate(params, state, split.take(batch, index, rows), _fold(key, index))
+    def evaluate(accumulator: Any, state: Any, index: jax.Array, rows: int) -> Any:
+        micro = split.take(batch, index, rows)
+        return add_gradient(accumulator, index, params, state, micro, _fold(key, index))
 
-    start = jnp.zeros((), jnp.int32)
-    (value, form), _ = jax.eval_shape(lambda: evaluate(rest, start, size))
+    start, empty = jnp.zeros((), jnp.int32), place(reducers.zeros(params))
+    _, value, form = jax.eval_shape(lambda: evaluate(empty, rest, start, size))
     whole_aux = form.aux
     if any(leaf.shape for leaf in jax.tree.leaves(form.aux)):
         whole_aux = (summary or summarize(objective, params, rest, batch, key)).aux
@@ -105,11 +111,11 @@ def run_microbatches(
 
     def advance(carry: _Carry, rows: int) -> tuple[_Carry, list[Any]]:
         state = overlay(overlay(rest, carry.streams), carry.statistics)
-        (value, extras), grads = evaluate(state, carry.position, rows)
+        total, accumulator = carry.sums
+        accumulator, value, extras = evaluate(accumulator, state, carry.position, rows)
         weight, coefficient = _weigh(mode, extras, carry.position, rows)
-        total, accumulator = reducers.add(carry.sums, (value, place(grads)), coefficient)
         return _Carry(
-            sums=(total, place(accumulator)),
+            sums=(reducers.add(total, value, coefficient), accumulator),
             aux=combiner.add(carry.aux, extras.aux, coefficient, weight != 0),
             weight=carry.weight + weight,
             divisor=carry.divisor + coefficient,
@@ -119,7 +125,7 @@ def run_microbatches(
         ), combiner.rows(extras.aux)
 
     carry = _Carry(
-        sums=(jnp.zeros((), reducers.wide(value.dtype)), place(reducers.zeros(params))),
+        sums=(jnp.zeros((), reducers.wide(value.dtype)), empty),
         aux=combiner.zeros(),
         weight=reducers.as_weight(0),
         divisor=reducers.as_weight(0),
@@ -127,16 +133,49 @@ def run_microbatches(
         statistics=_part_of(rest, form.statistics),
         position=start,
     )
-    carry, stacked = jax.lax.scan(lambda c, _: advance(c, size), carry, length=split.count)
+    carry, full = jax.lax.scan(lambda c, _: advance(c, size), carry, length=split.count)
     short = None
     if split.remainder:
         carry, short = advance(carry, split.remainder)
 
     divisor = carry.divisor if mode._averages else reducers.as_weight(1)
-    value, grads = reducers.divide(carry.sums, divisor)
-    aux = combiner.finish(carry.aux, divisor, split, stacked, short)
+    value = reducers.divide(carry.sums[0], divisor)
+    # The compiler fuses a product into the optimizer, but would store a quotient as a second copy.
+    inverse = reducers.divide(reducers.as_weight(1), divisor)
+    grads = jax.tree.map(lambda x: x * inverse.astype(x.dtype), carry.sums[1])
+    aux = combiner.finish(carry.aux, divisor, split, full, short)
     extras = Extras(carry.weight, aux, carry.streams, carry.statistics, form.updates_form)
     return _result(value, grads if keep_wide else reducers.cast_like(grads, params), rest, extras)
+
+
+def _add_gradient(
+    objective: Objective,
+    mode: GcAccumulationMode,
+    stacked: Sequence[int],
+    place: Callable[[Any], Any],
+    accumulator: Any,
+    index: jax.Array,
+    params: Any,
+    *args: Any,
+) -> tuple[Any, jax.Array, Extras]:
+    """The accumulator after one more microbatch, with that one's value and extras."""
+    totals, structure = jax.tree.flatten(accumulator)
+
+    def sinks(coefficient: jax.Array) -> tuple[Sink, ...]:
+        return tuple(Sink(totals[i], coefficient) for i in stacked)
+
+    def forward(params: Any, sinks: tuple[Sink, ...]) -> Any:
+        value, extras = objective(params, *args, *sinks)
+        return (value, extras.sinks), dataclasses.replace(extras, sinks=())
+
+    unread = sinks(reducers.as_weight(0))
+    (value, _), pullback, extras = jax.vjp(forward, params, unread, has_aux=True)
+    _, coefficient = _weigh(mode, extras, index, batch_length(args[1]))
+    grads, filled = pullback((jnp.ones_like(value), sinks(coefficient)))
+    added = reducers.add(totals, jax.tree.leaves(place(grads)), coefficient)
+    for i, sink in zip(stacked, filled, strict=True):
+        added[i] = sink.total
+    return place(jax.tree.unflatten(structure, added)), value, extras
 
 
 def _run_once(

@@ -26,6 +26,7 @@ class Extras:
         streams: The random streams that the call advanced, as nested dicts: a part of `rest`.
         statistics: Likewise, all other state that the call changed.
         updates_form: The structure and leaf paths of `Loss.updates`, if there were any.
+        sinks: The sinks that the call was given, after they went through its scans.
     """
 
     weight: Any
@@ -33,13 +34,14 @@ class Extras:
     streams: Any
     statistics: Any
     updates_form: Any = dataclasses.field(default=None, metadata={"static": True})
+    sinks: tuple[Any, ...] = ()
 
     def apply(self, rest: Any) -> Any:
         """`rest` after the call."""
         return overlay(overlay(rest, self.streams), self.statistics)
 
 
-Objective = Callable[[Any, Any, Any, Any], tuple[jax.Array, Extras]]
+Objective = Callable[..., tuple[jax.Array, Extras]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -82,12 +82,14 @@ def describe(
     *,
     differentiated: Iterable[int] | None = None,
     gradients: Gradients = "results",
+    tapped: Collection[int] = (),
     cuts: Iterable[int] = (),
     recipe: Recipe = (),
 ) -> Chain:
     """Cuts the program into stages, at least at `cuts` and at the ends of `recipe`'s spans.
 
-    `differentiated` lists the inputs that gradients are taken for. By default all are.
+    `differentiated` lists the inputs that gradients are taken for. By default all are. Those in
+    `tapped` have a sink, so their scan builds no gradient.
     """
     if differentiated is None:
         traced = (
@@ -95,7 +97,9 @@ def describe(
         )
         differentiated = (*program.inputs, *traced)
     given = {*program.inputs, *program.closed_over}
-    return _chain(program, hardware, differentiated, given, given, gradients, cuts, [recipe])
+    return _chain(
+        program, hardware, differentiated, given, given, gradients, cuts, [recipe], tapped
+    )
 
 
 def _chain(
@@ -107,6 +111,7 @@ def _chain(
     gradients: Gradients,
     cuts: Iterable[int],
     recipes: list[Recipe],
+    tapped: Collection[int] = (),
 ) -> Chain:
     """`arguments` are the inputs whose memory is someone else's: all but a scan's carry."""
     active = _active(program, differentiated)
@@ -141,7 +146,7 @@ def _chain(
             v: Role(
                 active=v in active,
                 counted=v not in arguments and len(readers[v]) == 1,
-                gradient_counted=v not in arguments or gradients != "results",
+                gradient_counted=v not in arguments or (gradients != "results" and v not in tapped),
                 invariant=v in invariant,
             )
             for v in taken

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxckpt.activations.recipe import Loop, Recipe, Run, Span
+from jaxckpt.activations.scans import Body, Sink, run_scan, shielded
 from jaxckpt.jaxprs import Node, Program, Scan, is_float
 
 KEPT = "jaxckpt_kept"
@@ -29,16 +30,27 @@ class Runner:
     shield: bool = False
     eager: bool = False
 
-    def __call__(self, args: Sequence[Any], recipe: Recipe, *, in_scan: bool = False) -> list[Any]:
+    def __call__(
+        self,
+        args: Sequence[Any],
+        recipe: Recipe,
+        *,
+        in_scan: bool = False,
+        sinks: Mapping[int, Sink] | None = None,
+    ) -> list[Any]:
+        """The program's results, followed by the `sinks` of those inputs that have one."""
         program = self.program
         env = program.closed_over | dict(zip(program.inputs, args, strict=True))
+        # The sink of value `v` is kept under `~v`.
+        tapped = {~v: sink for v, sink in (sinks or {}).items()}
+        env |= tapped
         whole = [(0, len(program.nodes))]
         if in_scan and [(item.start, item.stop) for item in recipe] == whole:
             # The loop itself keeps this recomputation apart from the forward pass.
             self._item(env, recipe[0], barrier=False)
         else:
             self.run(env, 0, len(program.nodes), recipe)
-        return [self._read(env, v) for v in program.outputs]
+        return [self._read(env, v) for v in (*program.outputs, *tapped)]
 
     def run(
         self,
@@ -52,11 +64,13 @@ class Runner:
         items = {item.start: item for item in self._repeatable(recipe)}
         position = start
         while position < stop:
+            node = self.program.nodes[position]
+            if node.scan and any(~v in env for v in node.inputs):
+                items.setdefault(position, Loop(position, (Run(node.scan.length),)))
             if position in items:
                 self._item(env, items[position], barrier=True)
                 end = items[position].stop
             else:
-                node = self.program.nodes[position]
                 results = self._apply(node, [self._read(env, v) for v in node.inputs])
                 for v, result in zip(node.outputs, results, strict=True):
                     env[v] = checkpoint_name(result, names[v]) if names and v in names else result
@@ -72,7 +86,8 @@ class Runner:
         if not (node.prints and node.repeatable):
             return node.apply(args)
         if node.scan:
-            return self._scan(node.scan, args, [Run(node.scan.length)])
+            runs = [Run(node.scan.length)]
+            return run_scan(node.scan, args, runs, self._body(node.scan), {}, self.shield)
         if node.name == "cond":
             branches = [functools.partial(Runner(body), recipe=()) for body in node.bodies]
             return lax.switch(args[0], branches, args[1:])
@@ -103,12 +118,21 @@ class Runner:
         if isinstance(item, Loop):
             node = self.program.nodes[item.start]
             assert node.scan is not None
-            results = self._scan(node.scan, [self._read(env, v) for v in node.inputs], item.runs)
-            env.update(zip(node.outputs, results, strict=True))
+            args = [self._read(env, v) for v in node.inputs]
+            sinks = {i: env[~v] for i, v in enumerate(node.inputs) if ~v in env}
+            results = run_scan(
+                node.scan, args, item.runs, self._body(node.scan), sinks, self.shield
+            )
+            env.update(
+                zip((*node.outputs, *(~node.inputs[i] for i in sinks)), results, strict=True)
+            )
             return
         taken, handed_on = self.program.boundary(item.start, item.stop)
-        shielded = barrier and (self.shield or self._loops_would_start_early(item))
-        inside = dataclasses.replace(self, eager=False) if shielded else self
+        args = self._keys_wait(taken, [env[v] for v in taken])
+        tapped = [~v for v in taken if ~v in env]
+        taken, handed_on, args = taken + tapped, handed_on + tapped, args + [env[v] for v in tapped]
+        branched = barrier and (self.shield or self._loops_would_start_early(item))
+        inside = dataclasses.replace(self, eager=False) if branched else self
 
         def segment(*args: Any) -> list[Any]:
             inner = dict(zip(taken, args, strict=True))
@@ -117,8 +141,7 @@ class Runner:
 
         policy = jax.checkpoint_policies.save_only_these_names(KEPT) if item.keep else item.policy
         checkpointed = jax.checkpoint(segment, policy=policy, prevent_cse=barrier)
-        args = self._keys_wait(taken, [env[v] for v in taken])
-        results = _shielded(checkpointed, args) if shielded else checkpointed(*args)
+        results = shielded(checkpointed, args) if branched else checkpointed(*args)
         env.update(zip(handed_on, results, strict=True))
 
     def _loops_would_start_early(self, span: Span) -> bool:
@@ -147,62 +170,13 @@ class Runner:
                 args[i] = key
         return args
 
-    def _scan(self, scan: Scan, args: list[Any], runs: Sequence[Run]) -> list[Any]:
-        split = scan.consts + scan.carry
-        consts, carry, xs = args[: scan.consts], args[scan.consts : split], args[split:]
-        bounds, done = [], 0
-        for run in runs:
-            bounds.append(scan.length - done - run.count if scan.reverse else done)
-            done += run.count
-        parts = []
-        for run, low in zip(runs, bounds, strict=True):
-            whole = run.count == scan.length
-            part = xs if whole else [lax.slice_in_dim(x, low, low + run.count) for x in xs]
-            carry, ys = self._scan_run(scan, run, consts, carry, part)
-            parts.append(ys)
-        if scan.reverse:
-            parts.reverse()
-        return [*carry, *(lax.concatenate(ys, 0) for ys in zip(*parts, strict=True))]
-
-    def _scan_run(
-        self, scan: Scan, run: Run, consts: list[Any], carry: list[Any], xs: list[Any]
-    ) -> tuple[list[Any], list[Any]]:
-        body = Runner(scan.body, self.shield)
-
-        def iteration(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = body([*consts, *carry, *x], run.body, in_scan=True)
-            return results[: scan.carry], results[scan.carry :]
-
-        def iterate(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-            length = run.chunk or run.count
-            return lax.scan(iteration, carry, xs, length, scan.reverse, scan.unroll)
-
-        if not run.chunk:
-            return iterate(carry, xs)
-        chunks = run.count // run.chunk
-        if chunks == 1:
-            whole = jax.checkpoint(iterate, policy=run.policy)
-            return _shielded(whole, [carry, xs]) if self.shield else whole(carry, xs)
-        folded = [x.reshape(chunks, run.chunk, *x.shape[1:]) for x in xs]
-        chunk = jax.checkpoint(iterate, policy=run.policy, prevent_cse=False)
-        carry, ys = lax.scan(chunk, carry, folded, chunks, scan.reverse)
-        return carry, [y.reshape(run.count, *y.shape[2:]) for y in ys]
+    def _body(self, scan: Scan) -> Body:
+        return functools.partial(Runner(scan.body, self.shield), in_scan=True)
 
 
 def _is_key(aval: Any) -> bool:
     raw_key = getattr(aval, "dtype", None) == jnp.uint32 and aval.shape == (2,)
     return raw_key or (hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
-
-
-def _shielded(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """Calls `fn` in a branch that the compiler can neither remove nor merge with other code.
-
-    Both branches are `fn`: where they differ, the weights are copied out as residuals.
-    """
-    always = lax.optimization_barrier(True)
-    if not isinstance(always, jax.core.Tracer):  # Outside `jit`, nothing is merged.
-        return fn(*args)
-    return lax.cond(always, fn, fn, *args)
 
 
 def _forward_only(node: Node, args: list[Any]) -> None:

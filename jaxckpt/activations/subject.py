@@ -23,6 +23,7 @@ class Subject:
     selectors: Sequence[Selector] | None = None
     differentiated: Sequence[int] | None = None
     gradients: Gradients = "results"
+    tapped: Sequence[int] = ()
 
     @functools.cached_property
     def outline(self) -> Outline:
@@ -52,6 +53,7 @@ class Subject:
             self.hardware,
             differentiated=self.differentiated,
             gradients=self.gradients,
+            tapped=self.tapped,
             cuts={end for layer in self.layers for end in (layer.start, layer.stop)},
             recipe=recipe,
         )

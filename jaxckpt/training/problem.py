@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -90,7 +90,7 @@ class Problem:
 
         self._objective = make_objective(marked, self.layout)
         self._calls: dict[int, Call] = {}
-        self._subjects: dict[tuple[int, Gradients], Subject] = {}
+        self._subjects: dict[tuple[int, bool], Subject] = {}
 
     @property
     def may_gain_from_half(self) -> bool:
@@ -124,12 +124,14 @@ class Problem:
         gradients: Gradients = "held" if held else "consumed"
         if self.return_gradients and not accumulating:
             gradients = "results"
-        if (rows, gradients) not in self._subjects:
+        key = (rows, accumulating)
+        if key not in self._subjects:
             program = self._divided(rows)
             trained = program.inputs[: len(jax.tree.leaves(self.params))]
-            subject = Subject(program, self.hardware, self._selectors, trained, gradients)
-            self._subjects[rows, gradients] = subject
-        return self._subjects[rows, gradients]
+            tapped = [trained[i] for i in self._stacked([rows])] if accumulating else []
+            subject = Subject(program, self.hardware, self._selectors, trained, gradients, tapped)
+            self._subjects[key] = subject
+        return self._subjects[key]
 
     def call(self, rows: int) -> Call:
         """The loss on a microbatch of `rows`, or on a replica's share if they accumulate apart."""
@@ -281,12 +283,13 @@ class Problem:
         replicas = self._replicas_at(decision.size)
         running = self._running(decision.recipes, replicas.count if replicas else 1)
         options: dict[str, Any] = {"microbatch_size": decision.size, "summary": self.summary}
+        options["stacked"] = self._stacked(decision.recipes)
         place = functools.partial(constrain_like, like=self.reduction.accumulator)
 
-        def spanning(params: Any, rest: Any, batch: Any, key: Any) -> Any:
+        def spanning(params: Any, rest: Any, batch: Any, *others: Any) -> Any:
             # The constraint on the parameters also holds their gradients.
             params, batch = constrain_like((params, batch), (self.params, self.batch))
-            return running(params, rest, batch, key)
+            return running(params, rest, batch, *others)
 
         def differentiate(args: Any, opt_state: Any) -> BatchResult:
             objective = self.arithmetic.scaled(running if replicas else spanning, opt_state)
@@ -307,14 +310,30 @@ class Problem:
     def _running(self, recipes: Mapping[int, Recipe], replicas: int = 1) -> Callable[..., Any]:
         """The objective, run from its trace with a recipe."""
         calls = {rows: self.call(rows) for rows in recipes}
+        stacked = self._stacked(recipes)
 
-        def objective(params: Any, rest: Any, batch: Any, key: Any) -> Any:
+        def objective(params: Any, rest: Any, batch: Any, key: Any, *sinks: Any) -> Any:
             rows = batch_length(batch) * replicas
             call, arrays = calls[rows], jax.tree.leaves((params, rest, batch, key))
             runner = Runner(call.program, eager=self.placement.device.platform == "cpu")
-            return call.finish(runner(arrays, recipes[rows]))
+            tapped = {call.program.inputs[i]: sink for i, sink in zip(stacked, sinks, strict=False)}
+            results, count = runner(arrays, recipes[rows], sinks=tapped), len(call.program.outputs)
+            value, extras = call.finish(results[:count])
+            return value, dataclasses.replace(extras, sinks=tuple(results[count:]))
 
         return objective
+
+    def _stacked(self, sizes: Iterable[int]) -> list[int]:
+        """The parameters whose gradients a scan can add to the accumulator a layer at a time."""
+        programs = [self.call(rows).program for rows in sizes]
+        pairs = zip(*map(jax.tree.leaves, (self.params, self.reduction.accumulator)), strict=True)
+        return [
+            i
+            for i, (weight, total) in enumerate(pairs)
+            if all(program.inputs[i] in program.only_scanned for program in programs)
+            and axes_of(total) == axes_of(weight)
+            and not axes_of(weight)[0]
+        ]
 
     def _native(self, params: Any) -> Any:
         """Trained arrays in the form that the user's optax masks and labels are written for."""

@@ -7,7 +7,7 @@ of its own, and nothing is left to reduce until they are added after the loop.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -71,6 +71,7 @@ class Replicas:
         *,
         microbatch_size: int,
         summary: Summary,
+        stacked: Sequence[int] = (),
     ) -> BatchResult:
         """`run_microbatches`, with each replica on its share of every microbatch.
 
@@ -82,10 +83,10 @@ class Replicas:
         length, size = batch_length(args[2]), microbatch_size // self.count
         rules: list[Rule] = []
 
-        def placed(params: Any, rest: Any, micro: Any, key: Any) -> Any:
+        def placed(params: Any, rest: Any, micro: Any, *others: Any) -> Any:
             pairs = ((params, micro), (like[0], like[2]))
             params, micro = jax.tree.map(lambda x, y: constrain(x, self._spec(y)), *pairs)
-            value, extras = objective(params, rest, micro, key)
+            value, extras = objective(params, rest, micro, *others)
             return value, dataclasses.replace(extras, aux=jax.tree.map(self._untyped, extras.aux))
 
         def replica(index: jax.Array, params: Any, rest: Any, share: Any, key: Any) -> Any:
@@ -103,6 +104,7 @@ class Replicas:
                 summary=self._share_of(summary, rules),
                 place=lambda sums: constrain_like(sums, like[0]),
                 keep_wide=True,
+                stacked=stacked,
             )
             return result.value, result.grads, result.extras
 
