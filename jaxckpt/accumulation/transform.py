@@ -14,6 +14,7 @@ from jaxckpt.accumulation import modes, reducers
 from jaxckpt.accumulation.modes import GcAccumulationMode, Mean
 from jaxckpt.accumulation.paths import is_array, named_leaves, show
 from jaxckpt.errors import ConfigError
+from jaxckpt.optimizers import with_extra_args
 
 _MEAN = Mean()
 
@@ -71,11 +72,7 @@ def accumulate(
         closes the window with this gradient; with `grads=None` it closes it as it is. The `extra`
         arguments of the call that closes a window go to `optimizer`.
     """
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise ConfigError(
-            f"optimizer must be an optax transformation, like optax.sgd(0.1), not {optimizer!r}."
-        )
-    inner = optax.with_extra_args_support(optimizer)
+    inner = with_extra_args(optimizer)
     parsed = modes.parse_mode(mode)
     window_length = _read_every(every, parsed)
 

@@ -12,6 +12,7 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.jaxprs import byte_size
 from jaxckpt.numerics.inplace import update_and_store
 from jaxckpt.numerics.quantization import Quantized, decode, encode, scales_shape
+from jaxckpt.optimizers import with_extra_args
 
 _SMALLEST = 4096
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -117,17 +118,6 @@ def saved_bytes(optimizer: optax.GradientTransformation, params: Any) -> int:
         for state in (plain, jax.eval_shape(_compress, plain))
     )
     return before - after
-
-
-def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, checked, and able to take any extra arguments."""
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise ConfigError(
-            f"optimizer must be an optax transformation, like optax.adamw(1e-3), not {optimizer!r}."
-        )
-    if isinstance(optimizer, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    return optax.with_extra_args_support(optimizer)
 
 
 def _computed_once(stored: Quantized, step: jax.Array) -> Quantized:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt import checks
-from jaxckpt.numerics.compression import with_extra_args
 from jaxckpt.numerics.inplace import update_and_store
+from jaxckpt.optimizers import with_extra_args
 
 # Powers of two, so that scaling and unscaling round nothing. A summed loss can need less than 1.
 MIN_SCALE, INITIAL_SCALE, MAX_SCALE = 2.0**-14, 2.0**15, 2.0**24

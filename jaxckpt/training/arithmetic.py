@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxckpt.errors import ConfigError
 from jaxckpt.numerics import scaling
 from jaxckpt.numerics.compression import compress_state
 from jaxckpt.numerics.precision import autocast, half_type
+from jaxckpt.optimizers import with_extra_args
 from jaxckpt.training.shardings import constrain
 
 _STEPS_BETWEEN_LOOKS = 16
@@ -32,14 +32,9 @@ class Arithmetic:
         return self.precision == "float16"
 
     def optimizer(self, optimizer: Any) -> optax.GradientTransformationExtraArgs:
-        if not isinstance(optimizer, optax.GradientTransformation):
-            raise ConfigError(
-                f"optimizer must be an optax transformation such as optax.adamw(1e-3), not a "
-                f"{type(optimizer).__name__}."
-            )
+        optimizer = with_extra_args(optimizer)
         optimizer = compress_state(optimizer) if self.compress else optimizer
-        optimizer = scaling.with_loss_scaling(optimizer) if self.scales_loss else optimizer
-        return optax.with_extra_args_support(optimizer)
+        return scaling.with_loss_scaling(optimizer) if self.scales_loss else optimizer
 
     def objective(self, objective: Callable[..., Any]) -> Callable[..., Any]:
         return autocast(objective, self.precision) if self.precision else objective
