@@ -36,7 +36,7 @@ from jaxckpt.training.placement import Placement
 from jaxckpt.training.reduction import Reduction
 from jaxckpt.training.replicas import Replicas
 from jaxckpt.training.shardings import axes_of, constrain_like, following, tree_bytes, without
-from jaxckpt.training.state import TrainState, divide, join
+from jaxckpt.training.state import TrainState, assemble, divide, join
 from jaxckpt.training.targets import find_target
 
 _EXACT = Arithmetic()
@@ -145,7 +145,7 @@ class Problem:
         _, after = jax.eval_shape(self._update, params, opt_state, params, jnp.zeros(()))
         opt_state = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), opt_state, after)
         children = (jnp.zeros((), jnp.int32), join(self.layout, params, rest), opt_state, key)
-        return TrainState.tree_unflatten(self.layout, children)
+        return assemble(self.layout, children)
 
     def compile(self, decision: Decision) -> jax.stages.Compiled:
         arithmetic, differentiate = self.arithmetic, self._differentiator(decision)
@@ -165,7 +165,7 @@ class Problem:
                 metrics["gradients"] = self.layout.gradients(grads)
             rest = arithmetic.model_state(rest, result.rest, opt_state)
             children = (state.step + 1, join(self.layout, params, rest), opt_state, state.key)
-            return TrainState.tree_unflatten(self.layout, children), metrics
+            return assemble(self.layout, children), metrics
 
         jitted = jax.jit(
             train_step,
@@ -224,7 +224,7 @@ class Problem:
         count = self.placement.abstract(jax.ShapeDtypeStruct((), jnp.int32))
         model = join(self.layout, self.params, self.rest)
         children = (count, model, following(opt_state, self.params), self.key)
-        return TrainState.tree_unflatten(self.layout, children)
+        return assemble(self.layout, children)
 
     def _replicas_at(self, rows: int) -> Replicas | None:
         return self.reduction.replicas if rows < self.length else None

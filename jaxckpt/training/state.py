@@ -13,7 +13,6 @@ from jaxckpt.errors import ConfigError
 _FIELDS = ("step", "model", "opt_state", "key")
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class TrainState:
     """A model, its optimizer's state, and what makes each step's random numbers.
 
@@ -35,7 +34,7 @@ class TrainState:
 
     def __new__(cls, step: Any, model: Any, opt_state: Any, key: Any) -> TrainState:
         layout, params, rest = split_model(model)
-        return cls.tree_unflatten(layout, (step, join(layout, params, rest), opt_state, key))
+        return assemble(layout, (step, join(layout, params, rest), opt_state, key))
 
     @property
     def model(self) -> Any:
@@ -53,34 +52,39 @@ class TrainState:
             )
         if "model" in changes:
             changes["model"] = join(self._layout, *self._layout.split(changes["model"]))
-        fields = dict(zip(_FIELDS, self.tree_flatten()[0], strict=True)) | changes
-        return self.tree_unflatten(self._layout, tuple(fields.values()))
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
-        return (self.step, self._arrays, self.opt_state, self.key), self._layout
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
-        keys = map(jax.tree_util.GetAttrKey, _FIELDS)
-        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._layout
-
-    @classmethod
-    def tree_unflatten(cls, layout: Layout, children: Any) -> TrainState:
-        state = object.__new__(cls)
-        for name, value in zip(("step", "_arrays", "opt_state", "key"), children, strict=True):
-            object.__setattr__(state, name, value)
-        object.__setattr__(state, "_layout", layout)
-        return state
+        fields = dict(zip(_FIELDS, take_apart(self)[0], strict=True)) | changes
+        return assemble(self._layout, tuple(fields.values()))
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"TrainState is immutable. Use state.replace({name}=...).")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        children, layout = self.tree_flatten()
-        return self.tree_unflatten, (layout, children)
+        children, layout = take_apart(self)
+        return assemble, (layout, children)
 
     def __repr__(self) -> str:
         arrays = len(jax.tree.leaves(self._arrays))
         return f"TrainState(step={self.step}, model=<{arrays} arrays>, opt_state=..., key=...)"
+
+
+def take_apart(state: TrainState) -> tuple[tuple[Any, ...], Layout]:
+    return (state.step, state._arrays, state.opt_state, state.key), state._layout
+
+
+def assemble(layout: Layout, children: Any) -> TrainState:
+    state = object.__new__(TrainState)
+    for name, value in zip(("step", "_arrays", "opt_state", "key"), children, strict=True):
+        object.__setattr__(state, name, value)
+    object.__setattr__(state, "_layout", layout)
+    return state
+
+
+def _take_apart_by_name(state: TrainState) -> tuple[list[tuple[Any, Any]], Layout]:
+    children, layout = take_apart(state)
+    return list(zip(map(jax.tree_util.GetAttrKey, _FIELDS), children, strict=True)), layout
+
+
+jax.tree_util.register_pytree_with_keys(TrainState, _take_apart_by_name, assemble, take_apart)
 
 
 def join(layout: Layout, params: Any, rest: Any) -> Any:

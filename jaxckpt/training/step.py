@@ -11,7 +11,7 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.training.arithmetic import OverflowWatch
 from jaxckpt.training.problem import Problem
 from jaxckpt.training.report import TrainPlan
-from jaxckpt.training.state import TrainState
+from jaxckpt.training.state import TrainState, assemble, take_apart
 
 
 class TrainStep:
@@ -68,7 +68,7 @@ class TrainStep:
                 f"step takes the TrainState from step.init, not a {type(state).__name__}."
             )
         if state._layout is not self._layout:  # From another step for the same model.
-            state = TrainState.tree_unflatten(self._layout, state.tree_flatten()[0])
+            state = assemble(self._layout, take_apart(state)[0])
         try:
             state, metrics = self.compiled(state, batch)
         except (TypeError, ValueError, RuntimeError) as error:
