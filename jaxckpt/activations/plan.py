@@ -113,7 +113,7 @@ def segment_table(plan: RematPlan) -> Table | Text:
     if not plan.segments:
         return Text("Nothing is recomputed.")
     table = simple_table("Recomputed", "Segments", "Keeps, besides the input", right=(1,))
-    for row in _rows(plan.segments, ""):
+    for row in _rows(plan.segments, 0):
         table.add_row(*map(Text, row))
     touched = {path for segment in plan.segments for path in segment.layers}
     if others := [path for path in plan.layers if path not in touched]:
@@ -121,7 +121,7 @@ def segment_table(plan: RematPlan) -> Table | Text:
     return table
 
 
-def _rows(segments: Sequence[Segment], indent: str) -> Iterator[tuple[str, str, str]]:
+def _rows(segments: Sequence[Segment], depth: int) -> Iterator[tuple[str, str, str]]:
     """One row for each kind of segment, with the layers in which it recurs."""
     alike: dict[object, list[Segment]] = {}
     for segment in segments:
@@ -132,12 +132,13 @@ def _rows(segments: Sequence[Segment], indent: str) -> Iterator[tuple[str, str, 
         layers = _folded(list(dict.fromkeys(path for s in group for path in s.layers)))
         name = ": ".join(filter(None, (layers, first.part))) or "the whole call"
         if len(first.layers) > 1:
-            name += f", {len(first.layers)} at a time"
+            name += f", {len(first.layers)} layers each" if len(group) > 1 else " together"
         kept = ", ".join(tensor.name for tensor in first.kept)
         if kept:
             kept += f" ({format_size(sum(tensor.nbytes for tensor in first.kept))})"
+        indent = "  " * depth + "within: " * bool(depth)
         yield indent + name, str(len(group)), kept or first.policy or "nothing"
-        yield from _rows([inner for s in group for inner in s.inner], indent + "  then ")
+        yield from _rows([inner for s in group for inner in s.inner], depth + 1)
 
 
 def _folded(paths: Sequence[str]) -> str:

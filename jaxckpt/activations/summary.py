@@ -130,7 +130,8 @@ class _Place:
         first, last = (self._path(i, base) for i in (products[0], products[-1]))
         shared = posixpath.commonpath([first.lstrip("/"), last.lstrip("/")])
         if first == last:
-            return first or "a part"
+            ends = (_operation(self.program.nodes[i]) for i in (positions[0], positions[-1]))
+            return first or " to ".join(dict.fromkeys(ends))
         return shared or f"{first or 'start'} to {last or 'end'}"
 
     def _path(self, position: int, base: str) -> str:

@@ -90,7 +90,7 @@ class TrainPlan(JupyterMixin):
             f"Plain peak:     {format_size(self.plain_peak_bytes)}, estimated",
             f"Microbatches:   {count} of {size} example{'s' * (size != 1)}",
             f"Recomputation:  {recomputed}",
-            f"Time:           {self.extra_time:+.0%} against the plain step, estimated",
+            f"Time:           {self.extra_time:+z.0%} against the plain step, estimated",
         ]
         table = simple_table("Memory at the peak", "Size", "Share", right=(1, 2))
         for use, used in self.breakdown.items():
