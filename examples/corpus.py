@@ -1,18 +1,12 @@
 """Reads English text, and cuts it into padded batches of bytes."""
 
-import codecs
+import io
+import json
 import pathlib
 import re
 from pydoc_data.topics import topics
 
 import numpy as np
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class TextError(Exception):
@@ -27,16 +21,14 @@ def read_text(path: pathlib.Path | None) -> str:
         data = path.expanduser().read_bytes()
     except OSError as error:
         raise TextError(f"{path} cannot be read: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and 4 * data.count(0) > len(data):  # UTF-16 without a mark.
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise TextError(
-            f"{path} is not UTF-8 or UTF-16, at byte {error.start}. Save it as UTF-8."
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        # json's rule tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte-order mark.
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        if "\0" not in text:
+            return text
+    except UnicodeDecodeError:
+        pass
+    raise TextError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
 
 
 class Documents:
