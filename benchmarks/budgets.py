@@ -140,7 +140,8 @@ def print_summary(results: Sequence[Result]) -> None:
     for r in results:
         ratios[r.name] = [ours.seconds / rival.seconds for _, ours, rival in r.rows]
         smallest = min(point.activations for point in r.peers)
-        floors[r.name] = [p.activations / smallest for p in (r.floor, r.tiled_floor or r.floor)]
+        tiled = min(p.activations for p in (r.floor, r.tiled_floor) if p)
+        floors[r.name] = [r.floor.activations / smallest, tiled / smallest]
         plans = [p.plan for p in (*(ours for _, ours, _ in r.rows), r.cut, r.floor) if p]
         estimates = sorted(map(estimate_ratio, plans))
         rows.append(
@@ -161,8 +162,8 @@ def print_summary(results: Sequence[Result]) -> None:
     print_table([*header.split("|"), "estimate ÷ compiled", "within 15%", "compiles"], rows)
     if whole := [x for r in results if not r.splittable for x in ratios[r.name]]:
         print(f"Time ÷ peer's where the batch cannot be split: {geometric_mean(whole):.2f}")
-    untiled, tiled = map(geometric_mean, zip(*floors.values(), strict=True))
-    print(f"Smallest activations ÷ peer's: {untiled:.2f}, and {tiled:.2f} with tiled")
+    untiled, allowed = map(geometric_mean, zip(*floors.values(), strict=True))
+    print(f"Smallest activations ÷ peer's: {untiled:.2f}, and {allowed:.2f} with tiled allowed")
 
 
 def main() -> None:
