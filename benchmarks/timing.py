@@ -1,5 +1,7 @@
 """Times rivals in turn, and prints results."""
 
+import os
+import pathlib
 import platform
 import random
 import time
@@ -22,10 +24,26 @@ def in_turn(rivals: Mapping[K, Callable[[], Any]], rounds: int) -> dict[K, float
     for _ in range(rounds + 1):
         shuffler.shuffle(names)
         for name in names:
-            start = time.perf_counter()
-            jax.block_until_ready(rivals[name]())
-            samples[name].append(time.perf_counter() - start)
+            samples[name].append(_seconds(rivals[name]))
     return {name: float(np.mean(sorted(s[1:])[: (rounds + 1) // 2])) for name, s in samples.items()}
+
+
+def _seconds(run: Callable[[], Any]) -> float:
+    """A call during which a hypervisor took the cores away is made again, up to twice."""
+    for _ in range(3):
+        stolen, start = _stolen_seconds(), time.perf_counter()
+        jax.block_until_ready(run())
+        seconds = time.perf_counter() - start
+        if _stolen_seconds() - stolen <= 0.015 + 0.03 * seconds:  # It is counted in ticks of 10 ms.
+            break
+    return seconds
+
+
+def _stolen_seconds() -> float:
+    counters = pathlib.Path("/proc/stat")
+    if not counters.exists():
+        return 0.0
+    return int(counters.read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 def stepping(step: Callable[..., Any], state: Any, batch: Any, count: int = 1) -> Callable[[], Any]:
