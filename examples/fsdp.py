@@ -4,13 +4,15 @@ The same command runs on GPUs and on a TPU host. To try it on four CPU devices:
 
     JAX_NUM_CPU_DEVICES=4 python examples/fsdp.py --budget 16MiB
 
-On a TPU slice or under Slurm, start it on every host with --cluster. To plan it for hardware that
-is not here:
+On a TPU slice or under Slurm, start it on every host with --cluster. With --checkpoint-dir, a
+shared folder or a gs:// URL, it saves as it goes, and resumes on any number of devices. To plan it
+for hardware that is not here:
 
     jaxckpt plan examples/fsdp.py:problem --target v5e-8
 """
 
 import argparse
+import contextlib
 import hashlib
 from typing import Any
 
@@ -62,6 +64,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--budget", default="auto", help="for each device, such as 12GiB")
     parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--checkpoint-dir", help="where to save, and to resume from")
+    parser.add_argument("--every", type=int, default=10, help="steps between checkpoints")
     parser.add_argument("--cluster", action="store_true", help="join the hosts that JAX detects")
     parser.add_argument(
         "--join", nargs=3, metavar=("HOST:PORT", "PROCESSES", "INDEX"), help="or name them"
@@ -79,12 +83,16 @@ def main() -> None:
     elif arguments.cluster:
         jax.distributed.initialize()
 
-    loss, optimizer, model, batch = problem()
     try:
-        memory = jaxckpt.MemoryConfig(arguments.budget)
-        step = jaxckpt.make_train_step(loss, optimizer, model, batch, memory=memory)
+        train(arguments)
     except jaxckpt.JaxckptError as error:
         parser.exit(1, f"{error}\n")
+
+
+def train(arguments: argparse.Namespace) -> None:
+    loss, optimizer, model, batch = problem()
+    memory = jaxckpt.MemoryConfig(arguments.budget)
+    step = jaxckpt.make_train_step(loss, optimizer, model, batch, memory=memory)
     print(f"{step.plan}\nPlan {hashlib.sha256(step.plan.to_json().encode()).hexdigest()[:12]}")
 
     # Each device makes only its own shard of the weights.
@@ -94,15 +102,25 @@ def main() -> None:
     )
     state = step.init(jax.tree.unflatten(jax.tree.structure(model), weights()), jax.random.key(0))
     documents = Documents(read_text(None), CONFIG.length)
-    for i in range(arguments.steps):
-        # Every process draws the same batch, and keeps the rows of its own devices.
-        rows = {
-            name: jax.make_array_from_callback(x.shape, batch[name].sharding, x.__getitem__)
-            for name, x in documents.batch(i, BATCH_SIZE).items()
-        }
-        state, metrics = step(state, rows)
-        if i % 10 == 0 or i == arguments.steps - 1:
-            print(f"step {i + 1:4}  loss {float(metrics['loss']):.4f}", flush=True)
+    with contextlib.ExitStack() as stack:
+        checkpointer, first = None, 0
+        if arguments.checkpoint_dir:
+            config = jaxckpt.CheckpointConfig(arguments.checkpoint_dir, 2, arguments.every)
+            checkpointer = stack.enter_context(jaxckpt.Checkpointer(config))
+            restored = checkpointer.resume(state, donate=True)
+            state, first = restored.state, restored.step
+            print(f"Starting after step {first}, on {jax.device_count()} devices.")
+        for i in range(first, arguments.steps):
+            # Every process draws the same batch, and keeps the rows of its own devices.
+            rows = {
+                name: jax.make_array_from_callback(x.shape, batch[name].sharding, x.__getitem__)
+                for name, x in documents.batch(i, BATCH_SIZE).items()
+            }
+            state, metrics = step(state, rows)
+            if checkpointer:
+                checkpointer.maybe_save(i + 1, state)
+            if i % 10 == 0 or i == arguments.steps - 1:
+                print(f"step {i + 1:4}  loss {float(metrics['loss']):.4f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 import pathlib
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -33,13 +34,35 @@ except jaxckpt.ConfigError as error:
 """
 
 
-def run_together(commands, devices):
+# The example. Process 1 dies in its second save, before it syncs its shards.
+DOOMED = """
+import os, runpy, signal, sys
+
+drafts = set()
+
+def die(event, args):
+    if event == "open" and "ocdbt.process_1/d/" in str(args[0]):
+        drafts.add(str(args[0]).partition("ocdbt.process_1")[0])
+        if len(drafts) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+if sys.argv[-1] == "1":
+    sys.addaudithook(die)
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def run_together(commands, devices, *, one_dies=False):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     env = os.environ | {
         "PYTHONPATH": str(ROOT),
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": str(devices),
+        # With the cache, XLA's collectives between CPU processes often hang.
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
     }
     processes = [
         subprocess.Popen(
@@ -53,28 +76,51 @@ def run_together(commands, devices):
         for i, command in enumerate(commands)
     ]
     try:
+        if one_dies:
+            output = processes[-1].communicate(timeout=600)[0]
+            assert processes[-1].returncode == -signal.SIGKILL, output
+            return None
         outputs = [process.communicate(timeout=600)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
+            process.wait()
+            process.stdout.close()
     assert [process.returncode for process in processes] == [0] * len(commands), outputs
     return outputs
 
 
-def test_two_processes_agree_on_one_plan_and_train_as_one_does():
-    def example(budget):
-        return [ROOT / "examples/fsdp.py", "--steps", "11", "--budget", budget]
+def example(budget, *options):
+    return [ROOT / "examples/fsdp.py", "--steps", "11", "--budget", budget, *options]
 
+
+def losses(output):
+    return [float(x) for x in re.findall(r"loss ([\d.]+)", output)]
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return run_together([example("5MiB")], devices=4)[0]
+
+
+def test_two_processes_agree_on_one_plan_and_train_as_one_does(alone):
     # Left alone, the second would recompute nothing and the two would never meet again.
     pair = run_together([example("5MiB"), example("1GiB")], devices=2)
-    (alone,) = run_together([example("5MiB")], devices=4)
     assert len({re.search(r"Plan \w{12}", output)[0] for output in (*pair, alone)}) == 1
     assert all("the smallest applies to all" in output for output in pair)
-    first, second, expected = (
-        [float(x) for x in re.findall(r"loss ([\d.]+)", output)] for output in (*pair, alone)
-    )
+    first, second, expected = map(losses, (*pair, alone))
     assert first == second == pytest.approx(expected, abs=1e-3)
     assert expected[-1] < expected[0] - 1
+
+
+def test_a_job_loses_a_process_in_a_save_and_goes_on_with_fewer_devices(alone, tmp_path):
+    command = example("5MiB", "--checkpoint-dir", tmp_path, "--every", "4")
+    run_together([["-c", DOOMED, *command]] * 2, devices=2, one_dies=True)
+    (output,) = run_together([[*command, "--budget", "1GiB"]], devices=2)
+    assert "after step 4, on 2 devices" in output
+    # Another microbatch size draws other dropout masks.
+    assert losses(output) == pytest.approx(losses(alone)[-1:], abs=0.01)
+    assert sorted(path.name for path in tmp_path.glob("step_*")) == ["step_4", "step_8"]
 
 
 def test_replicas_span_processes_and_different_requests_are_refused_on_both():
