@@ -1,8 +1,10 @@
-"""CRC-32C of bytes and of files, as eight hexadecimal digits.
+"""Checksums of bytes and of files, in hexadecimal digits.
 
-CPUs compute it faster than disks deliver, and object stores report the same sum for each object.
+All but `digest` are CRC-32C. CPUs compute it faster than disks deliver, and object stores report
+the same sum for each object.
 """
 
+import hashlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +16,11 @@ _BLOCK_BYTES = 1 << 18  # Small enough to stay in a core's cache between reading
 def of_bytes(data: Any) -> str:
     """Returns the checksum of a contiguous buffer."""
     return f"{google_crc32c.value(data):08x}"
+
+
+def digest(data: bytes) -> str:
+    """Tells apart files that end in their own CRC-32C, as all of those have the same one."""
+    return hashlib.sha256(data).hexdigest()
 
 
 def of_file(path: Path) -> str:

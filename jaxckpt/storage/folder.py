@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import manifest
+from jaxckpt.storage import checksums, manifest
 from jaxckpt.storage.manifest import Damage, Manifest
 from jaxckpt.storage.store import Store
 
@@ -193,6 +193,10 @@ def check(root: Store, step: int, read: Callable[[str], bool] = every_file) -> M
         for name, checksum in zip(names, root.checksums(folder, names), strict=True):
             if checksum != found.files[name].crc32c:
                 raise Damage(f"{name} does not match its checksum")
+            if digest := found.files[name].sha256:
+                data = root.read(f"{folder}/{name}", manifest.MAX_BYTES)
+                if checksums.digest(data) != digest:
+                    raise Damage(f"{name} is that of another save")
     except (Damage, OSError) as error:
         if folder not in children(root):
             raise StepGoneError(f"Step {step} was removed from {root} while being read.") from None

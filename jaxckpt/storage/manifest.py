@@ -34,6 +34,7 @@ class NewerFormatError(CheckpointError):
 class FileRecord:
     size: int
     crc32c: str
+    sha256: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ def encode(manifest: Manifest) -> bytes:
         "extra": manifest.extra,
         "state": _encode_tree(manifest.state),
         "gradients": manifest.gradients and _encode_tree(manifest.gradients),
-        "files": {name: dataclasses.asdict(file) for name, file in manifest.files.items()},
+        "files": {name: _encode_file(file) for name, file in manifest.files.items()},
     }
     data = json.dumps(document, separators=(",", ":"), allow_nan=False).encode() + b"\n"
     if len(data) > MAX_BYTES:
@@ -74,6 +75,10 @@ def encode(manifest: Manifest) -> bytes:
             "Put bulky data into arrays of the state, not into `extra` or strings"
         )
     return data.replace(_BLANK.encode(), checksums.of_bytes(data).encode(), 1)
+
+
+def _encode_file(file: FileRecord) -> dict[str, Any]:
+    return {key: value for key, value in vars(file).items() if value != ""}
 
 
 def _encode_tree(tree: Tree) -> dict[str, Any]:
@@ -131,7 +136,8 @@ def _decode(document: dict[str, Any]) -> Manifest:
         plain = name.isprintable() and "\\" not in name
         inside = plain and not {"", ".", ".."}.intersection(name.split("/"))
         _require(inside, f"points outside its folder, to {name!r}")
-        files[name] = FileRecord(_field(file, "size", int), _field(file, "crc32c", str))
+        size, crc32c = _field(file, "size", int), _field(file, "crc32c", str)
+        files[name] = FileRecord(size, crc32c, _field({"sha256": ""} | file, "sha256", str))
     return Manifest(
         step=_field(document, "step", int),
         time=_field(document, "time", int, float),

@@ -76,7 +76,10 @@ def join(
     files = _seal(root, place, [*description, *index])
     for part in parts:
         files |= part["files"]
-    return tree, {name: FileRecord(*record) for name, record in sorted(files.items())}
+    records = {name: FileRecord(*record) for name, record in sorted(files.items())}
+    # TensorStore's other files have random names, which the index gives, so none can be mistaken.
+    digest = checksums.digest(description[folder.INDEX])
+    return tree, records | {folder.INDEX: FileRecord(*files[folder.INDEX], digest)}
 
 
 def _seal(root: Store, place: str, names: list[str]) -> Files:

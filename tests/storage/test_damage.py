@@ -128,6 +128,23 @@ def test_verify_names_every_damaged_step_and_moves_none(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_an_intact_index_of_another_step_is_damage(tmp_path):
+    # A copying tool that compares sizes, or CRCs, leaves this behind after a rewind.
+    save_steps(tmp_path / "old", range(20), max_checkpoints=0)
+    save_steps(tmp_path / "new", [1, 2])
+    index = tmp_path / "new/step_2/manifest.ocdbt"
+    others = tmp_path.glob("old/*/manifest.ocdbt")
+    stale = next((path for path in others if path.stat().st_size == index.stat().st_size), None)
+    if stale is None:
+        pytest.skip("The index compressed to a rare size.")
+    shutil.copy(stale, index)
+    ckpt = checkpointer(tmp_path / "new")
+    with pytest.raises(CorruptCheckpointError, match="another save"):
+        ckpt.verify()
+    with pytest.warns(UserWarning, match="Resuming from step 1"):
+        assert_same(ckpt.resume(state_at(0)).state, state_at(1))
+
+
 def test_a_renamed_step_is_not_taken_for_another(tmp_path):
     save_steps(tmp_path, [1])
     (tmp_path / "step_1").rename(tmp_path / "step_7")

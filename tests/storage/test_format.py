@@ -1,5 +1,6 @@
 """Format version 1, as docs/checkpoint-format.md gives it. It may never change."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -74,6 +75,8 @@ def test_what_is_written_today_is_version_1(tmp_path):
         for path in files(tmp_path / "step_7")
         if path.name != "jaxckpt.json"
     }
+    for name in ("manifest.ocdbt", "gradients/manifest.ocdbt"):
+        assert new["files"][name].pop("sha256") == hashlib.sha256(on_disk[name]).hexdigest()
     assert new["files"] == {
         name: {"size": len(data), "crc32c": f"{google_crc32c.value(data):08x}"}
         for name, data in on_disk.items()
