@@ -38,7 +38,8 @@ class Hardware:
         return temporary_bytes / 1.8e9
 
 
-CPU = Hardware("CPU", "cpu", 2.5e11, 2.0e11, 6e10, 1.7e10, 5e-6)
+# Two cores. Server CPUs measure 70 to 250 GFLOP/s on them, and this is the geometric middle.
+CPU = Hardware("CPU", "cpu", 1.2e11, 1.0e11, 3e10, 1.7e10, 5e-6)
 
 # About two thirds of the makers' peak FLOP rates and four fifths of their bandwidths.
 # The first entry of a platform also stands for its unknown devices.
