@@ -37,6 +37,10 @@ class Hardware:
             return 0.0
         return temporary_bytes / 1.8e9
 
+    def looping_seconds(self, convolution_gradient_flops: float) -> float:
+        """What those cost more inside a loop, where a CPU runs them without its library."""
+        return convolution_gradient_flops / 2e9 if self.platform == "cpu" else 0.0
+
 
 # Two cores. Server CPUs measure 70 to 250 GFLOP/s on them, and this is the geometric middle.
 CPU = Hardware("CPU", "cpu", 1.2e11, 1.0e11, 3e10, 1.7e10, 5e-6)

@@ -77,6 +77,21 @@ def measure(program: Program, hardware: Hardware, free: Collection[int]) -> tupl
     return usage, sum(op.flops for op in ops)
 
 
+def convolution_gradient_flops(program: Program, differentiated: Collection[int]) -> float:
+    """The FLOPs of the gradients of those convolutions that lie in no loop or branch."""
+    active, flops = set(differentiated), 0.0
+    for node in program.nodes:
+        if operands := sum(v in active for v in node.inputs):
+            active.update(node.outputs)
+            if node.name == "conv_general_dilated":
+                flops += operands * _product_flops(node, program) / program.shards(node.outputs[0])
+            elif node.name == "remat2":
+                (body,) = node.bodies
+                inner = [b for v, b in zip(node.inputs, body.inputs, strict=True) if v in active]
+                flops += convolution_gradient_flops(body, inner)
+    return flops
+
+
 def _operation(node: Node, program: Program, hardware: Hardware) -> Op:
     if node.name == "remat2":  # An expanded program keeps only its barrier.
         return Op(Kind.FENCE, node.inputs, node.outputs)

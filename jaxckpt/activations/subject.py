@@ -8,6 +8,7 @@ from jaxckpt.activations.choices import front_of
 from jaxckpt.activations.describe import Chain, Gradients, describe
 from jaxckpt.activations.hardware import Hardware
 from jaxckpt.activations.layers import HOW_TO_NAME, Layer, Outline, Selector
+from jaxckpt.activations.operations import convolution_gradient_flops
 from jaxckpt.activations.recipe import Recipe
 from jaxckpt.activations.solver import Front
 from jaxckpt.errors import ConfigError
@@ -57,6 +58,12 @@ class Subject:
             cuts={end for layer in self.layers for end in (layer.start, layer.stop)},
             recipe=recipe,
         )
+
+    @functools.cached_property
+    def looping_seconds(self) -> float:
+        """How much longer its gradient takes as the body of a loop."""
+        inputs = self.program.inputs if self.differentiated is None else self.differentiated
+        return self.hardware.looping_seconds(convolution_gradient_flops(self.program, inputs))
 
     @functools.cached_property
     def front(self) -> Front:

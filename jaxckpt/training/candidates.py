@@ -133,6 +133,8 @@ def step_seconds(problem: Problem, size: int, peak: int, seconds: float) -> floa
     """The time of all microbatches of `size`, if one has this peak and takes these seconds."""
     count = math.ceil(problem.length / size)
     accumulator = problem.accumulator_bytes if count > 1 else 0
+    if count > 1:
+        seconds += problem.subject(size, accumulating=True).looping_seconds
     # Each microbatch reads its gradients and the accumulator, and writes the accumulator.
     adding = 3 * accumulator / problem.hardware.bandwidth
     allocating = problem.hardware.allocation_seconds(peak + accumulator)

@@ -19,6 +19,8 @@ MAX_COMPILES = 4
 _MARGINS = (0.0, 0.02, 0.06)
 # A plan that fits is kept unless another promises to be this much faster.
 _WORTH_A_COMPILE = 0.02
+# A plan this many times faster is compiled even if the corrected estimate says it will not fit.
+_FAR_FASTER = 1.5
 # Estimates within this factor of each other may come out of the compiler in either order.
 _NEAR = 1.4
 # Estimates leave out the gaps between buffers, which the first try allows for.
@@ -71,13 +73,27 @@ class Planner:
             if self.fits(self._try(choice, self.candidates)):
                 best = choice
         if best:
-            return self.trials[best]
+            return self._long_shot(best) or self.trials[best]
         tried = []
         for candidate, source in self._last_resorts():
             tried.append(self._try(candidate, source))
             if self.fits(tried[-1]):
                 return tried[-1]
         return min(tried, key=lambda trial: trial.peak)
+
+    def _long_shot(self, best: Candidate) -> Trial | None:
+        """The largest microbatch at its leanest, if that would be far faster and does fit.
+
+        One bad miss scales up the estimates of its whole size, and may rule them all out wrongly.
+        """
+        candidates = self.candidates
+        room = self.budget - candidates.problem.resident_bytes
+        for leanest in candidates.of_size(candidates.sizes[0])[:1]:
+            worth = leanest.seconds * _FAR_FASTER < best.seconds and leanest.temporaries <= room
+            if worth and len(self.trials) < MAX_COMPILES:
+                trial = self._try(leanest, candidates)
+                return trial if self.fits(trial) else None
+        return None
 
     def _last_resorts(self) -> list[tuple[Candidate, Candidates]]:
         """The leanest candidate, and a checkpoint on every layer.
