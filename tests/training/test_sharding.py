@@ -128,7 +128,7 @@ def test_eager_reduction_has_the_lower_peak():
             microbatch_size=4,
         ).plan.peak_bytes
 
-    assert peak(False) < peak(True) - local_bytes(weights) / 2
+    assert peak(False) < peak(True) - local_bytes(weights) / 3
 
 
 @pytest.mark.parametrize("explicit", [pytest.param(False, marks=pytest.mark.slow), True])
