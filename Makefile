@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo finetune test test-slow lint bench clean
+.PHONY: demo finetune test test-slow lint bench pins clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -25,6 +25,13 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.budgets $(ARGS)
+
+# Needs uv. Raise the bounds in pyproject.toml first, and run .ci/run afterwards.
+pins:
+	head -n 1 constraints.txt > constraints.new
+	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+		--no-emit-package jaxckpt pyproject.toml >> constraints.new
+	mv constraints.new constraints.txt
 
 clean:
 	rm -rf $(VENV) runs
