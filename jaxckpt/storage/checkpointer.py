@@ -157,6 +157,7 @@ class Checkpointer:
                 `{"model": model}` reads the weights alone.
             step: Which step.
             cast: Convert arrays to the target's dtypes, where a difference would be an error.
+                Values are rounded. One that is out of range is still an error.
             partial: Let the target lack saved leaves at any depth.
             donate: Delete the target's JAX arrays, once the step is verified, to make room.
 

@@ -1,5 +1,6 @@
 """Turning what was read of an array into the value that the caller gets."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -72,7 +73,14 @@ def _spans_processes(slot: Slot) -> bool:
 
 
 def _convert(slot: Slot, array: np.ndarray, cast: bool) -> np.ndarray:
-    dtype, converted = array.dtype, array.astype(slot.dtype)
+    with warnings.catch_warnings(action="ignore"):  # What NumPy warns of is refused below.
+        dtype, converted = array.dtype, array.astype(slot.dtype)
+        lost = _lost(array, converted)
+    if lost.any():
+        raise CheckpointError(
+            f"{show(slot.entry.path)} was saved as {array[lost].flat[0]}, which does not fit the "
+            f"target's {slot.dtype}. Give the target a wider dtype."
+        )
     # Unasked, only a Python number is converted, and no further than JAX itself would round it.
     as_jax_would = dtype.kind in "fc" and slot.dtype == jax.dtypes.canonicalize_dtype(dtype)
     if not cast and not as_jax_would and converted.astype(dtype) != array:
@@ -81,3 +89,21 @@ def _convert(slot: Slot, array: np.ndarray, cast: bool) -> np.ndarray:
             f"{slot.dtype}. Give the target a wider dtype, or pass cast=True."
         )
     return converted
+
+
+def _lost(array: np.ndarray, converted: np.ndarray) -> np.ndarray:
+    """Where a conversion did more than round: it overflowed, or dropped an imaginary part."""
+    lost = np.zeros(array.shape, bool)
+    if np.iscomplexobj(array) and not np.iscomplexobj(converted):
+        lost, array = array.imag != 0, array.real
+    if converted.dtype == bool:
+        return lost | (converted != array)
+    if not jax.dtypes.issubdtype(converted.dtype, np.integer):
+        kept = np.isfinite(array) == np.isfinite(converted)
+        return lost | ~kept
+    limits = jax.dtypes.iinfo(converted.dtype)
+    if jax.dtypes.issubdtype(array.dtype, np.floating):
+        array = np.trunc(array.astype(np.float64))
+    elif array.dtype.kind not in "iu":  # Types narrower than a byte cannot hold the limits.
+        array = array.astype(np.int16)
+    return lost | ~((array >= int(limits.min)) & (array < int(limits.max) + 1))

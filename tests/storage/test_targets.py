@@ -223,6 +223,34 @@ def test_casting_on_request(tmp_path):
             ckpt.restore(cast=True)
 
 
+@pytest.mark.parametrize(
+    ("saved", "dtype", "fitting"),
+    [
+        (np.int64(2**40), jnp.int32, -(2**31)),
+        (np.int32(-1), np.uint32, 7),
+        (np.uint64(2**63), np.int64, 2**63 - 1),
+        (np.float32(300.5), jnp.int8, 127),
+        (np.float32(2**31), jnp.int32, -(2**31)),
+        (np.float32("nan"), jnp.int32, 0),
+        (np.float32(1e5), jnp.float16, np.inf),
+        (np.float64(1e300), jnp.bfloat16, -np.inf),
+        (np.float32(1e3), jnp.float8_e4m3fn, 448),
+        (np.int32(10**5), jnp.float16, 2048),
+        (np.int8(8), jnp.int4, -8),
+        (np.int8(2), bool, 1),
+        (np.complex64(1j), jnp.float32, 3),
+    ],
+)
+def test_casting_rounds_but_never_overflows(tmp_path, saved, dtype, fitting):
+    good = np.array([fitting], saved.dtype)
+    with checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, {"good": good, "bad": np.array([good[0], saved])})
+        restored = ckpt.restore({"good": np.zeros(1, dtype)}, cast=True).state["good"]
+        assert (restored.dtype, restored.astype(saved.dtype)) == (dtype, good)
+        with pytest.raises(CheckpointError, match=r"'bad' was saved as .*, which does not fit"):
+            ckpt.restore({"bad": np.zeros(2, dtype)}, cast=True)
+
+
 def test_missing_steps(tmp_path):
     with pytest.raises(CheckpointError, match="no checkpoint"):
         checkpointer(tmp_path).restore()
