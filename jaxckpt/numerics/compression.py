@@ -10,11 +10,13 @@ import optax
 
 from jaxckpt.errors import ConfigError
 from jaxckpt.jaxprs import byte_size
-from jaxckpt.numerics.inplace import update_and_store
-from jaxckpt.numerics.quantization import Quantized, decode, encode, scales_shape
+from jaxckpt.numerics.inplace import Leaf, update_and_store
+from jaxckpt.numerics.quantization import Quantized, at_least, decode, encode, scales_shape
 from jaxckpt.optimizers import with_extra_args
 
 _SMALLEST = 4096
+# Where rounding is coarse, no step is longer than this many of Adam's on a steady gradient.
+_LONGEST_STEP = 1.5
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 # The fields that are decaying averages of gradients, and whether each can be negative. Shapes and
@@ -89,20 +91,31 @@ def compress_state(
         structure: Any
         before, structure = jax.tree.flatten(state.inner_state, _is_quantized)
 
-        def run() -> tuple[Any, Any]:
-            moments = structure.unflatten(decode(x) if _is_quantized(x) else x for x in before)
+        pairs = _pairs(structure, before)
+        firsts: dict[int | None, tuple[Quantized, Any]] = {}
+
+        def store(new: Leaf) -> tuple[Any, Any]:
+            old = before[new.position]
+            if not _is_quantized(old):
+                return new.value, new.value
+            signed, moment = old.codes.dtype == jnp.int8, new.value.astype(old.scales.dtype)
+            first, count = pairs.get(new.position, (None, None))
+            floor = _floor(*firsts[first], new.decay, count) if first in firsts else None
+            # Where the updates can apply the floor, the two moments need not wait for each other.
+            least = moment / 2 if floor is None else 0.0 if new.is_read else floor
+            stored = encode(
+                moment, state.rounding_step, least, signed=signed, blocks=old.scales.shape
+            )
+            stored = _computed_once(stored, state.rounding_step)
+            firsts[new.position] = stored, new.decay
+            seen = decode(stored) if floor is None else at_least(stored, floor)
+            return stored, seen.astype(new.value.dtype)
+
+        def run(moments: Any) -> tuple[Any, Any]:
             return inner.update(updates, moments, params, **extra)
 
-        def store(index: int, new: Any) -> tuple[Any, Any]:
-            old = before[index]
-            if not _is_quantized(old):
-                return new, new
-            signed, new = old.codes.dtype == jnp.int8, new.astype(old.scales.dtype)
-            stored = encode(new, state.rounding_step, signed=signed, blocks=old.scales.shape)
-            stored = _computed_once(stored, state.rounding_step)
-            return stored, decode(stored)
-
-        updates, after = update_and_store(run, structure, store)
+        decoded = [decode(x) if _is_quantized(x) else x for x in before]
+        updates, after = update_and_store(run, decoded, structure, store)
         return updates, CompressedState(state.rounding_step + 1, after)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -118,6 +131,32 @@ def saved_bytes(optimizer: optax.GradientTransformation, params: Any) -> int:
         for state in (plain, jax.eval_shape(_compress, plain))
     )
     return before - after
+
+
+def _pairs(structure: Any, leaves: list[Any]) -> dict[int, tuple[int, jax.Array]]:
+    """For the index of each second moment, that of its first moment, and the updates so far."""
+
+    def has_both(node: Any) -> bool:
+        return len(_MOMENTS.get(type(node), ())) == 2
+
+    nodes = jax.tree.leaves(structure.unflatten(range(len(leaves))), has_both)
+    return {
+        second: (first, leaves[node.count])
+        for node in filter(has_both, nodes)
+        for first, second in zip(*map(jax.tree.leaves, (node.mu, node.nu)), strict=True)
+    }
+
+
+def _floor(first: Quantized, b1: Any, b2: Any, count: Any) -> jax.Array:
+    """The least second moment with which this first moment makes no overlong step.
+
+    The two are rounded apart, and the errors of a slow average add up, so that the tiny moments of
+    a block can be many times too far from each other.
+    """
+    t = count.astype(jnp.float32) + 1
+    b1, b2 = (jnp.float32(x if b is None else b) for b, x in ((b1, 0.9), (b2, 0.999)))
+    steady = (1 - b1**t) ** 2 / (1 - b2**t)
+    return decode(first).astype(jnp.float32) ** 2 * (1 / (_LONGEST_STEP**2 * steady))
 
 
 def _computed_once(stored: Quantized, step: jax.Array) -> Quantized:

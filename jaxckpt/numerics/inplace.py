@@ -5,50 +5,94 @@ read. XLA then keeps a copy of the whole old state, to compute the second after 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from jaxckpt.jaxprs import trace
+from jaxckpt.jaxprs import Node, Program, is_float, trace
 
-Store = Callable[[int, Any], tuple[Any, Any]]
+
+class Leaf(NamedTuple):
+    """A leaf of the new state.
+
+    Attributes:
+        decay: The factor by which its old value decayed, if that is known.
+        is_read: Whether the updates are computed from it. Inside a branch they are not.
+    """
+
+    position: int
+    value: Any
+    decay: Any = None
+    is_read: bool = False
+
+
+# To what is stored, and what the rest of the optimizer's work reads in the value's place.
+Store = Callable[[Leaf], tuple[Any, Any]]
 
 
 def update_and_store(
-    update: Callable[[], tuple[Any, Any]], structure: Any, store: Store
+    update: Callable[[Any], tuple[Any, Any]], old: Sequence[Any], structure: Any, store: Store
 ) -> tuple[Any, Any]:
-    """The updates and state from `update()`, with each of the state's leaves put through `store`.
+    """The updates and state from `update(state)`, with each new leaf put through `store`.
 
     Args:
         update: Runs the optimizer.
+        old: The leaves of its state.
         structure: The tree structure of its state.
-        store: From a leaf's index and new value to what is stored, and what the rest of the
-            optimizer's work reads in the value's place.
     """
     forms = []
 
-    def flat() -> Sequence[Any]:
-        updates, state = update()
-        leaves, form = jax.tree.flatten(updates)
+    def flat(*leaves: Any) -> Sequence[Any]:
+        updates, state = update(structure.unflatten(leaves))
+        results, form = jax.tree.flatten(updates)
         forms.append(form)
-        return [*structure.flatten_up_to(state), *leaves]
+        return [*structure.flatten_up_to(state), *results]
 
-    program = trace(flat)
-    count = structure.num_leaves
-    index_of = {v: i for i, v in enumerate(program.outputs[:count])}
-    values = program.literals | program.closed_over
-    stored = {}
+    program = trace(flat, *old)
+    values = program.literals | program.closed_over | dict(zip(program.inputs, old, strict=True))
+    outputs, stored = program.outputs[: len(old)], {}
+    # A moment that is stored in a narrower type is complete before its last cast.
+    casts = {n.outputs[0]: n.inputs[0] for n in program.nodes if _narrows(n, program)}
+    index_of = {casts.get(v, v): i for i, v in enumerate(outputs)}
+    factors, read = _factors(program), {v for node in program.nodes for v in node.inputs}
     for node in program.nodes:
         results = node.apply([values[v] for v in node.inputs])
         for v, result in zip(node.outputs, results, strict=True):
             values[v] = result
-            if v in index_of:
-                stored[index_of[v]], seen = store(index_of[v], result)
-                if seen is not result:
-                    values[v] = seen.astype(result.dtype)
+            if (i := index_of.get(v)) is not None:
+                owner, factor = factors.get(program.inputs[i], (program, -1))
+                decay = (values if owner is program else owner.literals).get(factor)
+                stored[i], values[v] = store(Leaf(i, result, decay, v in read))
     state = [
-        stored[i] if i in stored else store(i, values[v])[0]
-        for i, v in enumerate(program.outputs[:count])
+        stored[i] if i in stored else store(Leaf(i, values[v]))[0] for i, v in enumerate(outputs)
     ]
-    updates = [jax.numpy.asarray(values[v]) for v in program.outputs[count:]]
+    state = [
+        jax.lax.convert_element_type(x, program.avals[v].dtype)
+        if v in casts and isinstance(x, jax.Array)
+        else x
+        for x, v in zip(state, outputs, strict=True)
+    ]
+    updates = [jax.numpy.asarray(values[v]) for v in program.outputs[len(old) :]]
     return jax.tree.unflatten(forms[0], updates), structure.unflatten(state)
+
+
+def _narrows(node: Node, program: Program) -> bool:
+    if node.name != "convert_element_type":
+        return False
+    wide, narrow = (program.avals[v] for v in (*node.inputs, *node.outputs))
+    return is_float(wide) and is_float(narrow) and wide.dtype.itemsize > narrow.dtype.itemsize
+
+
+def _factors(program: Program) -> dict[int, tuple[Program, int]]:
+    """The scalar by which each array is first multiplied, and the program that holds it."""
+    found: dict[int, tuple[Program, int]] = {}
+    for node in reversed(program.nodes):
+        if node.name == "mul":
+            pairs = (node.inputs, node.inputs[::-1])
+            found |= {v: (program, by) for v, by in pairs if not program.avals[by].shape}
+        elif node.name == "convert_element_type" and node.outputs[0] in found:
+            found[node.inputs[0]] = found[node.outputs[0]]
+        for body in node.bodies if node.name == "cond" else ():
+            inner, operands = _factors(body), zip(node.inputs[1:], body.inputs, strict=True)
+            found |= {v: inner[w] for v, w in operands if w in inner}
+    return found

@@ -12,6 +12,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 _GOLDEN = np.uint32(0x9E3779B9)
+# Below this, a second moment's codes are more than 8% apart.
+_FINE_CODE = 96
 
 
 class Quantized(NamedTuple):
@@ -41,27 +43,34 @@ def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @functools.partial(jax.jit, static_argnames=("signed", "blocks"))
-def encode(x: jax.Array, step: Any, *, signed: bool, blocks: tuple[int, ...]) -> Quantized:
+def encode(
+    x: jax.Array, step: Any, floor: Any = 0.0, *, signed: bool, blocks: tuple[int, ...]
+) -> Quantized:
     """Rounds `x` up or down so that it is right on average over consecutive values of `step`.
 
     Rounding to the nearest code would lose every change below half a code, which is all of them
     for a slow average. Zero stays zero. Unless `signed`, nothing else becomes zero, as an
-    optimizer divides by it.
+    optimizer divides by it, and where the codes are coarse nothing ends below `floor`.
     """
     axis, length = _blocking(x.shape, blocks)
     top, squarings = _scale_of(signed)
 
-    def run(x: jax.Array, step: jax.Array) -> Quantized:
+    def run(x: jax.Array, step: jax.Array, floor: jax.Array) -> Quantized:
         wide = x.astype(jnp.float32)
         scales = _largest(_split(wide, axis, length, blocks[axis]), axis + 1)
         # XLA would store the result of a division, as large as `x`, for its two readers.
-        ratio = jnp.abs(wide) * _spread(1 / jnp.where(scales > 0, scales, 1), x.shape)
+        inverse = _spread(1 / jnp.where(scales > 0, scales, 1), x.shape)
+        ratio = jnp.abs(wide) * inverse
+        if not signed:
+            least = jnp.minimum(floor * inverse, (_FINE_CODE / top) ** 8)
+            ratio = jnp.maximum(ratio, least)
         root = ratio
         for _ in range(squarings):
             root = jnp.sqrt(root)
         code = jnp.minimum(jnp.floor(root * top), top - 1)
         below, above = _fraction(code, signed), _fraction(code + 1, signed)
-        code += (ratio > below + _dither(x.shape, step) * (above - below)).astype(code.dtype)
+        up = ratio > below + _dither(x.shape, step) * (above - below)
+        code += (up if signed else up | (below * 1.001 < least)).astype(code.dtype)
         if signed:
             codes = jnp.where(x < 0, -code, code).astype(jnp.int8)
         else:
@@ -71,7 +80,7 @@ def encode(x: jax.Array, step: Any, *, signed: bool, blocks: tuple[int, ...]) ->
     sharding = jax.typeof(x).sharding
     spec = [None if i == axis else name for i, name in enumerate(sharding.spec)]
     shardings = Quantized(sharding, sharding.update(spec=PartitionSpec(*spec)))  # type: ignore[arg-type]
-    return _placed(run, sharding, shardings)(x, step)
+    return _placed(run, sharding, shardings)(x, step, floor)
 
 
 @jax.jit
@@ -86,6 +95,12 @@ def decode(stored: Quantized) -> jax.Array:
 
     sharding = jax.typeof(stored.codes).sharding
     return _placed(run, sharding, sharding)(*stored)
+
+
+def at_least(stored: Quantized, floor: jax.Array) -> jax.Array:
+    """A second moment, raised to `floor` where its codes are coarse."""
+    limit = decode(stored._replace(codes=jnp.full_like(stored.codes, _FINE_CODE)))
+    return jnp.maximum(decode(stored), jnp.minimum(floor.astype(limit.dtype), limit))
 
 
 def _scale_of(signed: bool) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt import checks
-from jaxckpt.numerics.inplace import update_and_store
+from jaxckpt.numerics.inplace import Leaf, update_and_store
 from jaxckpt.optimizers import with_extra_args
 
 # Powers of two, so that scaling and unscaling round nothing. A summed loss can need less than 1.
@@ -59,14 +59,15 @@ def with_loss_scaling(
         finite = _all_finite(updates, state.loss_scale)
         before, structure = jax.tree.flatten(state.inner_state)
 
-        def run() -> tuple[Any, Any]:
-            return inner.update(unscale(updates, state), state.inner_state, params, **extra)
+        def run(inner_state: Any) -> tuple[Any, Any]:
+            return inner.update(unscale(updates, state), inner_state, params, **extra)
 
-        def store(index: int, new: Any) -> tuple[Any, Any]:
-            kept = jnp.where(finite, new, before[index])
+        def store(new: Leaf) -> tuple[Any, Any]:
+            old = jnp.asarray(before[new.position], jax.typeof(new.value).dtype)
+            kept = jnp.where(finite, new.value, old)
             return kept, kept
 
-        updates, inner_state = update_and_store(run, structure, store)
+        updates, inner_state = update_and_store(run, before, structure, store)
         # Adding -0.0 changes no bit, whereas 0.0 would turn a weight of -0.0 into 0.0.
         updates = jax.tree.map(lambda u: jnp.where(finite, u, -jnp.zeros_like(u)), updates)
         grows = finite & (state.good_steps + 1 >= interval)

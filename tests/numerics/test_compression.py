@@ -180,3 +180,34 @@ def test_misuse_is_named():
     with pytest.raises(ConfigError, match="already compressed"):
         compress_state(tx).init(PARAMS)
     assert saved_bytes(tx, PARAMS) == saved_bytes(optax.adam(0.1), PARAMS["b"]) == 0
+
+
+def steps_by_scale(tx, mean):
+    """The longest and the mean step for gradients of 1e-9 to 1, which share their blocks."""
+    scale = jnp.tile(10.0 ** jnp.array([-9, -7, -6, -5, -4, -3, -1, 0]), 16)
+
+    def update(state, key):
+        updates, state = tx.update(scale * (mean + jax.random.normal(key, (32, 128))), state)
+        sizes = jnp.abs(updates).reshape(-1, 8)
+        return state, (sizes.max(0), sizes.mean(0))
+
+    keys = jax.random.split(jax.random.key(1), 400)
+    longest, usual = jax.lax.scan(update, tx.init(jnp.ones((32, 128))), keys)[1]
+    return longest.max(0), usual.mean(0)
+
+
+DIVIDING = {
+    "adam": optax.adam(1.0, eps=1e-20),
+    "quick": optax.inject_hyperparams(optax.adam)(1.0, b1=0.8, b2=0.95, eps=1e-20),
+    "bf16 mu": optax.adam(1.0, eps=1e-20, mu_dtype=jnp.bfloat16),
+    "in a branch": optax.apply_if_finite(optax.adam(1.0, b2=0.95, eps=1e-20), 3),
+    "rmsprop": optax.rmsprop(1.0, eps=1e-30),
+}
+
+
+@pytest.mark.parametrize(("name", "mean"), [*((name, 0.0) for name in DIVIDING), ("adam", 2.0)])
+def test_rounding_makes_no_step_much_longer(name, mean):
+    tx = DIVIDING[name]
+    (longest, usual), (bound, plain) = (steps_by_scale(t, mean) for t in (compress_state(tx), tx))
+    assert longest.max() < 1.6 * bound.max()
+    np.testing.assert_allclose(usual[3:], plain[3:], rtol=0.25)
