@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core, source_info_util
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 _CALLS = frozenset({"jit", "closed_call", "core_call"})
 _WRAPPERS = frozenset({"custom_jvp_call", "custom_vjp_call", "remat2"})
+# Constants of up to this many bytes are part of the code on every line of JAX.
+_TINY = 32
 # `jax.checkpoint` refuses to differentiate through any other effect.
 _REPEATABLE_EFFECTS = frozenset({"DebugEffect", "OrderedDebugEffect", "NamedAxisEffect"})
 
@@ -52,13 +55,13 @@ class Node:
     frames: tuple[Frame, ...]
     name_stack: Any
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return _spelling(self.eqn)[0]
 
-    @property
+    @functools.cached_property
     def params(self) -> dict[str, Any]:
-        return self.eqn.params
+        return _spelling(self.eqn)[1]
 
     @property
     def has_effects(self) -> bool:
@@ -72,7 +75,14 @@ class Node:
     @property
     def repeatable(self) -> bool:
         """Whether the node may stand inside a `jax.checkpoint`."""
+        if any(is_ref(var.aval) for var in (*self.eqn.invars, *self.eqn.outvars)):
+            return False
         return all(type(effect).__name__ in _REPEATABLE_EFFECTS for effect in self.eqn.effects)
+
+    @property
+    def source(self) -> str:
+        """The user's file and line that made the node."""
+        return source_info_util.summarize(self.eqn.source_info)
 
     @property
     def is_jax_function(self) -> bool:
@@ -109,7 +119,8 @@ class Node:
 
     def saved_by(self, policy: Callable[..., Any]) -> bool:
         """Whether a checkpoint policy spares the node from running again."""
-        verdict = policy(self.eqn.primitive, *(v.aval for v in self.eqn.invars), **self.params)
+        primitive = core.primitives.name_p if self.name == "name" else self.eqn.primitive
+        verdict = policy(primitive, *(v.aval for v in self.eqn.invars), **self.params)
         return bool(verdict) and "Recompute" not in type(verdict).__name__
 
     def apply(self, args: Sequence[Any]) -> list[Any]:
@@ -118,6 +129,8 @@ class Node:
         params = eqn.primitive.get_bind_params(eqn.params)
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):  # noqa: SIM117
             with eqn.ctx.manager:
+                if self.name == "name":  # Under `jax_remat3` the equation holds its operand's type.
+                    return [checkpoint_name(args[0], self.params["name"])]
                 result = eqn.primitive.bind(*args, **params)
         return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -139,6 +152,7 @@ class Program:
     """A jaxpr with its `jit` calls inlined, its dead code dropped and its values numbered.
 
     `splits` holds the values that are known to be sharded. `avals` are always whole arrays.
+    `calls` holds each inlined `jit` as the one node that it was.
     """
 
     avals: Sequence[Any]
@@ -148,6 +162,21 @@ class Program:
     closed_over: dict[int, Any]
     nodes: tuple[Node, ...]
     splits: Mapping[int, Split] = dataclasses.field(default_factory=dict)
+    calls: Mapping[Frame, Node] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def calls_at(self) -> dict[int, list[tuple[int, Node]]]:
+        """The calls that start at each node, outermost first, and where each stops."""
+        starts: dict[Frame, int] = {}
+        stops: dict[Frame, int] = {}
+        for i, node in enumerate(self.nodes):
+            for frame in (frame for frame in node.frames if frame in self.calls):
+                starts.setdefault(frame, i)
+                stops[frame] = i + 1
+        found: dict[int, list[tuple[int, Node]]] = {}
+        for frame, start in starts.items():
+            found.setdefault(start, []).append((stops[frame], self.calls[frame]))
+        return found
 
     @functools.cached_property
     def sizes(self) -> list[int]:
@@ -174,6 +203,11 @@ class Program:
         taken = [v for v in read if v not in made and v not in self.literals]
         return taken, [v for v in made if self.last_use.get(v, -1) >= stop]
 
+    def part(self, start: int, stop: int, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
+        """A range of nodes as a program of its own, with the same numbers."""
+        nodes = self.nodes[start:stop]
+        return dataclasses.replace(self, inputs=(*inputs,), outputs=(*outputs,), nodes=nodes)
+
     @functools.cached_property
     def only_scanned(self) -> frozenset[int]:
         """The values whose one use is to be sliced by a scan, as stacked weights are."""
@@ -187,6 +221,32 @@ class Program:
             yield node
             for body in node.bodies:
                 yield from body.walk()
+
+    def constants(self) -> list[Any]:
+        """The arrays that the program closes over, in nested programs too, each once."""
+        read = {*self.outputs, *(v for node in self.nodes for v in node.inputs)}
+        given = self.literals | self.closed_over
+        found = [x for v, x in given.items() if v in read and byte_size(self.avals[v]) > _TINY]
+        found += (x for node in self.nodes for body in node.bodies for x in body.constants())
+        return list({id(x): x for x in found}.values())
+
+    def same_as(self, other: Program) -> bool:
+        """Whether two expanded programs are sure to give the same results."""
+
+        def parts(program: Program) -> Iterator[Any]:
+            given = program.literals | program.closed_over
+            yield program.inputs, program.outputs, [(n.inputs, n.outputs) for n in program.nodes]
+            yield from (given[v] for v in sorted(given))
+            for node in program.nodes:
+                yield from [node.params["callback"]] if "callback" in node.params else ()
+                yield from (part for body in node.expanded_bodies() for part in parts(body))
+
+        def equal(a: Any, b: Any) -> bool:
+            arrays = hasattr(a, "shape") and hasattr(b, "shape")
+            return a is b or bool((a == b).all() if arrays else a == b)
+
+        ours, theirs = (p.outline(0, len(p.nodes), exact=True) for p in (self, other))
+        return ours == theirs and all(map(equal, parts(self), parts(other)))
 
     def with_params(self, edit: Callable[[Any], Any]) -> Program:
         """The program with `edit` applied to each parameter of each equation, nested ones too.
@@ -207,7 +267,7 @@ class Program:
             return eqn.replace(params={key: edited(value) for key, value in eqn.params.items()})
 
         nodes = tuple(dataclasses.replace(node, eqn=equation(node.eqn)) for node in self.nodes)
-        return dataclasses.replace(self, nodes=nodes)
+        return dataclasses.replace(self, nodes=nodes, calls={})
 
     def outline(self, start: int, stop: int, *, exact: bool) -> list[Any]:
         """A value that is equal for ranges of nodes that do the same work on the same shapes.
@@ -245,6 +305,10 @@ def trace(fn: Callable[..., Sequence[Any]], *args: Any, expand: bool = False) ->
     return _read(jax.make_jaxpr(fn)(*args), expand=expand)
 
 
+def read(jaxpr: Any) -> Program:
+    return _read(jaxpr, expand=False)
+
+
 def byte_size(aval: Any) -> int:
     itemsize = getattr(getattr(aval, "dtype", None), "itemsize", 0)
     return math.prod(getattr(aval, "shape", ())) * itemsize
@@ -252,6 +316,23 @@ def byte_size(aval: Any) -> int:
 
 def is_float(aval: Any) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def is_ref(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def _spelling(eqn: Any) -> tuple[str, dict[str, Any]]:
+    """An equation's name and parameters, the same with and without `jax_remat3`.
+
+    In that mode a checkpoint and a name are objects of private classes, held by one primitive.
+    """
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name, eqn.params
+    held = eqn.params["_prim"]
+    if {"jaxpr", "policy"} <= held.params.keys():
+        return "remat2", {"prevent_cse": True, "differentiated": False} | held.params
+    return "name" if held.params.keys() == {"name"} else type(held).__name__, held.params
 
 
 def _describe_param(key: str, value: Any) -> str:
@@ -270,9 +351,9 @@ def _jaxprs_in(params: dict[str, Any]) -> Iterator[Any]:
 
 
 def _inlines(eqn: Any, expand: bool) -> bool:
-    if eqn.primitive.name not in _CALLS:
-        return expand and eqn.primitive.name in _WRAPPERS
-    params = eqn.params
+    name, params = _spelling(eqn)
+    if name not in _CALLS:
+        return expand and name in _WRAPPERS
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
     placed = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
@@ -286,6 +367,7 @@ class _Reader:
         self.literals: dict[int, Any] = {}
         self.closed_over: dict[int, Any] = {}
         self.nodes: list[Node] = []
+        self.calls: dict[Frame, Node] = {}
 
     def number(self, aval: Any) -> int:
         self.avals.append(aval)
@@ -315,11 +397,14 @@ class _Reader:
             inner = frames + tuple(entries.setdefault(id(s), Frame(s.name)) for s in scopes)
             inner_stack = stack + eqn.source_info.name_stack
             if _inlines(eqn, self.expand):
-                if eqn.primitive.name == "remat2" and eqn.params["differentiated"]:
+                name, params = _spelling(eqn)
+                if name == "remat2" and params["differentiated"]:
                     inputs = self.fence(eqn, inputs, inner, inner_stack)
-                called = Frame(eqn.params.get("name", "call"), jitted=True)
-                callee = next(_jaxprs_in(eqn.params))
+                called = Frame(params.get("name", "call"), jitted=True)
+                callee = next(_jaxprs_in(params))
                 outputs = self.inline(callee, inputs, (*inner, called), inner_stack)
+                if name == "jit" and not eqn.effects:
+                    self.calls[called] = Node(eqn, inputs, tuple(outputs), inner, inner_stack)
             else:
                 outputs = [self.number(var.aval) for var in eqn.outvars]
                 self.nodes.append(Node(eqn, inputs, tuple(outputs), inner, inner_stack))
@@ -340,9 +425,8 @@ def _read(closed: Any, *, expand: bool) -> Program:
     inputs = [reader.number(var.aval) for var in getattr(closed, "jaxpr", closed).invars]
     outputs = reader.inline(closed, inputs, (), source_info_util.new_name_stack())
     nodes = _live(reader.nodes, outputs)
-    return Program(
-        reader.avals, tuple(inputs), tuple(outputs), reader.literals, reader.closed_over, nodes
-    )
+    given = reader.literals, reader.closed_over
+    return Program(reader.avals, tuple(inputs), tuple(outputs), *given, nodes, calls=reader.calls)
 
 
 def _live(nodes: Sequence[Node], outputs: Iterable[int]) -> tuple[Node, ...]:

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +13,13 @@ from jax import lax
 from jax.extend import source_info_util
 
 from jaxckpt.errors import ConfigError
-from jaxckpt.jaxprs import Node, Program, trace
-from jaxckpt.numerics import regions, rules, softmax
+from jaxckpt.jaxprs import PRODUCTS, Node, Program, trace
+from jaxckpt.numerics import angles, regions, rules, softmax
 from jaxckpt.numerics.derivatives import with_rule
 from jaxckpt.numerics.rules import Kind
+
+# The gradients from so few uses of an activation are added in half precision, as its terms are.
+_FEW_USES = 4
 
 
 def autocast(fn: Callable[..., Any], dtype: Any) -> Callable[..., Any]:
@@ -52,6 +56,23 @@ def half_type(dtype: Any) -> Any:
     raise ConfigError(f"precision must be 'bfloat16' or 'float16', not {dtype!r}.")
 
 
+def left_in_single(program: Program) -> list[str]:
+    """A note on the products that are still float32 in the trace of an `autocast` function."""
+
+    def products(program: Program) -> Iterator[Node]:
+        for node in program.nodes:
+            yield from [node] if rules.is_product(node, program) else ()
+            yield from (inner for body in node.bodies for inner in products(body))
+
+    left = list(products(program))
+    return [
+        f"precision= leaves {len(left)} product{'s' * (len(left) > 1)} in float32, the first at "
+        f"{node.source}. It does so with those that feed a sine or cosine, meet a constant out "
+        "of range, or lie in a solver, a kernel or a shard_map."
+        for node in left[:1]
+    ]
+
+
 class _Value(NamedTuple):
     """An array, which may be in half precision where the trace has float32."""
 
@@ -76,18 +97,28 @@ def _jit_as(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(fn)
 
 
-def _run_whole(program: Program, args: Sequence[_Value], half: Any) -> list[Any]:
+def _run_whole(
+    program: Program, args: Sequence[_Value], half: Any, exact: Collection[int] | None = None
+) -> list[Any]:
     """The program's results, in the types that it was traced with."""
-    results = _Run(program, half, [False] * len(program.outputs))(args)
+    exact = angles.feeding_angles(program) if exact is None else exact
+    results = _Run(program, half, [False] * len(program.outputs), exact)(args)
     pairs = zip(results, program.outputs, strict=True)
     return [_restored(result.array, program.avals[v]) for result, v in pairs]
 
 
 class _Run:
-    """One pass through a program. `wanted` says which of its results lead on to a product."""
+    """One pass through a program.
 
-    def __init__(self, program: Program, half: Any, wanted: Sequence[bool]) -> None:
-        self.program, self.half = program, half
+    `wanted` says which of its results lead on to a product. The values in `exact` stay in float32.
+    """
+
+    def __init__(
+        self, program: Program, half: Any, wanted: Sequence[bool], exact: Collection[int]
+    ) -> None:
+        self.program, self.half, self.exact = program, half, exact
+        uses = Counter(v for node in program.nodes for v in node.inputs)
+        self.shared = {v for v, count in uses.items() if count > _FEW_USES}
         leading = rules.leads_to_product(program, rules.chosen(program.outputs, wanted))
         self.roundable = leading - set(rules.chosen(program.outputs, [not w for w in wanted]))
         self.values = {
@@ -99,9 +130,20 @@ class _Run:
         self.softmax_terms = {found.terms for found in self.softmaxes.values()}
 
     def __call__(self, args: Sequence[_Value]) -> list[_Value]:
-        self.values.update(zip(self.program.inputs, args, strict=True))
+        self.keep(self.program.inputs, args)
         self.span(0, len(self.program.nodes), depth=0)
         return [self.values[v] for v in self.program.outputs]
+
+    def keep(self, names: Sequence[int], values: Sequence[_Value]) -> None:
+        """An activation with many uses is widened, so that their gradients are added in float32."""
+        for v, (array, kind) in zip(names, values, strict=True):
+            widened = v in self.shared and kind != Kind.GIVEN
+            self.values[v] = _Value(
+                _restored(array, self.program.avals[v]) if widened else array, kind
+            )
+
+    def inside(self, node: Node, body: Program) -> set[int]:
+        return angles.inside(node, body, [v in self.exact for v in node.outputs])
 
     def span(self, start: int, stop: int, depth: int) -> None:
         """Runs nodes that share `depth` frames, and enters their further frames again.
@@ -122,7 +164,7 @@ class _Run:
         def run() -> None:
             for node in self.program.nodes[start:stop]:
                 bare = dataclasses.replace(node, name_stack=source_info_util.new_name_stack())
-                self.values.update(zip(node.outputs, self.step(bare), strict=True))
+                self.keep(node.outputs, self.step(bare))
 
         # The backward pass of a normalization reads several float32 arrays. They are
         # cheap to make again from its input, which is half the size of one.
@@ -152,6 +194,10 @@ class _Run:
 
     def step(self, node: Node) -> list[_Value]:
         kinds = [self.values[v].kind for v in self.singles(node.inputs)]
+        exact = any(v in self.exact for v in node.outputs)
+        if exact and node.name != "remat2" and not rules.holds_products(node):
+            kind = Kind.WIDE if node.name in PRODUCTS else max(kinds, default=Kind.GIVEN)
+            return [_Value(x, kind and max(kind, Kind.WIDE)) for x in node.apply(self.wide(node))]
         if rules.is_product(node, self.program) and Kind.EXTREME not in kinds:
             params = node.params | {"preferred_element_type": self.half, "precision": None}
             product = dataclasses.replace(node, eqn=node.eqn.replace(params=params))
@@ -175,17 +221,25 @@ class _Run:
         operands = [self.values[v] for v in self.singles(node.inputs)]
         if kind != Kind.HALF or not self.singles(node.outputs):
             return node.apply(self.wide(node))
+        varying = (v for v in self.singles(node.inputs) if v not in self.program.literals)
+        sums = any(rules.repeats(node, self.program, v) for v in varying)
         if node.name in rules.MOVES and all(
             jax.typeof(x.array).dtype == self.half for x in operands
         ):
-            return node.apply(self.narrow(node))
+            return self.through_single(node) if sums else node.apply(self.narrow(node))
         if self.roundable.isdisjoint(node.outputs):
             return node.apply(self.wide(node))
         # A weight or constant is not rounded first, and its gradient is summed in float32.
         mixed = node.name in rules.ARITHMETIC and any(x.kind == Kind.GIVEN for x in operands)
         typed = node.name == "convert_element_type" or node.params.get("out_dtype") is not None
-        if not (mixed or typed or node.name in rules.CUSTOM):
-            return node.apply(self.narrow(node))
+        if mixed or typed or node.name in rules.CUSTOM:
+            return self.through_single(node)
+        if sums and node.name in ("mul", "div"):  # Its backward pass would keep widened operands.
+            return jax.checkpoint(lambda: self.through_single(node), prevent_cse=False)()
+        return self.through_single(node) if sums else node.apply(self.narrow(node))
+
+    def through_single(self, node: Node) -> list[Any]:
+        """Runs a node in float32, and so its backward pass too, and rounds its results."""
         results = zip(node.apply(self.wide(node)), node.outputs, strict=True)
         return [_as(x, self.half) if self.singles([v]) else x for x, v in results]
 
@@ -200,7 +254,7 @@ class _Run:
             array, kind = self.values[v]
             # An activation is rounded once, so that one copy is kept. A shared weight is rounded
             # for each use, so that its gradients are added in float32.
-            if kind == Kind.GIVEN or v not in self.rounded:
+            if kind == Kind.GIVEN or v in self.shared or v not in self.rounded:
                 self.rounded[v] = _as(array, self.half)
         return [self.rounded.get(v, self.values[v].array) for v in node.inputs]
 
@@ -212,7 +266,7 @@ class _Run:
 
         def run(*arrays: Any) -> list[Any]:
             wanted = [v in self.roundable for v in node.outputs]
-            results = _Run(body, self.half, wanted)(_values(arrays, kinds))
+            results = _Run(body, self.half, wanted, self.inside(node, body))(_values(arrays, kinds))
             after[:] = [result.kind for result in results]
             return [result.array for result in results]
 
@@ -241,8 +295,12 @@ class _Run:
         args, kinds = self.wide(node), [self.values[v].kind for v in node.inputs]
 
         def runner(body: Program, kinds: Sequence[Kind]) -> Callable[..., list[Any]]:
-            return lambda *arrays: _run_whole(body, _values(arrays, kinds), self.half)
+            exact = self.inside(node, body)
+            return lambda *arrays: _run_whole(body, _values(arrays, kinds), self.half, exact)
 
+        feeds_angle = node.name in rules.CUSTOM and any(v in self.exact for v in node.outputs)
+        if feeds_angle or rules.is_solver(node):
+            return node.apply(args)
         if node.name in rules.CUSTOM:
             primal = runner(node.bodies[0], kinds)
             return with_rule(node, args, primal, lambda fn: autocast(fn, self.half))
@@ -255,13 +313,11 @@ class _Run:
             fixed = node.scan.consts + node.scan.carry
             args[fixed:] = [self.values[v].array for v in node.inputs[fixed:]]
             return _scan(node, args, kinds, runner)
-        # A solver's products are part of its algorithm, and are meant to stay as they are.
-        if node.name != "custom_linear_solve":
-            warnings.warn(
-                f"The matrix products inside a {node.name} stay in float32, as precision= cannot "
-                "reach into it. Cast their operands yourself to run them in half precision.",
-                stacklevel=2,
-            )
+        warnings.warn(
+            f"The matrix products inside a {node.name} stay in float32, as precision= cannot "
+            "reach into it. Cast their operands yourself to run them in half precision.",
+            stacklevel=2,
+        )
         return node.apply(args)
 
 

@@ -74,6 +74,23 @@ def holds_products(node: Node) -> bool:
     )
 
 
+def is_solver(node: Node) -> bool:
+    """Whether the node iterates to a tolerance, which half precision might never meet."""
+    loops = (inner.name == "while" for body in node.bodies for inner in body.walk())
+    return node.name == "custom_linear_solve" or (node.name in CUSTOM and any(loops))
+
+
+def repeats(node: Node, program: Program, v: int) -> bool:
+    """Whether the node may read an element of `v` many times. Its gradient is then a sum."""
+    if node.name == "gather":
+        return not node.params["unique_indices"]
+    if node.name in ("reduce_window_max", "reduce_window_min"):
+        windows = zip(node.params["window_dimensions"], node.params["window_strides"], strict=True)
+        return any(size > stride for size, stride in windows)
+    joins = node.name in ("concatenate", "dynamic_update_slice", "pad", "stack")
+    return not joins and program.avals[v].size < program.avals[node.outputs[0]].size
+
+
 def is_harmless(node: Node, program: Program) -> bool:
     """Whether rounding the node's operands or results to half precision does no more than round."""
     if node.name in CUSTOM:

@@ -1,3 +1,4 @@
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -5,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -275,3 +277,83 @@ def test_a_softmax_with_another_use_or_another_derivative_is_left_alone():
         return (straight_through(X @ w) @ w).sum()
 
     assert_close(jax.jit(jax.grad(autocast(loss, "bfloat16")))(W), jax.grad(loss)(W))
+
+
+ONE = np.eye(2, dtype=np.float32)
+REPEATS = {
+    "gather": lambda h: h[np.zeros(1024, int)],
+    "take": lambda h: jnp.take_along_axis(h, np.zeros((1024, 2), int), 0),
+    "broadcast": lambda h: jnp.broadcast_to(h[:1], (1024, 2)),
+    "tile": lambda h: jnp.tile(h[:1], (1024, 1)),
+    "added to each row": lambda h: h[:1] + np.ones((1024, 2), np.float32) @ ONE,
+    "a gate": lambda h: h[:1] * (np.ones((1024, 2), np.float32) @ ONE),
+    "in a checkpoint": lambda h: jax.checkpoint(lambda h: h[np.zeros(1024, int)])(h),
+}
+
+
+@pytest.mark.parametrize("name", REPEATS)
+def test_the_gradient_of_a_repeated_value_is_summed_in_float32(name):
+    gradient = jax.grad(autocast(lambda w: (REPEATS[name](w @ ONE) @ ONE).sum(), "bfloat16"))
+    assert types(gradient, ONE, names=("scatter-add", "reduce_sum")) == {"float32"}
+    assert types(gradient, ONE) == {"bfloat16"}
+    np.testing.assert_array_equal(jax.jit(gradient)(ONE)[0], 1024)
+
+
+def test_the_gradients_of_a_value_with_many_uses_are_summed_in_float32():
+    def loss(w):
+        merged = w @ ONE
+        return sum((ONE @ merged).sum() for _ in range(6))
+
+    assert types(jax.grad(autocast(loss, "bfloat16")), ONE, names=("add_any",)) == {"float32"}
+
+
+def scanned_angles(x):
+    return lax.scan(lambda h, _: (h @ W, jnp.sin(h)), x @ W, length=3)[1][-1]
+
+
+ANGLES = {
+    "a product": lambda x: jnp.sin(x @ W),
+    "two products": lambda x: jnp.cos(2 * (x @ W) @ W + 1),
+    "complex": lambda x: jnp.exp(1j * (x @ W)).real,
+    "into a checkpoint": lambda x: jax.checkpoint(lambda a: jnp.sin(a) @ W)(x @ W),
+    "out of a checkpoint": lambda x: jnp.sin(jax.checkpoint(lambda x: x @ W)(x)),
+    "out of a branch": lambda x: jnp.sin(lax.cond(x[0, 0] > 0, lambda: x @ W, lambda: -x @ W)),
+    "out of a rule": lambda x: jnp.sin(reversed_gradient(W, x, 1)),
+    "in a carry": scanned_angles,
+}
+
+
+@pytest.mark.parametrize("name", ANGLES)
+def test_whatever_feeds_an_angle_stays_in_float32(name):
+    def fn(x):
+        return ANGLES[name](1000 * x) @ W
+
+    assert_close(jax.jit(autocast(fn, "bfloat16"))(X), fn(X), 0.02)
+    assert types(autocast(fn, "bfloat16"), X) == {"float32", "bfloat16"}
+
+
+def test_a_rule_is_not_asked_for_derivatives_that_it_refuses():
+    scaled = eqx.filter_custom_vjp(lambda w, x: x @ w)
+    scaled.def_fwd(lambda _, w, x: (x @ w, None))
+    scaled.def_bwd(lambda _, g, __, w, x: 2 * x.T @ g)
+    cast = autocast(lambda w, x: scaled(w, x).sum(), "bfloat16")
+    assert_close(jax.grad(cast)(W, X), 2 * X.T @ np.ones_like(X))
+
+
+@pytest.fixture
+def remat3():
+    jax.config.update("jax_remat3", True)
+    yield
+    jax.config.update("jax_remat3", False)
+
+
+def test_checkpoints_and_names_are_read_under_remat3(remat3):
+    def loss(w):
+        policy = jax.checkpoint_policies.save_only_these_names("h")
+        named = jax.checkpoint(lambda w: layer(w, checkpoint_name(layer(w, X), "h")), policy=policy)
+        return named(w).sum()
+
+    cast = jax.grad(autocast(loss, "bfloat16"))
+    assert {"remat2", "name"} <= {node.name for node in trace(lambda w: [loss(w)], W).walk()}
+    assert types(cast, W) == {"bfloat16"}
+    assert_close(jax.jit(cast)(W), jax.grad(loss)(W))
