@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from jaxckpt.accumulation.paths import Path, is_array, lookup, named_leaves, nest, show
+from jaxckpt.accumulation.paths import Path, is_array, lookup, named_leaves, nest, plain, show
 from jaxckpt.errors import ConfigError
+from jaxckpt.frameworks import is_nnx, nnx
 
 Kind = Literal["nnx", "linen", "pytree"]
 Role = Literal["trained", "state", "random", "static"]
@@ -50,21 +51,34 @@ class Layout:
     def merge(self, params: Any, rest: Any) -> Any:
         """A new model around these arrays. Changing it leaves `params` and `rest` alone."""
         tree = self.tree(params, rest)
-        return nnx.merge(self.graphdef, tree) if self.kind == "nnx" else tree
+        return nnx().merge(self.graphdef, tree) if self.kind == "nnx" else tree
 
-    def split(self, model: Any) -> tuple[Any, Any]:
-        """`(params, rest)` of another model with the same leaves, divided as this layout's were.
+    @functools.cached_property
+    def description(self) -> str:
+        """The static part as it printed when first asked, less the addresses of objects."""
+        attributes = getattr(self.graphdef, "attributes", ())
+        own = [pair for pair in attributes if not str(pair[0]).startswith("_pytree__")]
+        # NNX lists a variable's metadata in no fixed order.
+        nodes = sorted(re.split(r"[,\n]", repr(getattr(self.graphdef, "nodes", self.treedef))))
+        return re.sub(r" at 0x\w+", "", repr((self.slots, own, [x for x in nodes if x])))
 
-        Static attributes are not compared: two models from one constructor often differ in a
-        closure, such as an initializer or a lambda.
+    def adopt(self, model: Any) -> tuple["Layout", Any, Any]:
+        """As `split_model`, for a model with the same arrays, which take the same roles.
+
+        The static part is that model's own.
         """
-        leaves = {path: leaf for path, leaf, _ in named_leaves(tree_of(model, self.kind))}
-        for path in sorted(leaves.keys() ^ self.roles.keys(), key=show):
-            problem = "has an unexpected" if path in leaves else "lacks the"
+        graphdef, tree = _opened(model, self.kind)
+        found = named_leaves(tree)
+        roles = {path: role for path, role in self.roles.items() if role != "static"}
+        arrays = {path for path, leaf, _ in found if path in roles or is_array(leaf)}
+        for path in sorted(arrays ^ roles.keys(), key=show):
+            problem = "has an unexpected" if path in arrays else "lacks the"
             raise ConfigError(
                 f"model {problem} leaf {show(path)}. Pass a model built like the first one."
             )
-        return self._divide([leaves[slot.path] for slot in self.slots])
+        slots = (Slot(p, roles[p]) if p in roles else _static_slot(p, x) for p, x, _ in found)
+        layout = Layout(self.kind, tuple(slots), jax.tree.structure(tree), graphdef)
+        return layout, *layout._divide([leaf for _, leaf, _ in found])
 
     def gradients(self, grads: Any) -> Any:
         """`grads`, a tree like `params`, in the form that the model's own library gives them.
@@ -86,7 +100,7 @@ class Layout:
     def write_back(self, model: Any, params: Any, rest: Any, paths: Collection[Path]) -> None:
         """Sets the variables at `paths` of the NNX `model` to their values in `rest`."""
         if paths:
-            nnx.update(model, _variables_at(self.tree(params, rest), paths))
+            nnx().update(model, _variables_at(self.tree(params, rest), paths))
 
     def tree(self, params: Any, rest: Any) -> Any:
         """The model as a pytree: for NNX, its `nnx.State`."""
@@ -123,7 +137,7 @@ def split_model(model: Any, wrt: Any = None) -> tuple[Layout, Any, Any]:
             floating or complex type are ever trained.
     """
     kind = _kind_of(model)
-    graphdef, tree = nnx.split(model, graph=True) if kind == "nnx" else (None, model)
+    graphdef, tree = _opened(model, kind)
     _refuse_leaked_arrays(graphdef)
     found = named_leaves(tree)
     selects = _selector(kind, tree, wrt)
@@ -136,7 +150,7 @@ def split_model(model: Any, wrt: Any = None) -> tuple[Layout, Any, Any]:
                 slots.append(_static_slot(path, leaf))
                 continue
             leaf = np.asarray(leaf)
-        if isinstance(box, nnx.RngState) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_nnx(box, "RngState") or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             slots.append(Slot(path, "random"))
         elif jnp.issubdtype(leaf.dtype, jnp.inexact) and selects(path, leaf, box):
             slots.append(Slot(path, "trained"))
@@ -150,13 +164,35 @@ def split_model(model: Any, wrt: Any = None) -> tuple[Layout, Any, Any]:
 
 def tree_of(model: Any, kind: Kind) -> Any:
     """The pytree that holds the model's leaves, each shared variable once."""
-    return nnx.split(model, graph=True)[1] if kind == "nnx" else model
+    return _opened(model, kind)[1]
+
+
+def refuse_optimizer_state(model: Any, layout: Layout, wrt: Any) -> None:
+    """Moments would be trained as weights, unless the caller leaves them out with `wrt`."""
+
+    def is_state(node: Any) -> bool:
+        home = type(node).__module__
+        from_optax = home.startswith(("optax.", "jaxckpt.")) and type(node).__name__.endswith(
+            "State"
+        )
+        return from_optax or is_nnx(node, "Optimizer", "OptState")
+
+    trained = [slot.path for slot in layout.slots if slot.role == "trained"]
+    for keys, node in jax.tree.leaves_with_path(model, is_leaf=is_state):
+        path = plain(keys)
+        if is_state(node) and (wrt is None or any(p[: len(path)] == path for p in trained)):
+            raise ConfigError(
+                f"model holds an optimizer's state, a {type(node).__name__} at {show(path)}. The "
+                "step keeps its own. Pass the weights alone, such as state.params of a Flax "
+                "TrainState, state.model of ours, or the NNX module without its Optimizer."
+            )
+
+
+def _opened(model: Any, kind: Kind) -> tuple[Any, Any]:
+    return nnx().split(model, graph=True) if kind == "nnx" else (None, model)
 
 
 def _kind_of(model: Any) -> Kind:
-    def is_nnx(node: Any) -> bool:
-        return isinstance(node, nnx.Pytree | nnx.Variable)
-
     if any(map(is_nnx, jax.tree.leaves(model, is_leaf=is_nnx))):
         return "nnx"
     has_params = isinstance(model, Mapping) and "params" in model
@@ -200,7 +236,7 @@ def _selector(kind: Kind, tree: Any, wrt: Any) -> Callable[[Path, Any, Any], boo
     """Reads `wrt` as a predicate on a leaf's path, its value and its box."""
     if kind == "nnx":
         try:
-            matches = nnx.filterlib.to_predicate(nnx.Param if wrt is None else wrt)
+            matches = nnx().filterlib.to_predicate(nnx().Param if wrt is None else wrt)
         except (TypeError, ValueError):
             raise ConfigError(
                 f"wrt for an NNX model must be an NNX filter such as nnx.LoRAParam, not {wrt!r}."
@@ -241,4 +277,4 @@ def _nothing_to_train(model: Any, wrt: Any, slots: list[Slot]) -> str:
 def _variables_at(state: Any, paths: Collection[Path]) -> Any:
     """The part of an `nnx.State` whose variables hold the leaves at `paths`."""
     prefixes = {path[:length] for path in paths for length in range(len(path) + 1)}
-    return nnx.filter_state(state, lambda path, _: path in prefixes)
+    return nnx().filter_state(state, lambda path, _: path in prefixes)

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from flax.core import meta
 from jax import tree_util
+
+from jaxckpt.frameworks import is_nnx
 
 Path = tuple[Any, ...]
 
@@ -19,7 +20,7 @@ def is_array(leaf: object) -> bool:
 
 def is_box(node: object) -> bool:
     """Whether `node` is one of Flax's wrappers that attach metadata to a value."""
-    return isinstance(node, nnx.Variable | meta.AxisMetadata)
+    return isinstance(node, meta.AxisMetadata) or is_nnx(node, "Variable")
 
 
 def plain(key_path: Iterable[Any]) -> Path:

@@ -1,15 +1,43 @@
-"""Puts a function transform on the call of a linen or NNX module, and changes nothing else."""
+"""Puts a function transform on the methods of a module or callable pytree, and changes no more."""
 
+import contextvars
 import copy
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
+import jax
 from flax import linen
 from flax.core import lift
 
-# Runs `fn(*args, **kwargs)` in some other way.
-Invoke = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
+from jaxckpt.frameworks import derives
+
+_BASES = (("flax.linen", "Module"), ("flax.nnx", "Module"), ("equinox", "Module"))
+# The modules whose wrapped methods are running, outermost first.
+_running: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("running", default=())
+
+logger = logging.getLogger(__name__)
+
+
+class Invoke(Protocol):
+    """Runs `fn(*args, **kwargs)` in some other way. It must be hashable."""
+
+    def __call__(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any: ...
+
+    def for_method(self, name: str) -> "Invoke":
+        """The same for a method that the user did not single out. It may raise `Declined`."""
+
+
+class Declined(Exception):
+    """The call cannot be transformed, and nothing was changed."""
+
+
+def is_module_class(cls: type) -> bool:
+    return any(derives(cls, *base) for base in _BASES)
 
 
 def wrap_function(fn: Callable[..., Any], invoke: Invoke) -> Callable[..., Any]:
@@ -26,12 +54,43 @@ def wrap_function(fn: Callable[..., Any], invoke: Invoke) -> Callable[..., Any]:
     return wrapped
 
 
+def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
+    """`__call__`, and the public methods that a module's class adds to those of its library."""
+    inherited = {name for base in cls.__mro__ if _is_librarys(base) for name in vars(base)}
+    skipped = inherited | getattr(cls, "__dataclass_fields__", {}).keys()
+    members = {name: x for base in reversed(cls.__mro__[:-1]) for name, x in vars(base).items()}
+    return {
+        name: getattr(x, "unmarked", x)  # A trace in progress may have put a marker around it.
+        for name, x in members.items()
+        if name == "__call__" or (name[0] != "_" and name not in skipped and _is_method(x))
+    }
+
+
+# Equal requests give the same class, so that a model built twice has one structure for `jit`.
+@functools.lru_cache(maxsize=1024)
 def wrap_class(cls: type, invoke: Invoke) -> type:
     """A subclass under the same name, from which linen derives the names of parameters."""
+
+    def wrap_method(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        is_call = name == "__call__"
+        own = invoke if is_call else invoke.for_method(f"{cls.__name__}.{name}")
+        transformed = wrap_function(_noted(method), own)
+
+        @functools.wraps(transformed)
+        def outermost(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # A method that another calls is part of that one's trace already.
+            if any(m is self if is_call else type(m) is type(self) for m in _running.get()):
+                return method(self, *args, **kwargs)
+            try:
+                return transformed(self, *args, **kwargs)
+            except Declined as reason:
+                logger.debug("%s.%s runs as it is: %s", cls.__name__, name, reason)
+            return method(self, *args, **kwargs)
+
+        return outermost
+
     namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    call = next(vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base))
-    # A trace in progress may have put a marker around the method.
-    namespace["__call__"] = wrap_function(getattr(call, "unmarked", call), invoke)
+    namespace |= {name: wrap_method(name, method) for name, method in methods_of(cls).items()}
     metaclass: Any = type(cls)
     return metaclass(cls.__name__, (cls,), namespace)
 
@@ -43,6 +102,66 @@ def recast(module: Any, cls: type) -> Any:
     if isinstance(module, linen.Module):
         vars(twin)["_state"] = copy.copy(module._state)
     return twin
+
+
+def is_pytree(target: object) -> bool:
+    return not jax.tree_util.all_leaves([target])
+
+
+def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class WrappedTree:
+    """Any other callable pytree under `invoke`. It has the same leaves, paths and attributes."""
+
+    def __init__(self, tree: Any, invoke: Invoke) -> None:
+        self.__wrapped__, self._invoke = tree, invoke
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._invoke(call_module, (self.__wrapped__, *args), kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return f"remat({self.__wrapped__!r})"
+
+    def tree_flatten_with_keys(self) -> tuple[Iterator[tuple[Any, Any]], tuple[Any, Invoke]]:
+        tree = self.__wrapped__
+        children, form = jax.tree.flatten_with_path(tree, lambda node: node is not tree)
+        return ((keys[0], child) for keys, child in children), (form, self._invoke)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, Invoke], children: Sequence[Any]) -> "WrappedTree":
+        return cls(static[0].unflatten(children), static[1])
+
+
+def _is_librarys(cls: type) -> bool:
+    """Whether a class is a library's base class of modules, or above one."""
+    return cls.__module__.partition(".")[0] in ("flax", "equinox") and not any(
+        map(is_module_class, cls.__bases__)
+    )
+
+
+def _is_method(member: object) -> bool:
+    plain = inspect.isfunction(member) and not inspect.isgeneratorfunction(inspect.unwrap(member))
+    return plain and not hasattr(member, "nowrap")
+
+
+def _noted(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def noted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        token = _running.set((*_running.get(), self))
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            _running.reset(token)
+
+    return noted
 
 
 def _lifted(scope_fn: Callable[..., Any], invoke: Invoke) -> Callable[..., Any]:

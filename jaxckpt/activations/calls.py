@@ -7,21 +7,27 @@ from typing import Any
 import jax
 import numpy as np
 from flax import errors as flax_errors
-from flax import nnx
 
 from jaxckpt.activations.modules import marking
 from jaxckpt.errors import ConfigError
+from jaxckpt.frameworks import is_nnx, nnx
 from jaxckpt.jaxprs import Program, is_float, trace
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A traced call. `finish` takes the results of running `program` on `arrays`."""
+    """A traced call. `finish` takes the results of running `program` on `arrays`.
+
+    Attributes:
+        complete: Whether that has all of the call's effects. It has not if the call set a static
+            attribute, changed a list or dict that it was given, or returned a module.
+    """
 
     program: Program
     arrays: list[Any]
     finish: Callable[[Sequence[Any]], Any]
     changes_state: bool
+    complete: bool
 
 
 class _Parted:
@@ -46,33 +52,41 @@ def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     Only `finish` changes the originals, and only the variables that the call changed.
     """
     treedef: Any
-    leaves, treedef = jax.tree.flatten((tuple(args), kwargs), is_leaf=_is_nnx)
-    objects = [leaf for leaf in leaves if _is_nnx(leaf)]
+    leaves, treedef = jax.tree.flatten((tuple(args), kwargs), is_leaf=is_nnx)
+    objects = [leaf for leaf in leaves if is_nnx(leaf)]
     # One graph for all arguments, so that whatever they share stays shared.
-    graphdef, state = nnx.split(objects, graph=True)
-    inputs = _Parted((state, [None if _is_nnx(leaf) else leaf for leaf in leaves]))
+    graphdef, state = nnx().split(objects, graph=True) if objects else (None, None)
+    inputs = _Parted((state, [None if is_nnx(leaf) else leaf for leaf in leaves]))
     traced: list[_Parted] = []
+    changes_state = complete = False
 
     def flat(*arrays: Any) -> list[Any]:
+        nonlocal changes_state, complete
         inner_state, others = inputs.rebuild(arrays)
-        before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(inner_state)}
-        copies = nnx.merge(graphdef, inner_state)
+        before = {path: jax.tree.leaves(value) for path, value in _variables(inner_state)}
+        copies = nnx().merge(graphdef, inner_state) if objects else []
         remaining = iter(copies)
-        inner_args, inner_kwargs = treedef.unflatten(
-            next(remaining) if _is_nnx(leaf) else other
+        given = treedef.unflatten(
+            next(remaining) if is_nnx(leaf) else other
             for leaf, other in zip(leaves, others, strict=True)
         )
-        with marking((inner_args, inner_kwargs)):
-            result = fn(*inner_args, **inner_kwargs)
-        after = nnx.to_flat_state(nnx.state(copies, graph=True))
+        fixed = _fixed_parts(given, copies)
+        with marking(given):
+            result = fn(*given[0], **given[1])
+        after = _variables(nnx().state(copies, graph=True) if objects else None)
         changed = [(path, value) for path, value in after if _differs(value, before.get(path))]
-        traced.append(_Parted((result, nnx.from_flat_state(changed))))
+        changes_state = bool(changed)
+        complete = not _differs(_fixed_parts(given, copies), fixed) and all(
+            isinstance(x, jax.Array | np.ndarray | np.generic | int | float | str)
+            for x in jax.tree.leaves(result, is_nnx)
+        )
+        traced.append(_Parted((result, nnx().from_flat_state(changed) if changed else {})))
         return traced[-1].arrays
 
     def finish(results: Sequence[Any]) -> Any:
         result, changed = traced[-1].rebuild(results)
         for index, part in changed.items():
-            nnx.update(objects[index], part)
+            nnx().update(objects[index], part)
         return result
 
     try:
@@ -83,11 +97,19 @@ def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
             "stream or batch statistics. Pass the module as an argument, or apply remat to the "
             "module itself."
         ) from error
-    return Call(program, inputs.arrays, finish, bool(traced[-1].rebuild(traced[-1].arrays)[1]))
+    return Call(program, inputs.arrays, finish, changes_state, complete)
 
 
-def _is_nnx(node: Any) -> bool:
-    return isinstance(node, nnx.Pytree | nnx.Variable)
+def _variables(state: Any) -> Any:
+    return () if state is None else nnx().to_flat_state(state)
+
+
+def _fixed_parts(arguments: Any, objects: list[Any]) -> list[object]:
+    """What the arguments hold besides NNX variables."""
+    found = nnx().iter_graph(objects, graph=True) if objects else ()
+    own = (x for path, x in found if path and not str(path[-1]).startswith("_pytree__"))
+    static = [x for x in own if jax.tree_util.all_leaves([x]) and not is_nnx(x)]
+    return [*(x for x in jax.tree.leaves(arguments, is_nnx) if not is_nnx(x)), *static]
 
 
 def _is_traced(leaf: Any) -> bool:

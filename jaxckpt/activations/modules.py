@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from flax import linen, nnx
+from flax import linen
+
+from jaxckpt.frameworks import is_nnx, nnx
 
 _MARK = re.compile(r"(?P<path>.*)<(?P<kind>[^<>]+)>")
 # The paths of the modules in the call being traced, by `id`.
@@ -71,9 +73,9 @@ def _modules_in(arguments: Any) -> Iterator[tuple[str, Any]]:
 
     def visit(keys: tuple[Any, ...], node: Any) -> bool:
         prefix = [jax.tree_util.keystr((key,), simple=True) for key in keys[2:]]
-        if isinstance(node, nnx.Module):
-            for path, inner in nnx.iter_graph(node, graph=True):
-                if isinstance(inner, nnx.Module):
+        if is_nnx(node, "Module"):
+            for path, inner in nnx().iter_graph(node, graph=True):
+                if is_nnx(inner, "Module"):
                     found.append(("/".join([*prefix, *map(str, path)]), inner))
             return True
         if dataclasses.is_dataclass(node) and not isinstance(node, type | linen.Module):

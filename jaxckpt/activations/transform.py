@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
 import jax
-from flax import linen, nnx
+from flax import linen
 
 from jaxckpt.activations import adapters
 from jaxckpt.activations.calls import Call, trace_call
@@ -15,10 +16,12 @@ from jaxckpt.activations.hardware import default_device, drops_barriers, hardwar
 from jaxckpt.activations.layers import Selector
 from jaxckpt.activations.plan import RematPlan
 from jaxckpt.activations.rebuild import Runner
-from jaxckpt.activations.strategies import CheckpointStrategy, as_strategy
+from jaxckpt.activations.recipe import Recipe
+from jaxckpt.activations.strategies import CheckpointStrategy, MemoryBased, as_strategy
 from jaxckpt.activations.subject import Subject
 from jaxckpt.activations.summary import summarize
-from jaxckpt.errors import ConfigError
+from jaxckpt.errors import BudgetError, ConfigError
+from jaxckpt.frameworks import is_nnx
 
 T = TypeVar("T", bound=Callable[..., Any])
 Strategy = CheckpointStrategy | str | None
@@ -45,33 +48,38 @@ def remat(target: Any = None, strategy: Strategy = None, *, layers: Layers = Non
         True
 
     Args:
-        target: A function, or a linen or NNX module class or instance, whose `__call__` is then
-            wrapped. It is not modified. Leave it out to get a decorator.
+        target: A function, a callable pytree, or a linen, NNX or Equinox module class or instance,
+            whose `__call__` and public methods are then wrapped. It is not modified. Leave it out
+            to get a decorator.
         strategy: A `CheckpointStrategy` or its string form. With None the whole call is one
             segment, or each of `layers` is.
         layers: Module classes or globs of paths, in place of the layers found unaided.
 
     Returns:
-        The same kind of thing as `target`. An NNX instance shares its variables with it.
+        The same kind of thing as `target`. An NNX instance shares its variables with it, and a
+        pytree has the same leaves at the same paths.
     """
     invoke = _Recomputing(as_strategy(strategy), as_selectors(layers))
     if target is None:
         return functools.partial(remat, strategy=strategy, layers=layers)
     cls: Any = target if isinstance(target, type) else type(target)
-    if issubclass(cls, linen.Module | nnx.Module):
-        if not any("__call__" in vars(base) for base in cls.__mro__):
+    if adapters.is_module_class(cls):
+        if not adapters.methods_of(cls):
             raise ConfigError(
-                f"{cls.__name__} has no __call__. Apply remat to the method that you call."
+                f"{cls.__name__} has no __call__ or public method. Apply remat to the function "
+                "that uses it."
             )
-        wrapped = _wrap_class(cls, invoke)
+        wrapped = adapters.wrap_class(cls, invoke)
         return wrapped if target is cls else adapters.recast(target, wrapped)
     if isinstance(target, type) or not callable(target):
         hint = (
             " Give a strategy as strategy=." if isinstance(target, str | CheckpointStrategy) else ""
         )
         raise ConfigError(
-            f"remat takes a function, or a linen or NNX module or class, not {target!r}.{hint}"
+            f"remat takes a function, a module or a module class, not {target!r}.{hint}"
         )
+    if adapters.is_pytree(target):
+        return adapters.WrappedTree(target, invoke)
     fn, args, kwargs = _unbound(target)
     wrapped_fn = adapters.wrap_function(fn, invoke)
     if fn is target:
@@ -123,8 +131,14 @@ def as_selectors(layers: Layers) -> tuple[Selector, ...] | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Recomputing:
+    """`method` names a method that is wrapped only because its class is. It may be any helper."""
+
     strategy: CheckpointStrategy
     selectors: tuple[Selector, ...] | None
+    method: str = ""
+
+    def for_method(self, name: str) -> "_Recomputing":
+        return dataclasses.replace(self, method=name)
 
     def trace(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -133,14 +147,39 @@ class _Recomputing:
         return call, Subject(call.program, hardware_of(default_device()), self.selectors)
 
     def __call__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        call, subject = self.trace(fn, args, kwargs)
+        if self.method:
+            call, subject = self._trace_method(fn, args, kwargs)
+            recipe = self._method_recipe(subject)
+        else:
+            call, subject = self.trace(fn, args, kwargs)
+            recipe = self.strategy._recipe(subject)
         device = default_device()
         runner = Runner(call.program, drops_barriers(device), eager=device.platform == "cpu")
-        return call.finish(runner(call.arrays, self.strategy._recipe(subject)))
+        return call.finish(runner(call.arrays, recipe))
 
+    def _trace_method(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Call, Subject]:
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
+            raise adapters.Declined("nothing is differentiated")
+        try:
+            call, subject = self.trace(fn, args, kwargs)
+        except Exception as error:  # If the fault is the method's own, it is raised again.
+            raise adapters.Declined(f"it cannot be traced: {error}") from error
+        if not (call.complete and call.program.nodes):
+            raise adapters.Declined("it does not only compute arrays")
+        return call, subject
 
-# Equal requests give the same class, so that a model built twice has one structure for `jit`.
-_wrap_class: Callable[..., type] = functools.lru_cache(maxsize=1024)(adapters.wrap_class)
+    def _method_recipe(self, subject: Subject) -> Recipe:
+        try:
+            return self.strategy._recipe(subject)
+        except BudgetError as error:
+            warnings.warn(f"{self.method} recomputes all that it can. {error}", stacklevel=2)
+            return MemoryBased(error.minimum_bytes)._recipe(subject)
+        except ConfigError as error:
+            if subject.outline.layers():
+                warnings.warn(f"{self.method} recomputes nothing. {error}", stacklevel=2)
+            return ()
 
 
 def _unbound(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
@@ -150,10 +189,6 @@ def _unbound(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, An
         return inner, (*args, *fn.args), kwargs | fn.keywords
     if inspect.ismethod(fn):
         return fn.__func__, (fn.__self__,), {}
-    if isinstance(fn, nnx.Module) or (dataclasses.is_dataclass(fn) and jax.tree.leaves(fn) != [fn]):
-        return _call_module, (fn,), {}
+    if is_nnx(fn, "Module") or adapters.is_pytree(fn):
+        return adapters.call_module, (fn,), {}
     return fn, (), {}
-
-
-def _call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return module(*args, **kwargs)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from flax import nnx
 
 from jaxckpt.errors import ConfigError
+from jaxckpt.frameworks import is_nnx, nnx
 from jaxckpt.storage.entries import Key, Name, TreePath, show
 from jaxckpt.storage.manifest import MAX_DEPTH
 
@@ -66,7 +66,7 @@ def take_apart(tree: Any) -> tuple[Skeleton, list[Any]]:
     plain = [(_name(path), node) for path, node in outer if not _is_nnx_object(node)]
     objects = [(_name(path), node) for path, node in outer if _is_nnx_object(node)]
     # Split together, so that what two objects share is still shared afterwards.
-    graph, state = _split([node for _, node in objects])
+    graph, state = _split([node for _, node in objects]) if objects else (None, {})
     inner, inner_def = jax.tree.flatten_with_path(state)
     named = plain + [(objects[path[0].key][0] + _name(path[1:]), leaf) for path, leaf in inner]
     aliases = {
@@ -78,7 +78,9 @@ def take_apart(tree: Any) -> tuple[Skeleton, list[Any]]:
 
     def fill(values: Sequence[Any]) -> Any:
         leaves = iter(values[:count])
-        merged = iter(nnx.merge(graph, jax.tree.unflatten(inner_def, values[count:])))
+        merged = iter(
+            nnx().merge(graph, jax.tree.unflatten(inner_def, values[count:])) if graph else ()
+        )
         nodes = [next(merged if flag else leaves) for flag in is_object]
         return jax.tree.unflatten(outer_def, nodes)
 
@@ -86,12 +88,12 @@ def take_apart(tree: Any) -> tuple[Skeleton, list[Any]]:
 
 
 def _is_nnx_object(node: Any) -> bool:
-    return isinstance(node, nnx.Pytree)
+    return is_nnx(node, "Pytree")
 
 
 def _split(node: Any) -> tuple[Any, Any]:
     # As a graph: flattened as a pytree, a tied variable would come back as two.
-    return nnx.split(node, graph=True)
+    return nnx().split(node, graph=True)
 
 
 def _one_level(node: Any) -> tuple[str, list[tuple[Key, Any]]]:
@@ -104,7 +106,7 @@ def _one_level(node: Any) -> tuple[str, list[tuple[Key, Any]]]:
     if type(node) in (dict, list, tuple):
         return type(node).__name__, children
     if not children:
-        return "dict" if isinstance(node, dict | nnx.State) else "none", children
+        return "dict" if isinstance(node, dict) or is_nnx(node, "State") else "none", children
     by_position = jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey
     in_order = [key for key, _ in children] == list(range(len(children)))
     return "list" if in_order and isinstance(below[0][0][0], by_position) else "dict", children

@@ -1,0 +1,25 @@
+"""Tells NNX and Equinox objects from others, without importing either library.
+
+Whoever has such an object has imported its library. For anyone else the import would cost time,
+and would fail where that library and JAX are out of step.
+"""
+
+import importlib
+import sys
+from types import ModuleType
+
+
+def nnx() -> ModuleType:
+    """`flax.nnx`, for code that has an NNX object in hand."""
+    return importlib.import_module("flax.nnx")
+
+
+def is_nnx(node: object, *kinds: str) -> bool:
+    """Whether `node` is of one of these classes of NNX: by default, an object or a variable."""
+    return any(derives(type(node), "flax.nnx", kind) for kind in kinds or ("Pytree", "Variable"))
+
+
+def derives(cls: type, library: str, name: str) -> bool:
+    """Whether `cls` is a subclass of the class `name` in the module `library`."""
+    base = getattr(sys.modules.get(library), name, None)
+    return base is not None and issubclass(cls, base)
