@@ -106,9 +106,13 @@ def check_capacity(mode: GcAccumulationMode, count: int, cause: str) -> None:
         )
 
 
+def takes_weight(mode: GcAccumulationMode) -> bool:
+    return isinstance(mode, WeightedMean) and mode.weights is None
+
+
 def check_weight(mode: GcAccumulationMode, weight: Any) -> None:
     """Refuses a call's `weight=` if it is missing, would go unused, or is not a count."""
-    wanted = isinstance(mode, WeightedMean) and mode.weights is None
+    wanted = takes_weight(mode)
     if weight is None:
         if wanted:
             raise ConfigError(

@@ -42,6 +42,12 @@ class AccumulateState(NamedTuple):
     inner_opt_state: Any
 
 
+class OfferedWeight(NamedTuple):
+    """A `weight=` from a caller that cannot see the mode. It is dropped where it has no effect."""
+
+    weight: Any
+
+
 def accumulate(
     optimizer: optax.GradientTransformation,
     every: int | Callable[[jax.Array], Any],
@@ -115,6 +121,8 @@ def accumulate(
         flush: Any = False,
         **extra: Any,
     ) -> tuple[Any, AccumulateState]:
+        if isinstance(weight, OfferedWeight):
+            weight = weight.weight if modes.takes_weight(parsed) else None
         if not is_array(flush):
             checks.flag("flush", flush)
         elif flush.shape != () or flush.dtype != bool:

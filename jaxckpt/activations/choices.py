@@ -60,7 +60,7 @@ def _choice(stage: Stage, cost: Cost, recipe: Recipe) -> Choice:
 
 def _straight(stage: Stage, joint: Joint, plain: Cost) -> list[Choice]:
     choices = [_choice(stage, plain, ())]
-    for indices, cost in joint.work.choices:
+    for indices, cost in () if joint.failure else joint.work.choices:
         keep = tuple(stage.values[i] for i in indices)
         choices.append(_choice(stage, cost, (Span(stage.start, stage.stop, keep),)))
     return _undominated(choices)

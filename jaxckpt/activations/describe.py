@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal
 
 import jax
@@ -14,6 +14,7 @@ import jax
 from jaxckpt.activations.cuts import find_cuts
 from jaxckpt.activations.hardware import Hardware
 from jaxckpt.activations.joint import Joint, Role, differentiate, values_of
+from jaxckpt.activations.operations import is_unknown
 from jaxckpt.activations.recipe import Loop, Recipe
 from jaxckpt.jaxprs import Node, Program, is_float
 
@@ -100,6 +101,33 @@ def describe(
     return _chain(
         program, hardware, differentiated, given, given, gradients, cuts, [recipe], tapped
     )
+
+
+def unanalysed(chain: Chain) -> list[str]:
+    """Notes on the operations whose price is a guess, or that cannot be recomputed."""
+
+    def failed(chain: Chain) -> Iterator[Node]:
+        for stage in chain.stages:
+            if isinstance(stage.content, Looping):
+                yield from failed(stage.content.body)
+            elif stage.content.failure:
+                nodes = chain.program.nodes[stage.start : stage.stop]
+                yield next((node for node in nodes if node.bodies or is_unknown(node)), nodes[0])
+
+    nodes = list(chain.program.walk())
+    findings = {
+        "cannot be analysed, and is left as it is": list(failed(chain)),
+        "has a side effect, and is left as it is": [n for n in nodes if not n.repeatable],
+        "is not known to the planner, and is priced as attention on its operands would be": [
+            node for node in nodes if is_unknown(node) and node.repeatable
+        ],
+    }
+    return [
+        f"The {found[0].name} at {found[0].source} {verdict}."
+        + f" So are {len(found) - 1} more operations." * (len(found) > 1)
+        for verdict, found in findings.items()
+        if found
+    ]
 
 
 def _chain(

@@ -5,6 +5,7 @@ process. Only their ratios decide between plans.
 """
 
 import dataclasses
+import re
 
 import jax
 
@@ -20,6 +21,8 @@ class Hardware:
         bandwidth: Bytes a second to and from the device's memory.
         launch: Seconds to start one kernel.
         link: Bytes a second that it receives from the other devices of a mesh.
+        half: The 16-bit type that it has matrix units for.
+        aliases: Other names under which it is reported.
     """
 
     name: str
@@ -30,6 +33,22 @@ class Hardware:
     bandwidth: float
     launch: float
     link: float = 5e9
+    half: str = "bfloat16"
+    aliases: tuple[str, ...] = ()
+
+    def is_named_in(self, kind: str) -> bool:
+        if self.platform == "tpu":  # One generation's name is the start of another's.
+            return kind in (self.name, *self.aliases)
+        return not {self.name, *self.aliases}.isdisjoint(re.split(r"[ -]", kind))
+
+    def notes(self, kind: str) -> list[str]:
+        """Says so if these rates only stand in for those of a device of this kind."""
+        if self.platform == "cpu" or self.is_named_in(kind):
+            return []
+        return [
+            f"The rates of a {kind} are not known, so time is priced as on a {self.name}. The peak "
+            "is still its own compiler's, but another plan may be faster."
+        ]
 
     def allocation_seconds(self, temporary_bytes: float) -> float:
         """The cost of a step's scratch buffer, which a CPU maps and faults in anew when large."""
@@ -50,12 +69,23 @@ CPU = Hardware("CPU", "cpu", 1.2e11, 1.0e11, 3e10, 1.7e10, 5e-6)
 _ACCELERATORS = (
     Hardware("A100", "gpu", 1.0e14, 2.1e14, 1.3e13, 1.4e12, 4e-6, 2.4e11),
     Hardware("H100", "gpu", 3.3e14, 6.6e14, 4.4e13, 2.7e12, 4e-6, 3.6e11),
-    Hardware("H200", "gpu", 3.3e14, 6.6e14, 4.4e13, 3.8e12, 4e-6, 3.6e11),
+    Hardware("H200", "gpu", 3.3e14, 6.6e14, 4.4e13, 3.8e12, 4e-6, 3.6e11, aliases=("GH200",)),
+    Hardware("B200", "gpu", 7.5e14, 1.5e15, 5.0e13, 6.2e12, 4e-6, 7.2e11, aliases=("GB200",)),
+    Hardware("MI300X", "gpu", 4.4e14, 8.7e14, 1.1e14, 4.2e12, 4e-6, 3.2e11),
+    Hardware("L40S", "gpu", 1.2e14, 2.4e14, 6.1e13, 6.9e11, 4e-6, 2.0e10),
+    Hardware("T4", "gpu", 5.4e12, 4.3e13, 5.4e12, 2.4e11, 4e-6, 1.0e10, "float16"),
+    Hardware("V100", "gpu", 1.0e13, 8.3e13, 1.0e13, 7.2e11, 4e-6, 1.2e11, "float16"),
     Hardware("L4", "gpu", 4.0e13, 8.0e13, 2.0e13, 2.4e11, 4e-6, 2.0e10),
-    Hardware("TPU v5 lite", "tpu", 1.3e14, 1.3e14, 4.0e12, 6.5e11, 1e-6, 8.0e10),
-    Hardware("TPU v6 lite", "tpu", 6.1e14, 6.1e14, 8.0e12, 1.3e12, 1e-6, 1.6e11),
+    Hardware(
+        "TPU v5 lite", "tpu", 1.3e14, 1.3e14, 4.0e12, 6.5e11, 1e-6, 8.0e10, aliases=("TPU v5e",)
+    ),
+    Hardware(
+        "TPU v6 lite", "tpu", 6.1e14, 6.1e14, 8.0e12, 1.3e12, 1e-6, 1.6e11, aliases=("TPU v6e",)
+    ),
     Hardware("TPU v4", "tpu", 1.8e14, 1.8e14, 4.0e12, 9.6e11, 1e-6, 1.6e11),
-    Hardware("TPU v5", "tpu", 3.0e14, 3.0e14, 8.0e12, 2.2e12, 1e-6, 3.2e11),
+    Hardware("TPU v5", "tpu", 3.0e14, 3.0e14, 8.0e12, 2.2e12, 1e-6, 3.2e11, aliases=("TPU v5p",)),
+    # A device is one of the chip's two cores.
+    Hardware("TPU7x", "tpu", 7.7e14, 7.7e14, 8.0e12, 3.0e12, 1e-6, 2.4e11, aliases=("TPU7",)),
 )
 
 
@@ -70,9 +100,13 @@ def hardware_of(device: jax.Device) -> Hardware:
     if device.platform == "cpu":
         return CPU
     family = [h for h in _ACCELERATORS if h.platform == device.platform] or [_ACCELERATORS[0]]
-    return next(
-        (h for h in family if f"{h.name} " in f"{device.device_kind} ".replace("-", " ")), family[0]
-    )
+    for hardware in family:
+        if hardware.is_named_in(device.device_kind):
+            return hardware
+    # NVIDIA's cards have matrix units for bfloat16 from compute capability 8 on.
+    capability = re.fullmatch(r"(\d+)\.\d+", str(getattr(device, "compute_capability", "")))
+    is_old = capability and int(capability[1]) < 8
+    return next(h for h in family if h.half == "float16") if is_old else family[0]
 
 
 def drops_barriers(device: jax.Device) -> bool:

@@ -13,7 +13,7 @@ from jaxckpt.activations.operations import kind_of, lower
 from jaxckpt.activations.rebuild import Runner
 from jaxckpt.activations.shards import divided
 from jaxckpt.activations.work import Work
-from jaxckpt.jaxprs import Node, Program, trace
+from jaxckpt.jaxprs import Node, Program, is_ref, trace
 
 _BACKWARD = "jaxckpt.backward"
 _TAG = "jaxckpt.value."
@@ -34,10 +34,14 @@ class Role:
 
 @dataclasses.dataclass(frozen=True)
 class Joint:
-    """A stage's work, and the node behind each of its forward operations."""
+    """A stage's work, and the node behind each of its forward operations.
+
+    With a `failure`, the backward pass could not be traced, and only the forward pass is priced.
+    """
 
     work: Work
     sources: tuple[Node, ...]
+    failure: str = ""
 
     def saved_by(self, policy: Callable[..., Any]) -> set[int]:
         pairs = zip(self.sources, self.work.forward, strict=True)
@@ -78,7 +82,11 @@ def differentiate(
     active: Collection[int],
     hardware: Hardware,
 ) -> Joint:
-    taken, handed_on = program.boundary(start, stop)
+    crossing = program.boundary(start, stop)
+    # A mutable reference is no value of the stage. It is given a new one, and hands on none.
+    taken, handed_on = ([v for v in side if not is_ref(program.avals[v])] for side in crossing)
+    refs = {v: program.avals[v] for v in crossing[0] if v not in taken}
+    roles = [role for v, role in zip(crossing[0], roles, strict=True) if v in taken]
     values = values_of(program, start, stop)
     candidates = _worth_keeping(program, start, stop)
     names = {v: f"{_TAG}{i}" for i, v in enumerate(values) if v in candidates}
@@ -89,6 +97,7 @@ def differentiate(
 
             def forward(*varied: Any) -> tuple[list[Any], list[Any]]:
                 env = given | dict(zip(wrt, varied, strict=True))
+                env |= {v: jax.new_ref(jax.numpy.zeros(a.shape, a.dtype)) for v, a in refs.items()}
                 Runner(program).run(env, start, stop, names=names)
                 return [env[v] for v in of], [env[v] for v in handed_on]
 
@@ -105,14 +114,18 @@ def differentiate(
         return divided(joint, {inner: program.split(outer) for inner, outer in ends})
 
     wrt = [v for v, role in zip(taken, roles, strict=True) if role.active]
+    failure = ""
     try:
         joint = both_passes(wrt, [v for v in handed_on if v in active])
-    except (ValueError, NotImplementedError) as error:
+    except Exception as error:  # JAX and other libraries refuse with errors of many types.
         # Every float input is presumed to be differentiated. A `while` loop or a callback that
         # only prepares data cannot be, and need not be.
-        logger.debug("Counting a stage as not differentiated: %s", error)
+        logger.debug("Counting a stage as not differentiated.", exc_info=True)
+        failure = (
+            "" if isinstance(error, ValueError | NotImplementedError) else type(error).__name__
+        )
         wrt = []
-        joint = both_passes([], [])
+        joint = program.part(start, stop, taken, handed_on) if failure else both_passes([], [])
 
     lowered, sizes = lower(joint, hardware)
     is_forward = [all(frame.name != _BACKWARD for frame in node.frames) for node, _ in lowered]
@@ -136,7 +149,7 @@ def differentiate(
         invariant=frozenset(t for t, role in zip(inputs, roles, strict=True) if role.invariant),
         keepable={int(n.removeprefix(_TAG)): op.outputs[0] for n, op in tags if n.startswith(_TAG)},
     )
-    return Joint(work, tuple(node for node, _ in forward))
+    return Joint(work, tuple(node for node, _ in forward), failure)
 
 
 def _worth_keeping(program: Program, start: int, stop: int) -> set[int]:
@@ -150,7 +163,7 @@ def _worth_keeping(program: Program, start: int, stop: int) -> set[int]:
     random: set[int] = set()
     dear: list[int] = []
     operands: list[int] = []
-    for node in nodes:
+    for node in (node for node in nodes if node.repeatable):
         kind = kind_of(node, program)
         drawn = node.name == "random_bits" or not random.isdisjoint(node.inputs)
         dtypes = [getattr(program.avals[v], "dtype", None) for v in node.outputs]

@@ -24,6 +24,14 @@ _NAMES = {
         dynamic_update_slice""",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+# These cost about as much as a pass over their operands.
+_ONE_PASS = (
+    *("scatter", "cum", "reduce", "select_and_", "random_", "threefry", "rng_", "sort", "top_k"),
+    *("approx_top_k", "fft", "igamma", "bessel", "polygamma", "regularized", "zeta", "nextafter"),
+    *("shift_", "population_count", "clz", "device_put", "layout_constraint", "empty", "debug_"),
+    *("psum", "pmax", "pmin", "ppermute", "pbroadcast", "all_", "axis_index", "platform_index"),
+    *("new_ref", "get", "swap", "addupdate", "freeze", "unvmap", "nonbatchable", "nondiff"),
+)
 _CHEAP_ON_A_GPU = frozenset({"exp", "exp2", "div", "sqrt", "rsqrt"})
 _ROW_ON_A_TPU = 2**13
 # Vector operations an element, where one would be far off.
@@ -44,6 +52,14 @@ def is_product(node: Node) -> bool:
     return node.name in PRODUCTS or any(
         inner.name in PRODUCTS for body in node.bodies for inner in body.walk()
     )
+
+
+def is_unknown(node: Node) -> bool:
+    """Whether nothing tells what the node costs, as with a kernel or a callback."""
+    if node.name == "pallas_call":
+        return node.params.get("cost_estimate") is None
+    known = node.name in _KINDS or node.name in PRODUCTS or node.name.startswith(_ONE_PASS)
+    return not (known or node.bodies) and bool(node.outputs)
 
 
 def lower(program: Program, hardware: Hardware) -> tuple[list[tuple[Node, Op]], list[int]]:
@@ -109,6 +125,14 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Op:
         seconds = max(flops / rate, exchange.traffic / hardware.link)
         seconds += 2 * packed / hardware.bandwidth
         return op._replace(flops=flops, seconds=seconds, scratch=exchange.scratch)
+    if is_unknown(node) or node.name == "pallas_call":
+        flops = _opaque_flops(node, program)
+        half = any(
+            getattr(program.avals[v], "dtype", None) in ("bfloat16", "float16") for v in op.inputs
+        )
+        return op._replace(
+            flops=flops, seconds=flops / (hardware.half_flops if half else hardware.flops)
+        )
     if op.kind == Kind.HEAVY and node.bodies:
         return _call(op, node, hardware)
     shapes = {v: getattr(program.avals[v], "shape", ()) for v in node.inputs + node.outputs}
@@ -152,6 +176,19 @@ def _call(op: Op, node: Node, hardware: Hardware) -> Op:
         seconds=repeats * max(usage.seconds for usage, _ in runs),
         scratch=max(usage.peak for usage, _ in runs),
     )
+
+
+def _opaque_flops(node: Node, program: Program) -> float:
+    """A kernel's own estimate, or else what attention would cost on its largest array.
+
+    That is two products along the longest axis but the batch's. It errs on the dear side, so that
+    the result is kept where there is room.
+    """
+    if estimate := node.params.get("cost_estimate"):
+        return float(estimate.flops)
+    shapes = {v: getattr(program.avals[v], "shape", ()) for v in node.inputs + node.outputs}
+    elements = max(math.prod(shape) // program.shards(v) for v, shape in shapes.items())
+    return 4.0 * elements * max((n for shape in shapes.values() for n in shape[1:]), default=1)
 
 
 def _product_flops(node: Node, program: Program) -> float:

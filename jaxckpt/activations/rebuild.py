@@ -50,7 +50,9 @@ class Runner:
             self._item(env, recipe[0], barrier=False)
         else:
             self.run(env, 0, len(program.nodes), recipe)
-        return [self._read(env, v) for v in (*program.outputs, *tapped)]
+        results = [self._read(env, v) for v in (*program.outputs, *tapped)]
+        pairs = zip(results, (*program.outputs, *tapped), strict=True)
+        return [jnp.asarray(x) if v in program.literals else x for x, v in pairs]
 
     def run(
         self,
@@ -71,15 +73,33 @@ class Runner:
                 self._item(env, items[position], barrier=True)
                 end = items[position].stop
             else:
+                end = position + 1
+                if names is None:
+                    end, node = self._whole_call(env, position, stop, items) or (end, node)
                 results = self._apply(node, [self._read(env, v) for v in node.inputs])
                 for v, result in zip(node.outputs, results, strict=True):
                     env[v] = checkpoint_name(result, names[v]) if names and v in names else result
-                end = position + 1
             for node in self.program.nodes[position:end]:
                 for v in node.inputs:
                     if self.program.last_use[v] < end:
                         env.pop(v, None)
             position = end
+
+    def _whole_call(
+        self, env: dict[int, Any], start: int, limit: int, items: Collection[int]
+    ) -> tuple[int, Node] | None:
+        """A jitted function that starts here and that the recipe leaves alone, and its end.
+
+        Inlined, its gradients would join a residual stream term by term. XLA then fuses that whole
+        stream into each layer, and takes a time that grows with the square of the depth.
+        """
+        for stop, call in self.program.calls_at.get(start, ()):
+            ready = all(
+                (v in env or v in self.program.literals) and ~v not in env for v in call.inputs
+            )
+            if ready and stop <= limit and not any(start <= i < stop for i in items):
+                return stop, call
+        return None
 
     def _apply(self, node: Node, args: list[Any]) -> list[Any]:
         """Runs one node, such that any debug callbacks in it run in the forward pass only."""

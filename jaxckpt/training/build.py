@@ -1,9 +1,11 @@
 """`make_train_step`: checks the request, plans, and compiles."""
 
+import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import optax
@@ -11,7 +13,7 @@ import optax
 from jaxckpt import checks
 from jaxckpt.activations.strategies import CheckpointStrategy, Uniform, as_strategy
 from jaxckpt.activations.transform import Layers, as_selectors
-from jaxckpt.errors import ConfigError
+from jaxckpt.errors import ConfigError, JaxckptError
 from jaxckpt.sizes import format_size
 from jaxckpt.training import replay
 from jaxckpt.training.arithmetic import Arithmetic
@@ -23,7 +25,7 @@ from jaxckpt.training.problem import Decision, Problem
 from jaxckpt.training.progress import reporting
 from jaxckpt.training.refusal import over_budget
 from jaxckpt.training.report import TrainPlan, report
-from jaxckpt.training.step import TrainStep
+from jaxckpt.training.step import Built, TrainStep
 
 _UNLIMITED = MemoryConfig()
 
@@ -87,7 +89,7 @@ def make_train_step(
     """
     pins = _read_pins(memory, settings, strategy, microbatch_size, plan)
     arithmetic = Arithmetic(_precision(precision, settings), memory.compress_state)
-    with reporting() as progress:
+    with _explained(), reporting():
         problem = Problem(
             loss_fn,
             optimizer,
@@ -101,20 +103,52 @@ def make_train_step(
             target=target,
             lazy=memory.lazy_gradients,
         )
+        if settings and settings.use_mixed_precision and precision is None:
+            problem = problem.in_half()
         decision, own = None, settings.max_memory_bytes if settings else 0
         if plan is not None:
             text = plan.to_json() if isinstance(plan, TrainPlan) else plan
-            decision, own = replay.decode(text, problem)
-        budget, notes = resolve_budget(memory.max_memory_bytes or own, problem.placement)
-        if decision is not None:
-            progress("Compiling the given plan")
-            trial, compiles = _replayed(decision, problem, budget), 1
-        else:
-            if settings:
-                pins = _with_settings(settings, problem, budget)
-            trial, compiles = _planned(problem, pins, budget, progress)
-        assert trial.compiled is not None
-        return TrainStep(problem, trial.compiled, report(problem, trial, budget, compiles, notes))
+            size, decision, own = replay.decode(text, problem)
+            # Only the caller can have split a batch that the planner would not.
+            pins = _Pins(
+                size
+                if decision is None or (size < problem.length and problem.unsplittable)
+                else None
+            )
+        budget, notes = resolve_budget(
+            memory.max_memory_bytes or own, problem.placement, lambda: problem.given_bytes
+        )
+        if settings:
+            pins = _with_settings(settings, problem, budget)
+
+    def build(problem: Problem, decision: Decision | None = None) -> Built:
+        with _explained(), reporting() as progress:
+            if decision is None:
+                trial, compiles = _planned(problem, pins, budget, progress)
+            else:
+                progress("Compiling the given plan")
+                trial, compiles = _replayed(decision, problem, budget), 1
+            assert trial.compiled is not None
+            return Built(problem, trial.compiled, report(problem, trial, budget, compiles, notes))
+
+    return TrainStep(build(problem, decision), build)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Gives words to an assertion that fails in a library. One in the user's code is theirs."""
+    try:
+        yield
+    except AssertionError as error:
+        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+        module = frame.f_globals.get("__name__", "")
+        if error.args or module.partition(".")[0] not in ("jax", "jaxckpt", "flax", "equinox"):
+            raise
+        raise JaxckptError(
+            f"The step could not be built: an assertion failed in {module}, line {line}. If "
+            "jax.jit(jax.grad(...)) runs this loss, leave out precision= or pin strategy= to find "
+            "what it cannot bear, and report it with this traceback."
+        ) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,7 +191,7 @@ def _precision(precision: str | None, settings: MemorySettings | None) -> str | 
             f"precision={precision!r} contradicts use_mixed_precision=False in settings. Change "
             "one of them."
         )
-    return "bfloat16" if settings.use_mixed_precision and precision is None else precision
+    return precision
 
 
 def _with_settings(settings: MemorySettings, problem: Problem, budget: int) -> _Pins:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxckpt.activations.pricing import price
 from jaxckpt.activations.recipe import Recipe
-from jaxckpt.activations.strategies import CheckpointStrategy
+from jaxckpt.activations.strategies import CheckpointStrategy, Uniform
 from jaxckpt.activations.subject import Subject
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.training.problem import Decision, Problem
@@ -18,12 +18,21 @@ _SIZE_STEP = 1.4
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """`index` tells apart the candidates of one size. `temporaries` includes the accumulator."""
+    """A step that could be compiled.
+
+    Attributes:
+        index: Its place among those of its size, from the leanest on.
+        fixed: The bytes of its arguments, results and constants, which are known.
+        temporaries: The estimate of all other bytes, the accumulator included.
+    """
 
     size: int
     index: int
+    fixed: int
     temporaries: int
     seconds: float
+    option: "_Option" = dataclasses.field(compare=False, repr=False)
+    source: "Candidates" = dataclasses.field(compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +74,16 @@ class Candidates:
         problem = self.problem
         count = math.ceil(problem.length / size)
         accumulator = problem.accumulator_bytes if count > 1 else 0
+        fixed = problem.fixed_bytes(size)
         return [
             Candidate(
                 size,
                 index,
+                fixed,
                 option.peak + accumulator,
                 step_seconds(problem, size, option.peak, option.seconds),
+                option,
+                self,
             )
             for index, option in enumerate(self._options(size, count > 1))
         ]
@@ -88,7 +101,13 @@ class Candidates:
     def leanest(self) -> Candidate:
         ends = dict.fromkeys((self.sizes[0], self.sizes[-1]))
         firsts = [candidate for size in ends for candidate in self.of_size(size)[:1]]
-        return min(firsts, key=lambda candidate: candidate.temporaries)
+        return min(firsts, key=lambda candidate: candidate.fixed + candidate.temporaries)
+
+    def every_layer(self, size: int) -> list[Candidate]:
+        """A checkpoint on every layer, if there are layers and the caller left that open."""
+        subject = self.problem.subject(size, accumulating=size < self.problem.length)
+        is_open = self.strategy is None and self.recompute and subject.layers
+        return Candidates(self.problem, size, Uniform()).of_size(size) if is_open else []
 
     def unsolved(self) -> Decision:
         """The step for no budget: the largest size, and only what the caller asked to recompute."""
@@ -99,10 +118,10 @@ class Candidates:
 
     def decide(self, candidate: Candidate) -> Decision:
         size, *short = self._rows(candidate.size)
-        chosen = self._options(size, size < self.problem.length)[candidate.index]
+        chosen = candidate.option
         recipes = {size: chosen.recipe()}
         for rows in short:
-            options = self._options(rows, True)
+            options = candidate.source._options(rows, True)
             fitting = [option for option in options if option.peak <= chosen.peak] or options[:1]
             recipes[rows] = fitting[-1].recipe()
         return Decision(size, recipes)

@@ -13,7 +13,7 @@ class MemoryConfig(Settings):
 
     Attributes:
         max_memory_bytes: The peak for the whole step on each device: state, batch and temporaries.
-            A number of bytes, a size such as "2GiB", "auto" for the device's own limit, or 0 for
+            A number of bytes, a size such as "2GiB", "auto" for what the device has free, or 0 for
             no limit. With a target, 0 means "auto".
         use_memory_pool: Reuse the state's buffers in place (donation). With False the old state
             stays readable after a step, and the state is in memory twice.
@@ -48,8 +48,8 @@ class MemorySettings(Settings):
         max_batch_size: The number of examples in a microbatch, on all devices together.
         use_gradient_checkpointing: Whether activations are recomputed. With a budget the planner
             chooses which. With none, every layer is recomputed.
-        use_mixed_precision: Whether products run in half precision: bfloat16, unless
-            `precision="float16"` is given too.
+        use_mixed_precision: Whether products run in half precision: the `precision=` that is
+            given too, or else bfloat16, or float16 on a GPU that lacks it.
         gradient_accumulation: The number of microbatches in a batch.
         max_memory_bytes: The budget that these were worked out for, or 0. It applies where
             `MemoryConfig` sets none.

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from typing import Any
 
 import jax
@@ -11,6 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_
 
 from jaxckpt.activations.hardware import default_device, drops_barriers
 from jaxckpt.errors import ConfigError
+from jaxckpt.training.free_memory import free_bytes
+from jaxckpt.training.shardings import tree_bytes
 from jaxckpt.training.targets import Target, target_mesh
 
 
@@ -107,27 +108,31 @@ class Placement:
 
         return jax.tree.map(placed, tree, jax.eval_shape(lambda x: x, jax.tree.map(bare, tree)))
 
-    def compiler_options(self) -> dict[str, Any] | None:
+    def compiler_options(self, *, to_run: bool) -> dict[str, Any] | None:
         if drops_barriers(self.device):
             return {"xla_disable_hlo_passes": "cse_barrier_expander"}
-        if self.device.platform == "gpu" and not self.attached:
+        if self.device.platform == "gpu" and not (self.attached and to_run):
             return {"xla_gpu_autotune_level": 0}  # Tuning times kernels on the card.
         return None
 
+    def bytes_in(self, tree: Any) -> int:
+        """What the concrete arrays in `tree` take of the device's memory."""
+        concrete = (x for x in jax.tree.leaves(tree) if not isinstance(x, jax.core.Tracer))
+        arrays = {id(x): x for x in concrete if isinstance(x, jax.Array)}.values()
+        return tree_bytes([x for x in arrays if self.device in x.sharding.device_set])
+
     def memory_limit(self) -> int:
-        """All the memory of a target's device, or what JAX may use of an attached one's."""
+        """All the memory of a target's device, or what is free on the fullest attached one."""
         if not self.attached:
             return int(self.device.device_memory_bytes_limit)
-        limit = (self.device.memory_stats() or {}).get("bytes_limit")
-        if limit is None and self.device.platform == "cpu" and hasattr(os, "sysconf"):
-            sharing = 1 if self.mesh is None else len(self.mesh.local_devices)
-            limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // sharing
-        if not limit:
+        devices = [self.device] if self.mesh is None else self.mesh.local_devices
+        free = [n for device in devices if (n := free_bytes(device, len(devices))) is not None]
+        if not free:
             raise ConfigError(
                 f'max_memory_bytes="auto" needs a device that reports its memory, and '
                 f'{self.device} does not. Give a size such as "16GiB".'
             )
-        return int(limit)
+        return min(free)
 
 
 def _is_on_mesh(sharding: Any) -> bool:

@@ -16,8 +16,7 @@ from jaxckpt import checks
 from jaxckpt.accumulation.batches import batch_length
 from jaxckpt.accumulation.loop import BatchResult, run_microbatches
 from jaxckpt.accumulation.objective import Summary, make_objective, summarize
-from jaxckpt.accumulation.partition import split_model
-from jaxckpt.accumulation.paths import named_leaves, nest
+from jaxckpt.accumulation.partition import Layout, refuse_optimizer_state, split_model
 from jaxckpt.activations.calls import Call, trace_call
 from jaxckpt.activations.describe import Gradients
 from jaxckpt.activations.hardware import hardware_of
@@ -28,16 +27,20 @@ from jaxckpt.activations.recipe import Recipe
 from jaxckpt.activations.shards import divided, split_of
 from jaxckpt.activations.subject import Subject
 from jaxckpt.errors import ConfigError, JaxckptError
-from jaxckpt.jaxprs import Program, Split, byte_size, trace
+from jaxckpt.jaxprs import Program, Split, byte_size, read, trace
 from jaxckpt.numerics.compression import saved_bytes
+from jaxckpt.numerics.precision import left_in_single
+from jaxckpt.numerics.scaling import with_loss_scaling
 from jaxckpt.training import agreement
 from jaxckpt.training.arithmetic import Arithmetic
+from jaxckpt.training.constants import compiler_counts_constants, constant_bytes
 from jaxckpt.training.placement import Placement
 from jaxckpt.training.reduction import Reduction
 from jaxckpt.training.replicas import Replicas
 from jaxckpt.training.shardings import axes_of, constrain_like, following, tree_bytes, without
 from jaxckpt.training.state import TrainState, assemble, divide, join
 from jaxckpt.training.targets import find_target
+from jaxckpt.training.update import Updater
 
 _EXACT = Arithmetic()
 
@@ -72,7 +75,8 @@ class Problem:
     ) -> None:
         checks.loss_function(loss_fn)
         self.length = batch_length(batch)
-        self.layout, params, rest = split_model(model, wrt)
+        layout, params, rest = split_model(model, wrt)
+        refuse_optimizer_state(model, layout, wrt)
         self.arithmetic, self.optimizer = arithmetic, arithmetic.optimizer(optimizer)
         self.donate, self.return_gradients, self._selectors = donate, return_gradients, selectors
         target = None if target is None else find_target(target)
@@ -81,26 +85,68 @@ class Problem:
         self.params, self.rest = self.placement.abstract((params, rest))
         self.batch = self.placement.abstract(batch, is_batch=True)
         self.key = self.placement.abstract(jax.eval_shape(jax.random.key, 0))
+        self._loss_fn, self._lazy = loss_fn, lazy
+        self._given_bytes = self.placement.bytes_in((params, rest, batch))
+        self._bind(layout)
+
+    def _bind(self, layout: Layout) -> None:
+        self.layout, self.description = layout, layout.description
+        self.updater = Updater(self.optimizer, layout)
         self.state = self._abstract_state()
-        self.reduction = Reduction(self.placement, self.params, self.batch, lazy, self._obstacle)
+        self.reduction = Reduction(
+            self.placement, self.params, self.batch, self._lazy, self._obstacle
+        )
 
         def marked(model: Any, batch: Any, key: Any) -> Any:
             with marking(((model,), {})):
-                return loss_fn(model, batch, key)
+                return self._loss_fn(model, batch, key)
 
-        self._objective = make_objective(marked, self.layout)
+        self._objective = make_objective(marked, layout)
         self._calls: dict[int, Call] = {}
         self._subjects: dict[tuple[int, bool], Subject] = {}
+
+    def with_layout(self, layout: Layout) -> "Problem":
+        """The same step for a model with another static part."""
+        other = copy.copy(self)
+        for name in ("summary", "unsplittable", "resident_bytes", "_update_waits_for_all"):
+            vars(other).pop(name, None)
+        other._bind(layout)
+        return other
+
+    def same_as(self, other: "Problem") -> bool:
+        """Whether both losses have the very same results and gradients."""
+
+        def differentiated(problem: Problem) -> Program:
+            fn = jax.value_and_grad(problem._running({self.length: ()}), has_aux=True)
+            with self.placement.context():
+                return trace(lambda *args: jax.tree.leaves(fn(*args)), *self._args, expand=True)
+
+        return self.summary == other.summary and differentiated(self).same_as(differentiated(other))
+
+    @property
+    def given_bytes(self) -> int:
+        """The caller's arrays that are on the device already, and are part of the step's peak."""
+        constants = self.call(self.length).program.constants()
+        return self._given_bytes + self.placement.bytes_in(constants) * compiler_counts_constants()
+
+    def fixed_bytes(self, rows: int) -> int:
+        return self.resident_bytes + constant_bytes(self.call(rows).program)
+
+    def notes(self, rows: int) -> list[str]:
+        return left_in_single(self.call(rows).program) if self.arithmetic.precision else []
 
     @property
     def may_gain_from_half(self) -> bool:
         """A CPU widens half-precision operands before it computes."""
         return self.hardware.platform != "cpu" and self.arithmetic.precision is None
 
-    def in_bfloat16(self) -> "Problem":
-        """The same step in bfloat16, which needs no other state."""
+    def in_half(self) -> "Problem":
+        """The same step in the half precision that the device is quick in."""
         other = copy.copy(self)
-        other.arithmetic = dataclasses.replace(self.arithmetic, precision="bfloat16")
+        other.arithmetic = dataclasses.replace(self.arithmetic, precision=self.hardware.half)
+        if other.arithmetic.scales_loss:
+            other.optimizer = with_loss_scaling(self.optimizer)
+            return other.with_layout(self.layout)
         other._calls, other._subjects = {}, {}
         return other
 
@@ -140,28 +186,35 @@ class Problem:
         return self._calls[rows]
 
     def initial_state(self, params: Any, rest: Any, key: Any) -> TrainState:
-        opt_state = self.optimizer.init(self._native(params))
-        # An optimizer may widen its state in the first update. A compiled step needs one type.
-        _, after = jax.eval_shape(self._update, params, opt_state, params, jnp.zeros(()))
-        opt_state = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), opt_state, after)
+        opt_state = self.updater.init(params)
         children = (jnp.zeros((), jnp.int32), join(self.layout, params, rest), opt_state, key)
         return assemble(self.layout, children)
 
-    def compile(self, decision: Decision) -> jax.stages.Compiled:
+    def lower(
+        self, decision: Decision, *, to_run: bool
+    ) -> tuple[Callable[[], jax.stages.Compiled], int]:
+        """What compiles the step, and the bytes of the arrays that it closes over."""
         arithmetic, differentiate = self.arithmetic, self._differentiator(decision)
 
         def train_step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
             params, rest = divide(self.layout, state._arrays)
             key = jax.random.fold_in(state.key, state.step)
+
+            def evaluate(params: Any) -> tuple[jax.Array, Any]:
+                result = differentiate((params, rest, batch, key), state.opt_state)
+                return result.value, arithmetic.unscaled(result.grads, state.opt_state)
+
             result = differentiate((params, rest, batch, key), state.opt_state)
-            params, opt_state = self._update(result.grads, state.opt_state, params, result.value)
+            grads = arithmetic.unscaled(result.grads, state.opt_state)
+            params, opt_state = self.updater(
+                result.grads, state.opt_state, params, result.value, result.weight, grads, evaluate
+            )
             metrics = {"loss": result.value} | arithmetic.metrics(opt_state)
             if self.summary.weighted:
                 metrics["weight"] = result.weight
             if result.aux is not None:
                 metrics["aux"] = result.aux
             if self.return_gradients:
-                grads = arithmetic.unscaled(result.grads, state.opt_state)
                 metrics["gradients"] = self.layout.gradients(grads)
             rest = arithmetic.model_state(rest, result.rest, opt_state)
             children = (state.step + 1, join(self.layout, params, rest), opt_state, state.key)
@@ -173,10 +226,12 @@ class Problem:
             donate_argnums=(0,) if self.donate else (),
             keep_unused=True,
         )
-        agreement.gather(self.placement, self._identity(decision))
+        if to_run:
+            agreement.gather(self.placement, self._identity(decision))
         try:
             with self.placement.context():
-                lowered = jitted.lower(self.state, self.batch)
+                traced = jitted.trace(self.state, self.batch)
+                lowered = traced.lower()
         except ValueError as error:
             if "incompatible devices" not in str(error):
                 raise
@@ -184,7 +239,9 @@ class Problem:
                 "The loss names devices or holds arrays that the step is not compiled for. Give "
                 "its constraints as bare PartitionSpecs, or on the mesh of the model and the batch."
             ) from error
-        return lowered.compile(self.placement.compiler_options())
+        program = read(traced.jaxpr)
+        options = self.placement.compiler_options(to_run=to_run)
+        return functools.partial(lowered.compile, options), constant_bytes(program)
 
     @functools.cached_property
     def resident_bytes(self) -> int:
@@ -201,7 +258,7 @@ class Problem:
     def compressible_bytes(self) -> int:
         """What 8-bit moments would save."""
         with self.placement.context():
-            saved = saved_bytes(self.optimizer, self._native(self.params))
+            saved = saved_bytes(self.optimizer, self.updater.native(self.params))
         whole = sum(map(byte_size, jax.tree.leaves(self.params)))
         return saved * tree_bytes(self.params) // max(whole, 1) * (1 if self.donate else 2)
 
@@ -217,9 +274,7 @@ class Problem:
         with self.placement.context():
             state = jax.eval_shape(self.initial_state, self.params, self.rest, self.key)
             _, opt_state = jax.eval_shape(
-                lambda params, opt_state: self._update(params, opt_state, params, jnp.zeros(())),
-                self.params,
-                state.opt_state,
+                self.updater.rehearse, self.params, state.opt_state, self.params
             )
         count = self.placement.abstract(jax.ShapeDtypeStruct((), jnp.int32))
         model = join(self.layout, self.params, self.rest)
@@ -251,8 +306,19 @@ class Problem:
 
         objective = self.arithmetic.objective(self._objective)
         args = (self.params, self.rest, jax.tree.map(resized, self.batch), self.key)
-        with self.placement.context():
-            return replicas.trace(objective, args) if replicas else trace_call(objective, args, {})
+        try:
+            with self.placement.context():
+                return (
+                    replicas.trace(objective, args) if replicas else trace_call(objective, args, {})
+                )
+        except NameError as error:
+            if "unbound axis name" not in str(error):
+                raise
+            raise ConfigError(
+                f"The loss uses a named axis outside any map over it: {error} The step maps over "
+                "no axis, as it shards under jit, where a mean covers the whole batch. Leave "
+                "axis_name out of BatchNorm and the like, or call them inside jax.vmap(axis_name=)."
+            ) from error
 
     def _obstacle(self, replicas: Replicas) -> str:
         if self.unsplittable:
@@ -335,24 +401,12 @@ class Problem:
             and not axes_of(weight)[0]
         ]
 
-    def _native(self, params: Any) -> Any:
-        """Trained arrays in the form that the user's optax masks and labels are written for."""
-        return params if self.layout.kind == "nnx" else self.layout.gradients(params)
-
-    def _update(self, grads: Any, opt_state: Any, params: Any, value: Any) -> tuple[Any, Any]:
-        native = self._native(params)
-        updates, opt_state = self.optimizer.update(
-            self._native(grads), opt_state, native, value=value
-        )
-        updated = optax.apply_updates(native, updates)
-        return nest((path, leaf) for path, leaf, _ in named_leaves(updated)), opt_state
-
     @functools.cached_property
     def _update_waits_for_all(self) -> bool:
         """Whether one weight's update reads the gradients of others, as global clipping does."""
 
         def updated(grads: Any, opt_state: Any, params: Any) -> list[Any]:
-            return jax.tree.leaves(self._update(grads, opt_state, params, jnp.zeros(()))[0])[-1:]
+            return jax.tree.leaves(self.updater.rehearse(grads, opt_state, params)[0])[-1:]
 
         with self.placement.context():
             program = trace(updated, self.params, self.state.opt_state, self.params)

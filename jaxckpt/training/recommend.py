@@ -46,10 +46,12 @@ def recommend_settings(
     memory = MemoryConfig(max_memory_bytes)
     with reporting() as progress:
         problem = Problem(loss_fn, optimizer, model, batch, wrt=wrt, target=target)
-        budget, _ = resolve_budget(memory.max_memory_bytes, problem.placement)
+        budget, _ = resolve_budget(
+            memory.max_memory_bytes, problem.placement, lambda: problem.given_bytes
+        )
         if not problem.may_gain_from_half:
             return _settings(problem, budget, progress)
-        half = problem.in_bfloat16()
+        half = problem.in_half()
         if _least_seconds(half, budget) < (1 - _WORTH_ROUNDING) * _least_seconds(problem, budget):
             return _settings(half, budget, progress)
         try:
@@ -59,8 +61,7 @@ def recommend_settings(
 
 
 def _least_seconds(problem: Problem, budget: int) -> float:
-    room = budget - problem.resident_bytes if budget else math.inf
-    fastest = Candidates(problem).fastest(lambda candidate: candidate.temporaries <= room)
+    fastest = Candidates(problem).fastest(lambda c: c.fixed + c.temporaries <= (budget or math.inf))
     return fastest.seconds if fastest else math.inf
 
 
@@ -93,7 +94,7 @@ class _Sizing:
         self._candidates = Candidates(problem, recompute=recompute)
 
     def estimate(self, size: int) -> float:
-        return self.problem.resident_bytes + self._scale * self._leanest(size).temporaries
+        return self._leanest(size).fixed + self._scale * self._leanest(size).temporaries
 
     def fits(self, size: int) -> bool:
         trial = self.trial(size)
@@ -102,9 +103,10 @@ class _Sizing:
     def estimated_seconds(self) -> float:
         whole = self.problem.length
         size = whole if self.estimate(whole) <= self.budget else self._guess(0, self._limit())
-        room = self.budget - self.problem.resident_bytes
         options = self._candidates.of_size(size) if size else []
-        return min((c.seconds for c in options if c.temporaries <= room), default=math.inf)
+        return min(
+            (c.seconds for c in options if c.fixed + c.temporaries <= self.budget), default=math.inf
+        )
 
     def largest(self) -> int:
         """0 if none fits. The whole batch is tried apart, as it alone needs no accumulator."""
@@ -136,5 +138,5 @@ class _Sizing:
         self._progress(f"Compiling microbatches of {size}")
         candidate = self._leanest(size)
         trial = try_compile(self.problem, self._candidates.decide(candidate))
-        self._scale = (trial.peak - self.problem.resident_bytes) / max(candidate.temporaries, 1)
+        self._scale = (trial.peak - candidate.fixed) / max(candidate.temporaries, 1)
         return trial

@@ -14,7 +14,9 @@ def over_budget(candidates: Candidates, leanest: Trial, budget: int) -> BudgetEr
     listed = ", ".join(f"{use} {format_size(size)}" for use, size in uses.items() if size > 0)
     remedies = _remedies(candidates, leanest, uses, leanest.peak - budget)
     placement, room = candidates.problem.placement, f"max_memory_bytes={leanest.peak} or more"
-    if leanest.compiled is None or (placement.target and leanest.peak > placement.memory_limit()):
+    if leanest.compiled is None or (
+        not placement.attached and leanest.peak > placement.memory_limit()
+    ):
         room = "Larger devices, or more of them to shard the model on"
     message = (
         f"No step fits in {format_size(budget)}. The smallest needs {format_size(leanest.peak)}: "
@@ -54,9 +56,9 @@ def _remedies(
         gain = uses["gradients"] * (1 - 1 / replicas.count)
         remedies.append(f"MemoryConfig(lazy_gradients=False): up to {format_size(gain)} less.")
     if problem.may_gain_from_half:
-        full, half = (Candidates(p, size).leanest() for p in (problem, problem.in_bfloat16()))
+        full, half = (Candidates(p, size).leanest() for p in (problem, problem.in_half()))
         if (gain := full.temporaries - half.temporaries) > 0.02 * leanest.peak:
-            remedies.append(f'precision="bfloat16": {saving(gain)}.')
+            remedies.append(f'precision="{problem.hardware.half}": {saving(gain)}.')
     if not problem.donate:
         remedies.append(f"use_memory_pool=True: {saving(uses['second copy of the state'])}.")
     if problem.return_gradients:

@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from jaxckpt.jaxprs import Program
 from jaxckpt.training.problem import Decision, Problem
 
 FORMAT_VERSION = 1
+# Raised whenever `precision=` rewrites a loss into other operations than it did.
+_PRECISION_RULES = 2
 
 
 def encode(decision: Decision, length: int, fingerprints: Mapping[int, str], budget: int) -> str:
@@ -26,16 +29,19 @@ def encode(decision: Decision, length: int, fingerprints: Mapping[int, str], bud
             "max_memory_bytes": budget,
             "batch_size": length,
             "microbatch_size": decision.size,
+            "precision_rules": _PRECISION_RULES,
             "traces": traces,
         }
     )
 
 
-def decode(source: str | os.PathLike[str], problem: Problem) -> tuple[Decision, int]:
-    """The decision and the budget in a plan's JSON, or in the file that holds it."""
-    text = (
-        source if isinstance(source, str) and source.lstrip("\ufeff \t\r\n")[:1] in "{[" else None
-    )
+def decode(source: str | os.PathLike[str], problem: Problem) -> tuple[int, Decision | None, int]:
+    """The microbatch size, decision and budget in a plan's JSON, or in the file that holds it.
+
+    The decision is None if it was made under older rules for half precision.
+    """
+    looks_like_json = isinstance(source, str) and source.lstrip("\ufeff \t\r\n")[:1] in "{["
+    text = str(source) if looks_like_json and not os.path.isfile(source) else None
     try:
         # From bytes, `json` works out the encoding and skips a byte-order mark.
         data = json.loads(
@@ -44,7 +50,8 @@ def decode(source: str | os.PathLike[str], problem: Problem) -> tuple[Decision, 
     except OSError as error:
         raise ConfigError(f"plan={source!r} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"plan is not JSON from TrainPlan.to_json(): {error}.") from None
+        other = "" if text is None else ", nor the name of a file"
+        raise ConfigError(f"plan is not JSON from TrainPlan.to_json(){other}: {error}.") from None
     version = data.get("jaxckpt_plan") if isinstance(data, dict) else None
     if type(version) is int and version > FORMAT_VERSION:
         raise ConfigError(
@@ -52,7 +59,7 @@ def decode(source: str | os.PathLike[str], problem: Problem) -> tuple[Decision, 
         )
     try:
         _require(version == FORMAT_VERSION)
-        return _decision(data, problem), _number(data["max_memory_bytes"])
+        return *_decision(data, problem), _number(data["max_memory_bytes"])
     except (KeyError, TypeError, RecursionError, _Malformed):
         raise ConfigError(
             "plan is not JSON from TrainPlan.to_json(), or was edited. Plan again."
@@ -63,7 +70,7 @@ class _Malformed(Exception):
     pass
 
 
-def _decision(data: dict[str, Any], problem: Problem) -> Decision:
+def _decision(data: dict[str, Any], problem: Problem) -> tuple[int, Decision | None]:
     if data["batch_size"] != problem.length:
         raise ConfigError(
             f"plan is for a batch of {data['batch_size']}, and this one has {problem.length}. "
@@ -81,13 +88,21 @@ def _decision(data: dict[str, Any], problem: Problem) -> Decision:
     for rows, entry in traces.items():
         program = problem.call(rows).program
         if entry["fingerprint"] != program.fingerprint:
+            if problem.arithmetic.precision and data.get("precision_rules") != _PRECISION_RULES:
+                warnings.warn(
+                    "plan is from a release whose half precision ran other operations, or for "
+                    "another model. Its budget and microbatch size apply, and what to recompute "
+                    "is planned again. Store the new plan to spare that.",
+                    stacklevel=4,
+                )
+                return size, None
             raise ConfigError(
                 "plan does not match this model: the loss, the shapes, the shardings, the "
                 "precision or the version of JAX or Flax differ. Leave plan= out to plan "
                 "again."
             )
         recipes[rows] = _decode_recipe(entry["recipe"], program, 0, len(program.nodes))
-    return Decision(size, recipes)
+    return size, Decision(size, recipes)
 
 
 def _encode_recipe(recipe: Recipe) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """`TrainPlan`: where a step's memory goes, what is recomputed, and why."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from rich.console import Group
 from rich.jupyter import JupyterMixin
 from rich.text import Text
 
+from jaxckpt.activations.describe import unanalysed
 from jaxckpt.activations.plan import RematPlan, segment_table, tensor_table, tiling_advice
 from jaxckpt.activations.pricing import price, timeline
 from jaxckpt.activations.summary import summarize
@@ -18,13 +20,23 @@ from jaxckpt.training import replay
 from jaxckpt.training.candidates import step_seconds
 from jaxckpt.training.chart import Chart
 from jaxckpt.training.config import MemorySettings
-from jaxckpt.training.planner import Trial
-from jaxckpt.training.problem import Problem
+from jaxckpt.training.planner import Trial, try_compile
+from jaxckpt.training.problem import Decision, Problem
 from jaxckpt.training.shardings import tree_bytes
 
 
+class _OnDemand(JupyterMixin):
+    """Fills a field of the subclass when it is first read."""
+
+    _measure_plain: Callable[[], int]
+
+    @functools.cached_property
+    def plain_peak_bytes(self) -> int:
+        return self._measure_plain()
+
+
 @dataclasses.dataclass(frozen=True)
-class TrainPlan(JupyterMixin):
+class TrainPlan(_OnDemand):
     """The plan of a compiled training step. It prints as a report.
 
     Attributes:
@@ -35,7 +47,8 @@ class TrainPlan(JupyterMixin):
         breakdown: Bytes by use. They add up to `peak_bytes`. The compiler gives one figure for
             gradients and activations, which is divided by estimate.
         estimated_peak_bytes: The estimate of `peak_bytes`, made without the compiler.
-        plain_peak_bytes: The estimated peak with no recomputation and no microbatches.
+        plain_peak_bytes: The compiler's peak with no recomputation and no microbatches. That step
+            is compiled when this is first read, or the plan is first printed.
         extra_time: The estimated rise in time over that plain step; 0.1 is a tenth.
         compiles: The number of steps that planning compiled.
         device: The kind of device that the step is compiled for.
@@ -49,7 +62,7 @@ class TrainPlan(JupyterMixin):
     settings: MemorySettings
     remat: RematPlan
     breakdown: Mapping[str, int]
-    plain_peak_bytes: int
+    plain_peak_bytes: int = dataclasses.field(init=False, repr=False, compare=False)
     estimated_peak_bytes: int
     extra_time: float
     compiles: int
@@ -58,6 +71,7 @@ class TrainPlan(JupyterMixin):
     host_bytes: int
     notes: tuple[str, ...]
     _chart: Chart = dataclasses.field(repr=False, compare=False)
+    _measure_plain: Callable[[], int] = dataclasses.field(repr=False, compare=False)
     _encode: Callable[[], str] = dataclasses.field(repr=False, compare=False)
 
     def to_json(self) -> str:
@@ -87,7 +101,7 @@ class TrainPlan(JupyterMixin):
             *[f"Devices:        {devices} × {self.device}, as {mesh}"] * (devices > 1),
             *[f"Host memory:    {host}"] * bool(self.host_bytes),
             f"Budget:         {budget}",
-            f"Plain peak:     {format_size(self.plain_peak_bytes)}, estimated",
+            f"Plain peak:     {format_size(self.plain_peak_bytes)}, from the compiler",
             f"Microbatches:   {count} of {size} example{'s' * (size != 1)}",
             f"Recomputation:  {recomputed}",
             f"Time:           {self.extra_time:+z.0%} against the plain step, estimated",
@@ -122,14 +136,18 @@ def report(
     plain_cost = price(problem.subject(problem.length, accumulating=False).chain(), ())
     seconds = step_seconds(problem, decision.size, cost.peak, cost.seconds)
     plain_seconds = step_seconds(problem, problem.length, plain_cost.peak, plain_cost.seconds)
-    plain = problem.resident_bytes + plain_cost.peak
-    if count == 1 and not remat.segments:
-        plain = trial.peak
+    is_plain, peak = count == 1 and not remat.segments, trial.peak
+    plain = Decision(problem.length, {problem.length: ()})
     if budget and count == 1 and remat.segments and problem.unsplittable and problem.length > 1:
         notes = [*notes, f"The batch is not split, as {problem.unsplittable}."]
     if remat.segments and (advice := tiling_advice(remat.largest, remat.peak_bytes)):
         notes = [*notes, advice]
-    notes = [*notes, *problem.reduction.notes(accumulating=count > 1)]
+    notes = [
+        *notes,
+        *problem.reduction.notes(accumulating=count > 1),
+        *problem.notes(decision.size),
+    ]
+    notes += [*unanalysed(chain), *problem.hardware.notes(problem.placement.device.device_kind)]
     if not problem.placement.attached:
         notes.append("Compile-only: this hardware is not attached, so the step cannot run here.")
     memory: Any = trial.compiled and trial.compiled.memory_analysis()
@@ -147,8 +165,7 @@ def report(
         ),
         remat=remat,
         breakdown=breakdown(problem, trial),
-        plain_peak_bytes=plain,
-        estimated_peak_bytes=problem.resident_bytes + accumulator + remat.peak_bytes,
+        estimated_peak_bytes=problem.fixed_bytes(decision.size) + accumulator + remat.peak_bytes,
         extra_time=seconds / plain_seconds - 1 if plain_seconds else 0.0,
         compiles=compiles,
         device=problem.placement.device.device_kind,
@@ -156,6 +173,7 @@ def report(
         host_bytes=memory.host_temp_size_in_bytes,
         notes=tuple(notes),
         _chart=Chart(_lasting(problem, trial), *timeline(chain, recipe)),
+        _measure_plain=lambda: peak if is_plain else try_compile(problem, plain, to_run=False).peak,
         _encode=lambda: replay.encode(decision, length, fingerprints, budget),
     )
 
@@ -185,6 +203,7 @@ def _lasting(problem: Problem, trial: Trial) -> dict[str, int]:
         "other model state": tree_bytes(problem.rest),
         "optimizer state": tree_bytes(problem.state.opt_state),
         "second copy of the state": 0 if problem.donate else tree_bytes(problem.state),
+        "closed-over arrays": trial.constants,
         "batch": tree_bytes(problem.batch),
         "accumulator": min(accumulator, trial.temporaries),
         "gradients": returned,

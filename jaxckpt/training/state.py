@@ -40,7 +40,8 @@ class TrainState:
     def model(self) -> Any:
         """The model in the form in which it was given, around this state's arrays.
 
-        An NNX module is built anew each time, so `eval()` on it leaves the state alone.
+        An NNX module is built anew each time, so `eval()` on it leaves the state alone. To train
+        on with such a change, hand the module back: `state.replace(model=...)`.
         """
         return self._layout.merge(self._arrays, self._arrays)
 
@@ -50,10 +51,12 @@ class TrainState:
             raise ConfigError(
                 f"TrainState has no field {unknown[0]!r}. It has {', '.join(_FIELDS)}."
             )
+        layout = self._layout
         if "model" in changes:
-            changes["model"] = join(self._layout, *self._layout.split(changes["model"]))
+            layout, params, rest = layout.adopt(changes["model"])
+            changes["model"] = join(layout, params, rest)
         fields = dict(zip(_FIELDS, take_apart(self)[0], strict=True)) | changes
-        return assemble(self._layout, tuple(fields.values()))
+        return assemble(layout, tuple(fields.values()))
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"TrainState is immutable. Use state.replace({name}=...).")

@@ -1,58 +1,66 @@
 """`TrainStep`: a compiled step, and the way to its first state."""
 
-from typing import Any
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
+from jaxckpt import checks
+from jaxckpt.accumulation.partition import Layout
 from jaxckpt.accumulation.paths import named_leaves, show
 from jaxckpt.errors import ConfigError
 from jaxckpt.training.arithmetic import OverflowWatch
 from jaxckpt.training.problem import Problem
 from jaxckpt.training.report import TrainPlan
+from jaxckpt.training.start import first_state
 from jaxckpt.training.state import TrainState, assemble, take_apart
+
+logger = logging.getLogger("jaxckpt.planner")
+
+
+class Built(NamedTuple):
+    """The step for one static part of the model."""
+
+    problem: Problem
+    compiled: jax.stages.Compiled
+    plan: TrainPlan
 
 
 class TrainStep:
     """What `make_train_step` returns.
 
+    The model's static part, such as the flags that `eval()` sets, is that of the model given to
+    `init` or `TrainState.replace`. For each new one the step is planned again, in the same budget.
+
     Attributes:
-        plan: Where the memory goes, what is recomputed, and why.
-        compiled: The executable, which takes `(state, batch)`.
+        plan: Where the memory goes, what is recomputed, and why, for the latest static part.
+        compiled: Its executable, which takes `(state, batch)`.
     """
 
-    def __init__(self, problem: Problem, compiled: jax.stages.Compiled, plan: TrainPlan) -> None:
-        self.plan, self.compiled = plan, compiled
-        self._problem, self._layout = problem, problem.layout
-        self._watch = OverflowWatch() if problem.arithmetic.scales_loss else None
+    def __init__(self, built: Built, plan_again: Callable[[Problem], Built]) -> None:
+        self._problem, self.compiled, self.plan = built
+        self._plan_again, self._known = plan_again, [(built.problem.layout, built)]
+        self._watch = OverflowWatch() if built.problem.arithmetic.scales_loss else None
 
-    def init(self, model: Any, key: jax.Array) -> TrainState:
+    def init(self, model: Any, key: jax.Array, *, donate: bool = False) -> TrainState:
         """The state before the first step.
 
-        It holds a copy of the model's arrays, as each step overwrites its state. Drop `model`
-        afterwards to free them: they are not part of the planned peak.
+        Args:
+            model: If it is abstract, so is the state: a target to restore into, with shardings.
+            key: The root of the steps' random keys.
+            donate: Move the model's arrays into the state, after which `model` cannot be used.
+                Otherwise they are copied, and yours are not part of the planned peak.
         """
-        problem = self._problem
-        self._require_hardware()
-        params, rest = self._layout.split(model)
+        checks.flag("donate", donate)
+        layout, params, rest = self._problem.layout.adopt(model)
+        _check_like("model", (params, rest), (self._problem.params, self._problem.rest), skip=1)
+        with jax.core.eval_context():  # Planning is no part of a caller's `jit` or `eval_shape`.
+            self._switch_to(layout)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((params, rest))):
-            raise ConfigError(
-                "init needs a model with real arrays. An abstract one only serves to plan."
-            )
-        _check_like("model", (params, rest), (problem.params, problem.rest), skip=1)
-        shardings = jax.tree.map(lambda x: x.sharding, problem.state)
-
-        def fresh(*args: Any) -> TrainState:
-            state = problem.initial_state(*args)
-            # Even where the optimizer starts from the weights, each leaf gets a buffer of its own.
-            return jax.tree.map(lambda x, like: jnp.array(x, like.dtype), state, problem.state)
-
-        with jax.set_mesh(None):
-            given = (params, rest, _typed(key, problem.key))
-            placed = jax.tree.map(_placed, given, (problem.params, problem.rest, problem.key))
-        with problem.placement.context():
-            return jax.jit(fresh, out_shardings=shardings)(*placed)
+            return jax.tree.map(lambda x: x, self._problem.state)
+        self._require_hardware()
+        return first_state(self._problem, params, rest, key, donate=donate)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
         """Takes one step. With `use_memory_pool`, the state passed in cannot be used again.
@@ -67,8 +75,8 @@ class TrainStep:
             raise ConfigError(
                 f"step takes the TrainState from step.init, not a {type(state).__name__}."
             )
-        if state._layout is not self._layout:  # From another step for the same model.
-            state = assemble(self._layout, take_apart(state)[0])
+        if state._layout is not self._problem.layout:
+            state = self._adopted(state)
         try:
             state, metrics = self.compiled(state, batch)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -77,6 +85,31 @@ class TrainStep:
         if self._watch:
             self._watch.see(metrics["overflows"])
         return state, metrics
+
+    def _adopted(self, state: TrainState) -> TrainState:
+        """A state that was changed, made by hand or made by another step, as this step's."""
+        with jax.core.eval_context():
+            self._switch_to(self._problem.layout.adopt(state.model)[0])
+        count, arrays, opt_state, key = take_apart(state)[0]
+        # An optimizer's state is shaped like the model, and so may hold its old static part.
+        planned = self._problem.state.opt_state
+        _check_like("state.opt_state", opt_state, planned)
+        opt_state = jax.tree.unflatten(jax.tree.structure(planned), jax.tree.leaves(opt_state))
+        return assemble(self._problem.layout, (count, arrays, opt_state, key))
+
+    def _switch_to(self, layout: Layout) -> None:
+        # A static object may have been changed in place, which only its description shows.
+        alike = [pair for pair in self._known if pair[1].problem.description == layout.description]
+        built = next((built for known, built in alike if known == layout), None)
+        if built is None:
+            problem = self._problem.with_layout(layout)
+            # Two models from one constructor often differ in a closure that changes nothing.
+            built = next((built for _, built in alike if built.problem.same_as(problem)), None)
+            if built is None:
+                logger.info("The model's static part has changed, so the step is planned again")
+                built = self._plan_again(problem)
+            self._known.append((layout, built))
+        self._problem, self.compiled, self.plan = built
 
     def _require_hardware(self) -> None:
         placement = self._problem.placement
@@ -92,6 +125,11 @@ class TrainStep:
         if any(isinstance(x, jax.core.Tracer) for x in leaves):
             raise ConfigError(
                 "step is compiled already. Call it outside jit, scan and grad."
+            ) from error
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
+            raise ConfigError(
+                "step needs real arrays. An abstract state only serves as a target to restore "
+                "into: where there is no checkpoint yet, call step.init on a real model."
             ) from error
         if any(isinstance(x, jax.Array) and x.is_deleted() for x in leaves):
             raise ConfigError(
@@ -128,25 +166,3 @@ def _check_shardings(name: str, given: Any, planned: Any) -> None:
                 f"{name} has {x.sharding} at {show(path)}, but the step was planned for "
                 f"{like.sharding}. Move it with jax.device_put, or make another step."
             )
-
-
-def _placed(x: Any, like: Any) -> Any:
-    if getattr(x, "sharding", None) == like.sharding:
-        return x
-    if not like.sharding.is_fully_addressable and getattr(x, "is_fully_addressable", True):
-        # Each process has the whole array, and hands its own devices their shards.
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-            data = _placed(jax.random.key_data(x), like)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-        return jax.make_array_from_callback(x.shape, like.sharding, np.asarray(x).__getitem__)
-    return jax.device_put(x, like.sharding)
-
-
-def _typed(key: Any, like: Any) -> jax.Array:
-    if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
-        key = jax.random.wrap_key_data(key)
-    if getattr(key, "dtype", None) != like.dtype or key.shape:
-        raise ConfigError(
-            f"key must be one key of the default kind, as from jax.random.key(0), not {key!r}."
-        )
-    return key

@@ -2,6 +2,7 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -17,6 +18,7 @@ from jaxckpt import (
     make_train_step,
     recommend_settings,
 )
+from jaxckpt.sizes import format_size
 from tests import zoo
 
 WEIGHTS = zoo.mlp_weights(6)
@@ -251,3 +253,59 @@ def test_a_cpu_recomputes_convolutions_rather_than_looping_over_them():
     plan = make_train_step(*problem, memory=MemoryConfig(budget)).plan
     assert plan.remat.segments and plan.settings.gradient_accumulation == 1
     assert make_train_step(*problem, microbatch_size=8).plan.extra_time > 3
+
+
+def test_the_plain_peak_is_the_compilers(plain, planned):
+    assert planned.plan.plain_peak_bytes == compiled_peak(plain)
+    assert format_size(compiled_peak(plain)) + ", from the compiler" in str(planned.plan)
+
+
+@pytest.mark.parametrize("convert", [jnp.asarray, np.asarray])
+def test_arrays_that_the_loss_closes_over_count_once_under_their_own_name(convert):
+    teacher = convert(zoo.normal(0, 16, 2**14))
+
+    def loss_fn(weights, x, key):
+        taught = jax.jit(lambda x: x[0, :1] @ teacher)(x).mean() + teacher[0, 0]
+        return zoo.scoped_mlp(weights[:1], x[:1]) * taught
+
+    plan = plan_for(loss_fn).plan
+    assert plan.breakdown["closed-over arrays"] == teacher.nbytes
+    assert sum(plan.breakdown.values()) == plan.peak_bytes
+    assert min(plan.breakdown.values()) >= 0
+    with pytest.raises(BudgetError, match=r"closed-over arrays 1\.00 MiB"):
+        plan_for(loss_fn, teacher.nbytes)
+
+
+@pytest.mark.parametrize("name", ["[a] plan.json", "{a}.json"])
+def test_a_file_name_that_looks_like_json(planned, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="nor the name of a file"):
+        plan_for(weighted, plan=name)
+    (tmp_path / name).write_text(planned.plan.to_json())
+    assert plan_for(weighted, plan=name).plan.remat == planned.plan.remat
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_the_minimum_is_the_least_and_every_budget_above_it_fits(seed):
+    random = np.random.default_rng(seed)
+    sizes = (int(random.choice(n)) for n in ([3, 4, 6], [16, 64], [32, 128], [4, 6], [16, 128]))
+    depth, width, hidden, rows, tokens = sizes
+    weights, x = zoo.mlp_weights(depth, width, hidden), zoo.normal(0, rows, tokens, width)
+    model, fn = (zoo.stacked(weights), zoo.scanned_mlp) if seed > 1 else (weights, zoo.scoped_mlp)
+
+    def peak_within(budget):
+        def loss_fn(w, x, key):
+            return Loss(fn(w, x), weight=len(x) if seed % 2 else None)
+
+        try:
+            return make_train_step(
+                loss_fn, TX, model, x, memory=MemoryConfig(budget)
+            ).plan.peak_bytes
+        except BudgetError as error:
+            return error.minimum_bytes
+
+    least = peak_within(1)
+    assert peak_within(least - 1) == peak_within(int(least * 0.97)) == peak_within(least) == least
+    for budget in (least * random.uniform(1, [1.05, 1.2, 1.6])).astype(int).tolist():
+        assert least <= peak_within(budget) <= budget

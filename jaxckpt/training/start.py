@@ -1,0 +1,75 @@
+"""Makes a step's first state from a model, with or without a second copy of it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt.errors import ConfigError
+from jaxckpt.training.problem import Problem
+from jaxckpt.training.state import TrainState
+
+
+def first_state(problem: Problem, params: Any, rest: Any, key: Any, *, donate: bool) -> TrainState:
+    shardings = jax.tree.map(lambda x: x.sharding, problem.state)
+
+    def fresh(*args: Any) -> TrainState:
+        state = problem.initial_state(*args)
+        # Even where the optimizer starts from the weights, each leaf gets a buffer of its own.
+        return jax.tree.map(lambda x, like: jnp.array(x, like.dtype), state, problem.state)
+
+    key = _typed(key, problem.key)
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, rest, key))):
+        mesh = problem.placement.mesh
+        is_automatic = mesh is not None and not mesh.abstract_mesh.explicit_axes
+        place = jax.lax.with_sharding_constraint if is_automatic else jax.device_put
+        return place(fresh(params, rest, key), shardings)
+    with jax.set_mesh(None):
+        model, key = (params, rest), _placed(key, problem.key)
+        like = (problem.params, problem.rest)
+        model = _taken(model, like, problem) if donate else jax.tree.map(_placed, model, like)
+    with problem.placement.context():
+        donated = (0, 1) if donate else ()
+        return jax.jit(fresh, out_shardings=shardings, donate_argnums=donated)(*model, key)
+
+
+def _taken(model: Any, like: Any, problem: Problem) -> Any:
+    """The model's arrays on their devices, free to be donated. Each that moves is deleted."""
+    leaves = jax.tree.leaves(model)
+    closed_over = {id(x) for x in problem.call(problem.length).program.constants()}
+    last_use = {id(x): i for i, x in enumerate(leaves)}
+
+    def take(i: int, x: Any, like: Any) -> Any:
+        is_free = isinstance(x, jax.Array) and id(x) not in closed_over and last_use[id(x)] == i
+        if is_free and x.sharding.is_equivalent_to(like.sharding, x.ndim):
+            return x
+        moved = jax.block_until_ready(jnp.copy(_placed(x, like)))
+        if is_free:
+            x.delete()
+        return moved
+
+    taken = map(take, range(len(leaves)), leaves, jax.tree.leaves(like))
+    return jax.tree.unflatten(jax.tree.structure(model), taken)
+
+
+def _placed(x: Any, like: Any) -> Any:
+    if getattr(x, "sharding", None) == like.sharding:
+        return x
+    if not like.sharding.is_fully_addressable and getattr(x, "is_fully_addressable", True):
+        # Each process has the whole array, and hands its own devices their shards.
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            data = _placed(jax.random.key_data(x), like)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        return jax.make_array_from_callback(x.shape, like.sharding, np.asarray(x).__getitem__)
+    return jax.device_put(x, like.sharding)
+
+
+def _typed(key: Any, like: Any) -> jax.Array:
+    if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    if getattr(key, "dtype", None) != like.dtype or key.shape:
+        raise ConfigError(
+            f"key must be one key of the default kind, as from jax.random.key(0), not {key!r}."
+        )
+    return key

@@ -1,0 +1,102 @@
+"""Runs the user's optimizer, with the extra arguments that it asks for."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxckpt.accumulation.partition import Layout
+from jaxckpt.accumulation.paths import named_leaves, nest
+from jaxckpt.accumulation.transform import AccumulateState, OfferedWeight
+from jaxckpt.errors import ConfigError, JaxckptError
+
+# The batch's loss and its true gradients, at any parameters.
+Evaluate = Callable[[Any], tuple[jax.Array, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Updater:
+    """Parameters and gradients come and go as nested dicts, as from `split_model`."""
+
+    optimizer: optax.GradientTransformationExtraArgs
+    layout: Layout
+
+    def native(self, params: Any) -> Any:
+        """Trained arrays in the form that the user's optax masks and labels are written for."""
+        return params if self.layout.kind == "nnx" else self.layout.gradients(params)
+
+    def init(self, params: Any) -> Any:
+        opt_state = self.optimizer.init(self.native(params))
+        # An optimizer may widen its state in the first update. A compiled step needs one type.
+        _, after = jax.eval_shape(self.rehearse, params, opt_state, params)
+        return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), opt_state, after)
+
+    def rehearse(self, grads: Any, opt_state: Any, params: Any) -> tuple[Any, Any]:
+        """An update of the right shapes, without a loss."""
+        zero = jnp.zeros(())
+        return self(grads, opt_state, params, zero, zero, grads, lambda at: (zero, at))
+
+    def __call__(
+        self,
+        grads: Any,
+        opt_state: Any,
+        params: Any,
+        value: jax.Array,
+        weight: jax.Array,
+        unscaled: Any,
+        evaluate: Evaluate,
+    ) -> tuple[Any, Any]:
+        """The new parameters and state. `grads` may be scaled, as the optimizer expects."""
+        native = self.native(params)
+        extra: dict[str, Any] = {"value": value}
+        if any(map(_accumulates, jax.tree.leaves(opt_state, _accumulates))):
+            extra["weight"] = OfferedWeight(weight)
+        line_search = {"grad": self.native(unscaled), "value_fn": self._value_fn(evaluate)}
+        # Optax has no way to ask what an optimizer takes, and some refuse what they do not.
+        for offered in (extra, extra | line_search):
+            try:
+                updates, state = self.optimizer.update(
+                    self.native(grads), opt_state, native, **offered
+                )
+            except JaxckptError:
+                raise
+            except TypeError as error:
+                if offered is not extra and "argument" in str(error):
+                    raise ConfigError(
+                        f"The optimizer cannot be run by the step: {error}. Its update is given "
+                        f"the parameters and {', '.join(offered)}. Bind any other argument in a "
+                        "wrapper of your own."
+                    ) from error
+                if "argument" not in str(error):
+                    raise
+            else:
+                break
+        return _nested(optax.apply_updates(native, updates)), state
+
+    def _value_fn(self, evaluate: Evaluate) -> Callable[[Any], jax.Array]:
+        """The loss for a line search, whose gradient then also comes from the planned passes."""
+
+        @jax.custom_jvp
+        def value(params: Any) -> jax.Array:
+            return evaluate(params)[0]
+
+        @value.defjvp
+        def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+            loss, grads = evaluate(*primals)
+            terms = jax.tree.map(
+                lambda g, t: jnp.sum(g * t).real.astype(loss.dtype), grads, *tangents
+            )
+            return loss, optax.tree.sum(terms)
+
+        return lambda native: value(_nested(native))
+
+
+def _accumulates(state: Any) -> bool:
+    return isinstance(state, AccumulateState)
+
+
+def _nested(native: Any) -> Any:
+    return nest((path, leaf) for path, leaf, _ in named_leaves(native))
