@@ -1,0 +1,50 @@
+"""What a release stored opens in this one."""
+
+import contextlib
+import json
+import pathlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jaxckpt
+from tests import zoo
+from tests.released import programs
+
+FOLDER = pathlib.Path(__file__).with_name("71a7ce1")
+
+
+@pytest.mark.parametrize("name", programs.PLANNED)
+def test_a_stored_plan_gives_its_step(name):
+    path = FOLDER / "plan-{}-jax-{}.{}.json".format(name, *jax.__version_info__)
+    if not path.exists():
+        pytest.skip("a plan belongs to one line of JAX, and none was stored with this one")
+    # Angles were rounded then, so that plan's operations are no longer the loss's.
+    migrated = name == "angled"
+    with pytest.warns(UserWarning, match="planned again") if migrated else contextlib.nullcontext():
+        step = programs.planned(name, path)
+    stored, again = json.loads(path.read_text()), json.loads(step.plan.to_json())
+    assert stored["traces"][0]["recipe"]
+    assert all(
+        again[key] == stored[key] for key in stored.keys() - ({"traces"} if migrated else set())
+    )
+    loss_fn, options, _ = programs.PLANNED[name]
+    grads = jax.jit(jax.grad(lambda w: loss_fn(w, programs.BATCH, None).value))(programs.STACK)
+    after = step(step.init(programs.STACK, programs.KEY), programs.BATCH)[0].model
+    moved = jax.tree.map(np.subtract, programs.STACK, after)
+    zoo.assert_close(moved, grads, 0.02 if options else 2e-5)
+
+
+def test_a_checkpoint_opens_whole_and_trains_on(tmp_path):
+    shutil.copytree(FOLDER / "run", tmp_path / "run")
+    step = programs.stateful()
+    with jaxckpt.Checkpointer(jaxckpt.CheckpointConfig(tmp_path / "run")) as checkpointer:
+        state = checkpointer.resume(step.init(programs.WIDE, programs.KEY)).state
+    leaves = jax.tree.leaves(state.replace(key=jax.random.key_data(state.key)))
+    with np.load(FOLDER / "state.npz") as saved:
+        for leaf, name in zip(leaves, saved.files, strict=True):
+            np.testing.assert_array_equal(leaf, saved[name], strict=True)
+    after = step(state, programs.ROWS)[0].model["w"]
+    np.testing.assert_allclose(after, np.load(FOLDER / "next.npy"), atol=2e-3)
