@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks.models import STOCK, Case, Stock
-from jaxckpt.activations.hardware import drops_barriers
+from jaxckpt.devices.rates import drops_barriers
 
 OPTIMIZER = optax.adamw(1e-4)
 

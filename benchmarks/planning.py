@@ -13,7 +13,7 @@ import jaxckpt
 from benchmarks.demo_model import demo, documents
 from benchmarks.models import GPT, loss_of
 from benchmarks.timing import in_turn, print_setting, print_table, stepping
-from jaxckpt.activations.choices import front_of
+from jaxckpt.recompute.choices import front_of
 from jaxckpt.training.problem import Problem
 
 OPTIMIZER = optax.adamw(1e-3)

@@ -4,85 +4,67 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxckpt.accumulation import GcAccumulationMode as GcAccumulationMode
-    from jaxckpt.accumulation import GradientAccumulator as GradientAccumulator
-    from jaxckpt.accumulation import Loss as Loss
-    from jaxckpt.accumulation import Mean as Mean
-    from jaxckpt.accumulation import Sum as Sum
-    from jaxckpt.accumulation import WeightedMean as WeightedMean
-    from jaxckpt.accumulation import accumulate as accumulate
-    from jaxckpt.accumulation import microbatch_value_and_grad as microbatch_value_and_grad
-    from jaxckpt.activations import CheckpointStrategy as CheckpointStrategy
-    from jaxckpt.activations import Custom as Custom
-    from jaxckpt.activations import MemoryBased as MemoryBased
-    from jaxckpt.activations import RematPlan as RematPlan
-    from jaxckpt.activations import SqrtStrategy as SqrtStrategy
-    from jaxckpt.activations import Uniform as Uniform
-    from jaxckpt.activations import explain as explain
-    from jaxckpt.activations import remat as remat
-    from jaxckpt.activations import tiled as tiled
+    from jaxckpt.accumulation.accumulator import GradientAccumulator as GradientAccumulator
+    from jaxckpt.accumulation.loss import Loss as Loss
+    from jaxckpt.accumulation.microbatch import (
+        microbatch_value_and_grad as microbatch_value_and_grad,
+    )
+    from jaxckpt.accumulation.modes import GcAccumulationMode as GcAccumulationMode
+    from jaxckpt.accumulation.modes import Mean as Mean
+    from jaxckpt.accumulation.modes import Sum as Sum
+    from jaxckpt.accumulation.modes import WeightedMean as WeightedMean
+    from jaxckpt.accumulation.transform import accumulate as accumulate
+    from jaxckpt.devices.targets import target_mesh as target_mesh
     from jaxckpt.errors import BudgetError as BudgetError
     from jaxckpt.errors import CheckpointError as CheckpointError
     from jaxckpt.errors import ConfigError as ConfigError
     from jaxckpt.errors import CorruptCheckpointError as CorruptCheckpointError
     from jaxckpt.errors import JaxckptError as JaxckptError
-    from jaxckpt.numerics import compress_state as compress_state
-    from jaxckpt.storage import CheckpointConfig as CheckpointConfig
-    from jaxckpt.storage import Checkpointer as Checkpointer
-    from jaxckpt.storage import Restored as Restored
-    from jaxckpt.training import MemoryConfig as MemoryConfig
-    from jaxckpt.training import MemorySettings as MemorySettings
-    from jaxckpt.training import TrainPlan as TrainPlan
-    from jaxckpt.training import TrainState as TrainState
-    from jaxckpt.training import TrainStep as TrainStep
-    from jaxckpt.training import make_train_step as make_train_step
-    from jaxckpt.training import recommend_settings as recommend_settings
-    from jaxckpt.training import target_mesh as target_mesh
+    from jaxckpt.numerics.compression import compress_state as compress_state
+    from jaxckpt.planning.config import MemoryConfig as MemoryConfig
+    from jaxckpt.planning.config import MemorySettings as MemorySettings
+    from jaxckpt.planning.make import make_train_step as make_train_step
+    from jaxckpt.planning.recommend import recommend_settings as recommend_settings
+    from jaxckpt.planning.report import TrainPlan as TrainPlan
+    from jaxckpt.planning.step import TrainStep as TrainStep
+    from jaxckpt.recompute.report import RematPlan as RematPlan
+    from jaxckpt.recompute.strategies import CheckpointStrategy as CheckpointStrategy
+    from jaxckpt.recompute.strategies import Custom as Custom
+    from jaxckpt.recompute.strategies import MemoryBased as MemoryBased
+    from jaxckpt.recompute.strategies import SqrtStrategy as SqrtStrategy
+    from jaxckpt.recompute.strategies import Uniform as Uniform
+    from jaxckpt.recompute.tiling import tiled as tiled
+    from jaxckpt.recompute.transform import explain as explain
+    from jaxckpt.recompute.transform import remat as remat
+    from jaxckpt.storage.checkpointer import Checkpointer as Checkpointer
+    from jaxckpt.storage.checkpointer import Restored as Restored
+    from jaxckpt.storage.config import CheckpointConfig as CheckpointConfig
+    from jaxckpt.training.state import TrainState as TrainState
 
 # Each name loads on first use, so `import jaxckpt` imports neither JAX nor Orbax.
 _HOMES = {
-    "accumulation": (
-        "GcAccumulationMode",
-        "GradientAccumulator",
-        "Loss",
-        "Mean",
-        "Sum",
-        "WeightedMean",
-        "accumulate",
-        "microbatch_value_and_grad",
-    ),
-    "activations": (
-        "CheckpointStrategy",
-        "Custom",
-        "MemoryBased",
-        "RematPlan",
-        "SqrtStrategy",
-        "Uniform",
-        "explain",
-        "remat",
-        "tiled",
-    ),
-    "errors": (
-        "BudgetError",
-        "CheckpointError",
-        "ConfigError",
-        "CorruptCheckpointError",
-        "JaxckptError",
-    ),
-    "numerics": ("compress_state",),
-    "storage": ("CheckpointConfig", "Checkpointer", "Restored"),
-    "training": (
-        "MemoryConfig",
-        "MemorySettings",
-        "TrainPlan",
-        "TrainState",
-        "TrainStep",
-        "make_train_step",
-        "recommend_settings",
-        "target_mesh",
-    ),
+    "accumulation.accumulator": "GradientAccumulator",
+    "accumulation.loss": "Loss",
+    "accumulation.microbatch": "microbatch_value_and_grad",
+    "accumulation.modes": "GcAccumulationMode Mean Sum WeightedMean",
+    "accumulation.transform": "accumulate",
+    "devices.targets": "target_mesh",
+    "errors": "BudgetError CheckpointError ConfigError CorruptCheckpointError JaxckptError",
+    "numerics.compression": "compress_state",
+    "planning.config": "MemoryConfig MemorySettings",
+    "planning.make": "make_train_step",
+    "planning.recommend": "recommend_settings",
+    "planning.report": "TrainPlan",
+    "planning.step": "TrainStep",
+    "recompute.report": "RematPlan",
+    "recompute.strategies": "CheckpointStrategy Custom MemoryBased SqrtStrategy Uniform",
+    "recompute.tiling": "tiled",
+    "recompute.transform": "explain remat",
+    "storage.checkpointer": "Checkpointer Restored",
+    "storage.config": "CheckpointConfig",
+    "training.state": "TrainState",
 }
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = sorted(_HOME_OF)
 

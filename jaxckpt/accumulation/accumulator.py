@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from jaxckpt.accumulation import modes, reducers
 from jaxckpt.accumulation.modes import GcAccumulationMode, Mean
-from jaxckpt.accumulation.paths import Path, is_array, named_leaves, plain, show
 from jaxckpt.errors import ConfigError, JaxckptError
+from jaxckpt.models.paths import Path, is_array, named_leaves, plain, show
 
 _MEAN = Mean()
 

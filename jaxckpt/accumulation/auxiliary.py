@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxckpt.accumulation import reducers
 from jaxckpt.accumulation.batches import Split
-from jaxckpt.accumulation.paths import named_leaves, show
 from jaxckpt.errors import ConfigError
+from jaxckpt.models.paths import named_leaves, show
 
 Rule = Literal["rows", "like_loss", "add", "any"]
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt.accumulation.paths import is_array, plain, show
 from jaxckpt.errors import ConfigError
+from jaxckpt.models.paths import is_array, plain, show
 
 
 def batch_length(batch: Any) -> int:

@@ -14,9 +14,9 @@ from jaxckpt.accumulation.auxiliary import AuxCombiner
 from jaxckpt.accumulation.batches import Split, batch_length
 from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean
 from jaxckpt.accumulation.objective import Extras, Objective, Summary, summarize
-from jaxckpt.accumulation.paths import lookup, named_leaves, nest, overlay
 from jaxckpt.accumulation.sinks import Sink
 from jaxckpt.errors import ConfigError
+from jaxckpt.models.paths import lookup, named_leaves, nest, overlay
 
 _EXACT = WeightedMean()
 

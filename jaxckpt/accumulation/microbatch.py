@@ -12,8 +12,8 @@ from jaxckpt.accumulation.loop import run_microbatches
 from jaxckpt.accumulation.loss import Loss
 from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean, parse_mode
 from jaxckpt.accumulation.objective import Extras, make_objective
-from jaxckpt.accumulation.partition import Layout, split_model
-from jaxckpt.accumulation.paths import named_leaves
+from jaxckpt.models.partition import Layout, split_model
+from jaxckpt.models.paths import named_leaves
 
 _EXACT = WeightedMean()
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt import checks
-from jaxckpt.accumulation import passthrough
 from jaxckpt.accumulation.loss import Loss
-from jaxckpt.accumulation.partition import Layout, tree_of
-from jaxckpt.accumulation.paths import Path, is_array, lookup, named_leaves, nest, overlay, show
 from jaxckpt.errors import ConfigError
+from jaxckpt.ir import forwarding as passthrough
+from jaxckpt.models.partition import Layout, tree_of
+from jaxckpt.models.paths import Path, is_array, lookup, named_leaves, nest, overlay, show
 
 
 @jax.tree_util.register_dataclass

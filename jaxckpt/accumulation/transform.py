@@ -12,8 +12,8 @@ import optax
 from jaxckpt import checks
 from jaxckpt.accumulation import modes, reducers
 from jaxckpt.accumulation.modes import GcAccumulationMode, Mean
-from jaxckpt.accumulation.paths import is_array, named_leaves, show
 from jaxckpt.errors import ConfigError
+from jaxckpt.models.paths import is_array, named_leaves, show
 from jaxckpt.optimizers import with_extra_args
 
 _MEAN = Mean()

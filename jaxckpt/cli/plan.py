@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    from jaxckpt.training.targets import prepare_for_absent_hardware
+    from jaxckpt.devices.targets import prepare_for_absent_hardware
 
     path, name = _locate(arguments.source)
     budget = jaxckpt.MemoryConfig(arguments.budget or 0).max_memory_bytes

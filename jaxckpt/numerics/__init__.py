@@ -1,5 +1,1 @@
-"""Mixed precision, loss scaling and 8-bit optimizer state."""
-
-from jaxckpt.numerics.compression import compress_state
-
-__all__ = ["compress_state"]
+"""In: an optax optimizer. Out: one with 8-bit moments, or one that takes scaled gradients."""

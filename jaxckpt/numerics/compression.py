@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt.errors import ConfigError
-from jaxckpt.jaxprs import byte_size
+from jaxckpt.ir.program import byte_size
 from jaxckpt.numerics.inplace import Leaf, update_and_store
 from jaxckpt.numerics.quantization import Quantized, at_least, decode, encode, scales_shape
 from jaxckpt.optimizers import with_extra_args

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxckpt.jaxprs import Node, Program, is_float, trace
+from jaxckpt.ir.program import Node, Program, is_float, trace
 
 
 class Leaf(NamedTuple):

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxckpt.devices.shardings import constrain
 from jaxckpt.numerics import scaling
 from jaxckpt.numerics.compression import compress_state
-from jaxckpt.numerics.precision import autocast, half_type
 from jaxckpt.optimizers import with_extra_args
-from jaxckpt.training.shardings import constrain
+from jaxckpt.rewrites.half.rewrite import autocast, half_type
 
 _STEPS_BETWEEN_LOOKS = 16
 

@@ -2,8 +2,8 @@
 
 import jax
 
-from jaxckpt.jaxprs import Program, byte_size
-from jaxckpt.training.shardings import tree_bytes
+from jaxckpt.devices.shardings import tree_bytes
+from jaxckpt.ir.program import Program, byte_size
 
 
 def compiler_counts_constants() -> bool:

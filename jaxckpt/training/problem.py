@@ -16,30 +16,30 @@ from jaxckpt import checks
 from jaxckpt.accumulation.batches import batch_length
 from jaxckpt.accumulation.loop import BatchResult, run_microbatches
 from jaxckpt.accumulation.objective import Summary, make_objective, summarize
-from jaxckpt.accumulation.partition import Layout, refuse_optimizer_state, split_model
-from jaxckpt.activations.calls import Call, trace_call
-from jaxckpt.activations.describe import Gradients
-from jaxckpt.activations.hardware import hardware_of
-from jaxckpt.activations.layers import Selector
-from jaxckpt.activations.modules import marking
-from jaxckpt.activations.rebuild import Runner
-from jaxckpt.activations.recipe import Recipe
-from jaxckpt.activations.shards import divided, split_of
-from jaxckpt.activations.subject import Subject
+from jaxckpt.cost.chain import Gradients
+from jaxckpt.devices import agreement
+from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.rates import hardware_of
+from jaxckpt.devices.shardings import axes_of, constrain_like, following, tree_bytes, without
+from jaxckpt.devices.targets import find_target
 from jaxckpt.errors import ConfigError, JaxckptError
-from jaxckpt.jaxprs import Program, Split, byte_size, read, trace
+from jaxckpt.ir.program import Program, Split, byte_size, read, trace
+from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.sharding import divided, split_of
+from jaxckpt.models.calls import Call, trace_call
+from jaxckpt.models.marks import marking
+from jaxckpt.models.partition import Layout, refuse_optimizer_state, split_model
 from jaxckpt.numerics.compression import saved_bytes
-from jaxckpt.numerics.precision import left_in_single
 from jaxckpt.numerics.scaling import with_loss_scaling
-from jaxckpt.training import agreement
+from jaxckpt.recompute.analysis import Subject
+from jaxckpt.recompute.layers import Selector
+from jaxckpt.recompute.rebuild import Runner
+from jaxckpt.rewrites.half.rewrite import left_in_single
 from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.constants import compiler_counts_constants, constant_bytes
-from jaxckpt.training.placement import Placement
 from jaxckpt.training.reduction import Reduction
 from jaxckpt.training.replicas import Replicas
-from jaxckpt.training.shardings import axes_of, constrain_like, following, tree_bytes, without
 from jaxckpt.training.state import TrainState, assemble, divide, join
-from jaxckpt.training.targets import find_target
 from jaxckpt.training.update import Updater
 
 _EXACT = Arithmetic()

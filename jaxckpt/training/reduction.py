@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 from jaxckpt.accumulation import reducers
-from jaxckpt.training.placement import Placement
+from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.shardings import axes_in, axes_of, spread
 from jaxckpt.training.replicas import Replicas
-from jaxckpt.training.shardings import axes_in, axes_of, spread
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,10 +19,10 @@ from jaxckpt.accumulation.auxiliary import AuxCombiner, Rule
 from jaxckpt.accumulation.batches import Split, batch_length
 from jaxckpt.accumulation.loop import BatchResult, run_microbatches
 from jaxckpt.accumulation.objective import Objective, Summary
-from jaxckpt.accumulation.paths import lookup, named_leaves, nest
-from jaxckpt.activations.calls import Call, trace_call
-from jaxckpt.jaxprs import Program
-from jaxckpt.training.shardings import axes_of, constrain, constrain_like, spec_of, without
+from jaxckpt.devices.shardings import axes_of, constrain, constrain_like, spec_of, without
+from jaxckpt.ir.program import Program
+from jaxckpt.models.calls import Call, trace_call
+from jaxckpt.models.paths import lookup, named_leaves, nest
 
 
 @dataclasses.dataclass(frozen=True)

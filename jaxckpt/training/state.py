@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxckpt.accumulation.partition import Layout, split_model
-from jaxckpt.accumulation.paths import lookup, nest
 from jaxckpt.errors import ConfigError
+from jaxckpt.models.partition import Layout, split_model
+from jaxckpt.models.paths import lookup, nest
 
 _FIELDS = ("step", "model", "opt_state", "key")
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxckpt.accumulation.partition import Layout
-from jaxckpt.accumulation.paths import named_leaves, nest
 from jaxckpt.accumulation.transform import AccumulateState, OfferedWeight
 from jaxckpt.errors import ConfigError, JaxckptError
+from jaxckpt.models.partition import Layout
+from jaxckpt.models.paths import named_leaves, nest
 
 # The batch's loss and its true gradients, at any parameters.
 Evaluate = Callable[[Any], tuple[jax.Array, Any]]

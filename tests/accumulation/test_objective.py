@@ -6,10 +6,10 @@ import pytest
 from flax import nnx
 
 from jaxckpt import ConfigError, Loss
-from jaxckpt.accumulation import passthrough
 from jaxckpt.accumulation.loop import run_microbatches
 from jaxckpt.accumulation.objective import make_objective, summarize
-from jaxckpt.accumulation.partition import split_model
+from jaxckpt.ir import forwarding as passthrough
+from jaxckpt.models.partition import split_model
 
 X = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32)
 

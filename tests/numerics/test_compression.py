@@ -8,8 +8,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxckpt import CheckpointConfig, Checkpointer, ConfigError
-from jaxckpt.numerics import compress_state
+from jaxckpt import CheckpointConfig, Checkpointer, ConfigError, compress_state
 from jaxckpt.numerics.compression import saved_bytes
 from jaxckpt.numerics.quantization import Quantized, decode, encode, scales_shape
 

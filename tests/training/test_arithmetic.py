@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxckpt
 from jaxckpt import BudgetError, ConfigError, Loss, MemoryConfig, MemorySettings, make_train_step
-from jaxckpt.activations import hardware
+from jaxckpt.devices import rates as hardware
 from jaxckpt.training import problem
 from tests import zoo
 

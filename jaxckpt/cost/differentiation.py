@@ -1,0 +1,185 @@
+"""Differentiates one stage in the abstract, to learn what its backward pass really reads."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+
+from jaxckpt.cost.kernels import Kind
+from jaxckpt.cost.operations import kind_of, lower
+from jaxckpt.cost.passes import Work
+from jaxckpt.devices.rates import Hardware
+from jaxckpt.ir.program import Node, Program, is_ref, trace
+from jaxckpt.ir.sharding import divided
+from jaxckpt.recompute.rebuild import Runner
+
+_BACKWARD = "jaxckpt.backward"
+_TAG = "jaxckpt.value."
+_MAX_KEEPABLE = 16
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """How a stage's input is accounted for."""
+
+    active: bool
+    counted: bool
+    gradient_counted: bool
+    invariant: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Joint:
+    """A stage's work, and the node behind each of its forward operations.
+
+    With a `failure`, the backward pass could not be traced, and only the forward pass is priced.
+    """
+
+    work: Work
+    sources: tuple[Node, ...]
+    failure: str = ""
+
+    def saved_by(self, policy: Callable[..., Any]) -> set[int]:
+        pairs = zip(self.sources, self.work.forward, strict=True)
+        ours = (
+            (node, op)
+            for node, op in pairs
+            if op.outputs == node.outputs and not str(node.params.get("name")).startswith(_TAG)
+        )
+        return {t for node, op in ours if node.saved_by(policy) for t in op.outputs}
+
+    def offloaded_bytes(self, policy: Callable[..., Any]) -> int:
+        """The part of what a policy keeps that waits in the host's memory."""
+
+        def stays(*args: Any, **params: Any) -> Any:
+            verdict = policy(*args, **params)
+            return not hasattr(verdict, "dst") and verdict
+
+        if self.work.hardware.platform == "cpu":
+            return 0
+        kept, staying = (self.work.kept_bytes(self.saved_by(p)) for p in (policy, stays))
+        return max(kept - staying, 0)
+
+    def names(self) -> set[str]:
+        """The user's `checkpoint_name`s, those in custom derivative rules included."""
+        names = {node.params["name"] for node in self.sources if node.name == "name"}
+        return {name for name in names if not name.startswith(_TAG)}
+
+
+def values_of(program: Program, start: int, stop: int) -> list[int]:
+    return [v for node in program.nodes[start:stop] for v in node.outputs]
+
+
+def differentiate(
+    program: Program,
+    start: int,
+    stop: int,
+    roles: Sequence[Role],
+    active: Collection[int],
+    hardware: Hardware,
+) -> Joint:
+    crossing = program.boundary(start, stop)
+    # A mutable reference is no value of the stage. It is given a new one, and hands on none.
+    taken, handed_on = ([v for v in side if not is_ref(program.avals[v])] for side in crossing)
+    refs = {v: program.avals[v] for v in crossing[0] if v not in taken}
+    roles = [role for v, role in zip(crossing[0], roles, strict=True) if v in taken]
+    values = values_of(program, start, stop)
+    candidates = _worth_keeping(program, start, stop)
+    names = {v: f"{_TAG}{i}" for i, v in enumerate(values) if v in candidates}
+
+    def both_passes(wrt: list[int], of: list[int]) -> Program:
+        def passes(args: list[Any], cotangents: list[Any]) -> list[Any]:
+            given = dict(zip(taken, args, strict=True))
+
+            def forward(*varied: Any) -> tuple[list[Any], list[Any]]:
+                env = given | dict(zip(wrt, varied, strict=True))
+                env |= {v: jax.new_ref(jax.numpy.zeros(a.shape, a.dtype)) for v, a in refs.items()}
+                Runner(program).run(env, start, stop, names=names)
+                return [env[v] for v in of], [env[v] for v in handed_on]
+
+            _, pullback, results = jax.vjp(forward, *(given[v] for v in wrt), has_aux=True)
+            with jax.named_scope(_BACKWARD):
+                return [*results, *pullback(cotangents)]
+
+        shapes = ([program.avals[v] for v in group] for group in (taken, of))
+        joint = trace(passes, *shapes, expand=True)
+        if not program.splits:
+            return joint
+        # A gradient is sharded as its value is.
+        ends = zip(joint.inputs + joint.outputs, (*taken, *of, *handed_on, *wrt), strict=True)
+        return divided(joint, {inner: program.split(outer) for inner, outer in ends})
+
+    wrt = [v for v, role in zip(taken, roles, strict=True) if role.active]
+    failure = ""
+    try:
+        joint = both_passes(wrt, [v for v in handed_on if v in active])
+    except Exception as error:  # JAX and other libraries refuse with errors of many types.
+        # Every float input is presumed to be differentiated. A `while` loop or a callback that
+        # only prepares data cannot be, and need not be.
+        logger.debug("Counting a stage as not differentiated.", exc_info=True)
+        failure = (
+            "" if isinstance(error, ValueError | NotImplementedError) else type(error).__name__
+        )
+        wrt = []
+        joint = program.part(start, stop, taken, handed_on) if failure else both_passes([], [])
+
+    lowered, sizes = lower(joint, hardware)
+    is_forward = [all(frame.name != _BACKWARD for frame in node.frames) for node, _ in lowered]
+    forward = [pair for pair, chosen in zip(lowered, is_forward, strict=True) if chosen]
+    inputs, gradients = joint.inputs[: len(taken)], joint.outputs[len(handed_on) :]
+    cotangents = joint.inputs[len(taken) :]
+    role_of = dict(zip(taken, roles, strict=True))
+    free = {t for t, role in zip(inputs, roles, strict=True) if not role.counted}
+    free.update(t for v, t in zip(wrt, gradients, strict=True) if not role_of[v].gradient_counted)
+    tags = ((str(node.params["name"]), op) for node, op in forward if node.name == "name")
+    work = Work(
+        hardware=hardware,
+        sizes=sizes,
+        forward=[op for _, op in forward],
+        backward=[op for (_, op), chosen in zip(lowered, is_forward, strict=True) if not chosen],
+        inputs=frozenset(inputs),
+        outputs=joint.outputs[: len(handed_on)],
+        cotangents=cotangents,
+        gradients=gradients,
+        free=frozenset(free.union(joint.closed_over).difference(cotangents)),
+        invariant=frozenset(t for t, role in zip(inputs, roles, strict=True) if role.invariant),
+        keepable={int(n.removeprefix(_TAG)): op.outputs[0] for n, op in tags if n.startswith(_TAG)},
+    )
+    return Joint(work, tuple(node for node, _ in forward), failure)
+
+
+def _worth_keeping(program: Program, start: int, stop: int) -> set[int]:
+    """Values that are dear to compute or that a product reads.
+
+    The rest fuses at little cost. That includes the statistics of a norm or a softmax, which are
+    small, but would split a fused kernel if they were kept.
+    """
+    nodes = program.nodes[start:stop]
+    maker = {v: node for node in nodes for v in node.outputs}
+    random: set[int] = set()
+    dear: list[int] = []
+    operands: list[int] = []
+    for node in (node for node in nodes if node.repeatable):
+        kind = kind_of(node, program)
+        drawn = node.name == "random_bits" or not random.isdisjoint(node.inputs)
+        dtypes = [getattr(program.avals[v], "dtype", None) for v in node.outputs]
+        if drawn and dtypes == [bool]:  # A dropout mask, at a byte an element.
+            dear += node.outputs
+        elif drawn and (kind < Kind.REDUCE or node.name == "random_bits"):
+            random.update(node.outputs)
+        elif kind == Kind.HEAVY and not node.name.startswith("random"):
+            dear += node.outputs
+        if kind == Kind.HEAVY and not node.name.startswith("random"):
+            operands += (v for v in node.inputs if v in maker and _is_computed(v, maker, program))
+    return set(list(dict.fromkeys(dear + operands))[:_MAX_KEEPABLE])
+
+
+def _is_computed(v: int, maker: dict[int, Node], program: Program) -> bool:
+    """Whether elementwise work, and not only a change of shape, made the value."""
+    while v in maker and kind_of(maker[v], program) in (Kind.VIEW, Kind.MOVE) and maker[v].inputs:
+        v = maker[v].inputs[0]
+    return v in maker and kind_of(maker[v], program) < Kind.REDUCE

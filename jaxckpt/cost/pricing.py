@@ -1,0 +1,165 @@
+"""Prices any recipe on a chain of stages."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxckpt.cost.chain import Chain, Looping, Stage
+from jaxckpt.cost.differentiation import Joint
+from jaxckpt.cost.passes import Cost
+from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span
+
+
+class Moment(NamedTuple):
+    seconds: float
+    nbytes: int
+
+
+def price(chain: Chain, recipe: Recipe, *, in_scan: bool = False) -> Cost:
+    return _range(chain, 0, len(chain.stages), recipe, in_scan)
+
+
+def timeline(chain: Chain, recipe: Recipe) -> tuple[list[Moment], list[Moment]]:
+    """The memory through the forward pass and through the backward pass.
+
+    The forward pass shows what is held for later. What an operation needs for a moment shows in
+    the backward pass, where it is greatest.
+    """
+    forward, waiting = [Moment(0.0, 0)], []
+    for stages, cost in _parts(chain, 0, len(chain.stages), recipe, False):
+        (now, below), once = forward[-1], forward_pass(stages).seconds
+        forward.append(Moment(now + once, below + cost.held))
+        is_scan = len(stages) == 1 and isinstance(stages[0].content, Looping)
+        waiting.append((below, cost, max(cost.seconds - once, 0.0), is_scan))
+    backward = [forward[-1]]
+    for below, cost, seconds, is_scan in reversed(waiting):
+        now, top = backward[-1].seconds, below + cost.peak
+        # A scan's stacked residuals are one buffer, which stays until its last iteration.
+        shape = [(0.0, top), (1.0, top)] if is_scan else [(0.5, top)]
+        backward += (Moment(now + share * seconds, level) for share, level in [*shape, (1, below)])
+    return forward, backward
+
+
+def placed(stage: Stage, cost: Cost) -> Cost:
+    """A stage's own cost, with the memory that surrounds it in its chain."""
+    peak = cost.peak + stage.pinned + stage.passing
+    return cost._replace(held=cost.held + stage.pinned, peak=peak)
+
+
+def forward_pass(stages: Sequence[Stage]) -> Cost:
+    """The time and FLOPs of running stages forward once more."""
+    total = Cost()
+    for stage in stages:
+        content = stage.content
+        if isinstance(content, Joint):
+            once = Cost(seconds=content.work.forward_seconds, flops=content.work.forward_flops)
+        else:
+            once = _times(content.length, forward_pass(content.body.stages))
+        total = total.then(once)
+    return total
+
+
+def entering_bytes(chain: Chain, low: int, high: int) -> int:
+    """The inputs that a checkpoint around stages `low` to `high` holds."""
+    entering = (entry for stage in chain.stages[low:high] for entry in stage.entering)
+    return sum(size for maker, size in entering if maker < low)
+
+
+def loop_cost(loop: Looping, runs: Sequence[Run]) -> Cost:
+    parts = [_run(loop, run) for run in runs]
+    total = functools.reduce(Cost.then, parts, Cost(held=loop.held))
+    around = loop.gradients + loop.length * loop.stacked + loop.scanned + loop.carry
+    if len(runs) > 1:  # The scanned inputs are cut apart, and their gradients joined again.
+        copies = loop.length * loop.scanned
+        total, around = total._replace(held=total.held + copies), around + 2 * copies
+    return total._replace(peak=total.peak + around)
+
+
+def _run(loop: Looping, run: Run) -> Cost:
+    body = price(loop.body, run.body, in_scan=True)
+    hardware = loop.body.hardware
+    traffic = 2 * (body.held + loop.scanned + loop.stacked) / hardware.bandwidth
+    each = body._replace(seconds=body.seconds + traffic + hardware.launch)
+    if not run.chunk:
+        return _times(run.count, each)._replace(peak=run.count * body.held + body.peak)
+    again = _again(loop.body.stages, run.policy)
+    chunks = run.count // run.chunk
+    held = chunks * loop.carry + run.count * again.held
+    # The outer loop copies out one chunk of the scanned inputs, and builds one of their gradients.
+    working = run.chunk * (body.held + (2 * loop.scanned if chunks > 1 else 0)) + body.peak
+    return _times(run.count, each.then(again))._replace(held=held, peak=held + working)
+
+
+def _times(count: int, cost: Cost) -> Cost:
+    return Cost(count * cost.held, cost.peak, count * cost.seconds, count * cost.flops)
+
+
+def _again(stages: Sequence[Stage], policy: Policy | None) -> Cost:
+    """What an outer checkpoint adds: the tensors that its policy keeps, and the rest run again."""
+    if policy is None:
+        return forward_pass(stages)
+    total = Cost()
+    for content in (stage.content for stage in stages):
+        if isinstance(content, Looping):
+            extra = _times(content.length, _again(content.body.stages, policy))
+        else:
+            saved, work = content.saved_by(policy), content.work
+            cost = work.saving(saved)
+            kept = work.kept_bytes(saved) - content.offloaded_bytes(policy)
+            extra = Cost(kept, 0, max(cost.seconds - work.plain.seconds, 0), cost.flops)
+        total = total.then(extra)
+    return total._replace(peak=0)
+
+
+def _range(chain: Chain, low: int, high: int, recipe: Recipe, in_scan: bool) -> Cost:
+    costs = (cost for _, cost in _parts(chain, low, high, recipe, in_scan))
+    return functools.reduce(Cost.then, costs, Cost())
+
+
+def _parts(
+    chain: Chain, low: int, high: int, recipe: Recipe, in_scan: bool
+) -> Iterator[tuple[Sequence[Stage], Cost]]:
+    """Each checkpoint's stages, and each stage outside them, with its cost."""
+    items = {item.start: item for item in recipe}
+    i = low
+    while i < high:
+        stage, end = chain.stages[i], i + 1
+        item = items.get(stage.start)
+        while item and chain.stages[end - 1].stop < item.stop:
+            end += 1
+        if isinstance(item, Span) and (
+            end > i + 1 or item.inner or isinstance(stage.content, Looping)
+        ):
+            cost = _group(chain, i, end, item)
+        else:
+            cost = placed(stage, stage_cost(stage, item, in_scan))
+        yield chain.stages[i:end], cost
+        i = end
+
+
+def stage_cost(stage: Stage, item: Span | Loop | None, in_scan: bool = False) -> Cost:
+    content = stage.content
+    if isinstance(content, Looping):
+        return loop_cost(content, item.runs if isinstance(item, Loop) else [Run(content.length)])
+    if not isinstance(item, Span):
+        return content.work.stacked if in_scan else content.work.plain
+    if item.policy is not None:
+        cost = content.work.saving(content.saved_by(item.policy))
+        moved = content.offloaded_bytes(item.policy)
+        return cost._replace(held=cost.held - moved)
+    return content.work.keeping(stage.values.index(v) for v in item.keep)
+
+
+def _group(chain: Chain, low: int, high: int, span: Span) -> Cost:
+    stages = chain.stages[low:high]
+    last, inner = stages[-1], span.inner
+    if span.policy is None and isinstance(last.content, Joint):
+        # The last stage's result is not needed again, so it runs as a checkpoint of its own would.
+        if all(item.stop < last.stop for item in inner):
+            inner += (Span(last.start, last.stop),)
+        stages = stages[:-1]
+    again, inside = _again(stages, span.policy), _range(chain, low, high, inner, False)
+    held = entering_bytes(chain, low, high) + again.held
+    return Cost(
+        held, max(held, inside.peak), inside.seconds + again.seconds, inside.flops + again.flops
+    )

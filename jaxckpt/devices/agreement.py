@@ -1,0 +1,45 @@
+"""Keeps the processes of one job on one plan.
+
+Each process plans for itself, as the compilers of several hosts must see the same programs in the
+same order. So they share whatever could differ between hosts, and check what they compile.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxckpt.devices.placement import Placement
+from jaxckpt.errors import ConfigError
+
+
+def gather(placement: Placement, subject: str, number: int = 0) -> Sequence[int]:
+    """Each process's `number`. All must call this at the same point, with the same `subject`."""
+    if placement.mesh is None or not placement.attached:
+        return [number]
+    devices = placement.mesh.devices.ravel()
+    if len({device.process_index for device in devices}) == 1:
+        return [number]
+    digest = hashlib.sha256(subject.encode()).digest()[:8]
+    # As bytes, since JAX has no 64-bit integers by default.
+    message = np.frombuffer(digest + number.to_bytes(8, "little"), np.uint8)[None]
+    mesh = Mesh(devices, ("devices",))
+    with jax.set_mesh(mesh):
+        sharding = NamedSharding(mesh, PartitionSpec("devices"))
+        sent = jax.make_array_from_callback((len(devices), 16), sharding, lambda _: message)
+        everywhere = jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        received = [row.tobytes() for row in np.asarray(everywhere(sent))]
+    for device, row in zip(devices, received, strict=True):
+        if row[:8] != digest:
+            raise ConfigError(
+                f"Processes {jax.process_index()} and {device.process_index} are planning "
+                "different steps. Give each the same loss, shapes, shardings and options, and the "
+                "same versions of jaxckpt, JAX and Flax."
+            )
+    return [int.from_bytes(row[8:], "little") for row in received]
+
+
+def _same(x: jax.Array) -> jax.Array:
+    return x

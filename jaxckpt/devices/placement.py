@@ -1,0 +1,173 @@
+"""Which devices a step is compiled for, and how much memory each has."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+import jax.extend.backend
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
+
+from jaxckpt.devices.free_memory import free_bytes
+from jaxckpt.devices.rates import default_device, drops_barriers
+from jaxckpt.devices.shardings import tree_bytes
+from jaxckpt.devices.targets import Target, target_mesh
+from jaxckpt.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """One device, or a mesh and one of its devices.
+
+    Attributes:
+        batch_spec: How to shard an array of the batch that has no sharding of its own.
+    """
+
+    device: Any
+    mesh: Mesh | None = None
+    target: Target | None = None
+    batch_spec: PartitionSpec = dataclasses.field(default_factory=PartitionSpec)
+
+    @classmethod
+    def of(cls, *trees: Any, target: Target | None = None) -> "Placement":
+        shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(trees)]
+        mesh = _one_mesh(shardings)
+        if target is not None:
+            return cls._on_target(target, mesh)
+        if mesh is None:
+            return cls(_one_device(shardings))
+        if not isinstance(mesh, Mesh):
+            raise ConfigError(
+                "The model and the batch are sharded on an abstract mesh, which has no devices. "
+                "Name a target=, or make the step under jax.set_mesh."
+            )
+        placement = cls((mesh.local_devices or [mesh.devices.flat[0]])[0], mesh)
+        if placement.device.platform != "cpu" and placement.device not in _attached_devices():
+            # The mesh came from `target_mesh`, which says all that the name would.
+            target = Target(placement.device.device_kind, tuple(mesh.devices.flat), attached=False)
+        return dataclasses.replace(placement, target=target)
+
+    @classmethod
+    def _on_target(cls, target: Target, mesh: Any) -> "Placement":
+        count = len(target.devices)
+        device = next((d for d in target.devices if d.process_index == jax.process_index()), None)
+        device = device or target.devices[0]
+        if mesh is None and count == 1:
+            return cls(device, None, target)
+        if mesh is None:
+            return cls(device, target_mesh(target.name), target, PartitionSpec("data"))
+        if mesh.size != count:
+            raise ConfigError(
+                f"The model and the batch are on a mesh of {mesh.size}, and target={target.name!r} "
+                f"has {count} device{'s' * (count > 1)}. Shard them on jaxckpt.target_mesh, or "
+                'name a target of that size, as "h100-8" is of 8.'
+            )
+        if not isinstance(mesh, Mesh) or set(mesh.devices.flat) != set(target.devices):
+            mesh = target_mesh(target.name, mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
+        return cls(device, mesh, target)
+
+    @property
+    def attached(self) -> bool:
+        return self.target is None or self.target.attached
+
+    @property
+    def axes(self) -> dict[str, int]:
+        return {} if self.mesh is None else dict(self.mesh.shape)
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """In this context a bare `PartitionSpec` in the loss refers to the step's mesh."""
+        return jax.set_mesh(self.mesh)
+
+    def sharding(self, spec: PartitionSpec) -> Any:
+        if self.mesh is None:
+            return make_single_device_sharding(self.device)
+        return NamedSharding(self.mesh, spec)
+
+    def abstract(self, tree: Any, *, is_batch: bool = False) -> Any:
+        """Stand-ins for the arrays in `tree`, with the types that JAX gives them.
+
+        One that is on no mesh is replicated.
+        """
+
+        def bare(x: Any) -> Any:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype) if hasattr(x, "sharding") else x
+
+        def placed(given: Any, x: Any) -> Any:
+            spec = self.batch_spec if is_batch and x.shape else PartitionSpec()
+            if _is_on_mesh(getattr(given, "sharding", None)):
+                spec = given.sharding.spec
+            sharding = self.sharding(spec)
+            try:
+                sharding.shard_shape(x.shape)
+            except ValueError:
+                raise ConfigError(
+                    f"An array of shape {x.shape} in the {'batch' if is_batch else 'model'} cannot "
+                    f"be divided as {spec} over {self.axes}. Pad it, or shard it another way."
+                ) from None
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        return jax.tree.map(placed, tree, jax.eval_shape(lambda x: x, jax.tree.map(bare, tree)))
+
+    def compiler_options(self, *, to_run: bool) -> dict[str, Any] | None:
+        if drops_barriers(self.device):
+            return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+        if self.device.platform == "gpu" and not (self.attached and to_run):
+            return {"xla_gpu_autotune_level": 0}  # Tuning times kernels on the card.
+        return None
+
+    def bytes_in(self, tree: Any) -> int:
+        """What the concrete arrays in `tree` take of the device's memory."""
+        concrete = (x for x in jax.tree.leaves(tree) if not isinstance(x, jax.core.Tracer))
+        arrays = {id(x): x for x in concrete if isinstance(x, jax.Array)}.values()
+        return tree_bytes([x for x in arrays if self.device in x.sharding.device_set])
+
+    def memory_limit(self) -> int:
+        """All the memory of a target's device, or what is free on the fullest attached one."""
+        if not self.attached:
+            return int(self.device.device_memory_bytes_limit)
+        devices = [self.device] if self.mesh is None else self.mesh.local_devices
+        free = [n for device in devices if (n := free_bytes(device, len(devices))) is not None]
+        if not free:
+            raise ConfigError(
+                f'max_memory_bytes="auto" needs a device that reports its memory, and '
+                f'{self.device} does not. Give a size such as "16GiB".'
+            )
+        return min(free)
+
+
+def _is_on_mesh(sharding: Any) -> bool:
+    return isinstance(sharding, NamedSharding) and not sharding.mesh.empty
+
+
+def _one_mesh(shardings: list[Any]) -> Any:
+    """The arrays' mesh, or else the one that `jax.set_mesh` chose. It may be abstract."""
+    meshes = list(dict.fromkeys(s.mesh for s in shardings if _is_on_mesh(s)))
+    concrete = [mesh for mesh in meshes if isinstance(mesh, Mesh)]
+    shapes = list(dict.fromkeys(mesh.abstract_mesh for mesh in meshes))
+    if len(concrete) > 1 or len({(m.shape_tuple, m.axis_types) for m in shapes}) > 1:
+        first, second, *_ = concrete if len(concrete) > 1 else shapes
+        raise ConfigError(
+            f"The model and the batch lie on different meshes: {first} and {second}. Put all "
+            "arrays on one with jax.device_put."
+        )
+    if concrete:
+        return concrete[0]
+    current = jax.sharding.get_mesh()
+    if not current.empty and (not shapes or shapes[0].shape_tuple == current.shape_tuple):
+        return current
+    return shapes[0] if shapes else None
+
+
+def _one_device(shardings: list[Any]) -> Any:
+    placed = (s for s in shardings if s is not None and not isinstance(s, NamedSharding))
+    devices = {device for sharding in placed for device in sharding.device_set}
+    if len(devices) > 1:
+        raise ConfigError(
+            "The model and the batch lie on several devices, but on no mesh. Put them on one "
+            "device, or give them NamedShardings, with jax.device_put."
+        )
+    return devices.pop() if devices else default_device()
+
+
+def _attached_devices() -> list[Any]:
+    return [d for backend in jax.extend.backend.backends().values() for d in backend.devices()]

@@ -1,0 +1,174 @@
+"""Turns a target's name into devices: attached ones, or ones that only a compiler knows."""
+
+import dataclasses
+import functools
+import glob
+import importlib.metadata
+import importlib.util
+import math
+import os
+import pathlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh
+
+from jaxckpt.devices.datasheets import GPUS, TPUS, Gpu, Tpu
+from jaxckpt.errors import ConfigError
+
+_GPUS_IN_A_HOST = 8
+_DESCRIPTION_SUFFIXES = (".txtpb", ".pbtxt", ".textproto")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Unless `attached`, the devices can be compiled for, and hold no arrays."""
+
+    name: str
+    devices: tuple[Any, ...]
+    attached: bool
+
+
+def target_mesh(
+    target: str,
+    axis_shapes: Sequence[int] | None = None,
+    axis_names: Sequence[str] = ("data",),
+    axis_types: Sequence[AxisType] | None = None,
+) -> Mesh:
+    """A mesh of a target's devices, on which to shard an abstract model and batch.
+
+    Where that hardware is attached, they are the real devices. The arguments after `target` are
+    those of `jax.make_mesh`.
+
+    Args:
+        target: As for `make_train_step`, such as "v5e-8" or "h100-8".
+        axis_shapes: The size of each axis. By default there is one axis, of all devices.
+        axis_names: The name of each axis.
+        axis_types: The type of each axis. By default all are `AxisType.Auto`.
+    """
+    devices = find_target(target).devices
+    shape = (len(devices),) if axis_shapes is None else tuple(axis_shapes)
+    names = (axis_names,) if isinstance(axis_names, str) else tuple(axis_names)
+    if math.prod(shape) != len(devices) or len(shape) != len(names):
+        raise ConfigError(
+            f"axis_shapes must give a size for each of {names}, and their product must be the "
+            f"{len(devices)} of target={target!r}, but it is {shape}."
+        )
+    types = (AxisType.Auto,) * len(names) if axis_types is None else tuple(axis_types)
+    return jax.make_mesh(shape, names, types, devices=devices)
+
+
+def find_target(target: object) -> Target:
+    text = os.fspath(target) if isinstance(target, os.PathLike) else target
+    if not isinstance(text, str):
+        raise ConfigError(f'target must be a name such as "h100" or "v5e-8", not {target!r}.')
+    name = text.strip()
+    counted = re.fullmatch(r"(.+)-([1-9]\d{0,4})", name)
+    model, count = (counted[1], int(counted[2])) if counted else (name, None)
+    if model.lower() in TPUS:
+        return _tpu_target(name, model.lower(), count)
+    if model.lower() in GPUS:
+        return _gpu_target(name, GPUS[model.lower()], count or 1)
+    if model.endswith(_DESCRIPTION_SUFFIXES):
+        try:
+            description = pathlib.Path(model).expanduser().read_text(errors="replace")
+        except OSError as error:
+            raise ConfigError(f"target={name!r} cannot be read: {error.strerror}.") from None
+        prepare_for_absent_hardware()
+        return Target(name, _absent_gpus(name, description, count or 1), attached=False)
+    raise ConfigError(
+        f"Unknown target {name!r}. Name one of {', '.join([*GPUS, *TPUS])}, with a count if there "
+        'are several, as in "h100-8" or "v5e-8". For another GPU, give the path of its XLA target '
+        "description, a .txtpb file."
+    )
+
+
+def _gpu_target(name: str, gpu: Gpu, count: int) -> Target:
+    found = _attached(lambda kind: set(gpu.marks) <= set(re.split(r"[ -]", kind)), count)
+    return Target(name, found or _absent_gpus(name, gpu.description(), count), bool(found))
+
+
+def _tpu_target(name: str, generation: str, size: int | None) -> Target:
+    tpu = TPUS[generation]
+    sizes = tpu.sizes()
+    grid = sizes.get(size or min(sizes))
+    if grid is None:
+        listed = ", ".join(f"{generation}-{n}" for n in sizes)
+        raise ConfigError(f"target={name!r} is no known slice. Choose from {listed}.")
+    found = _attached(lambda kind: kind == tpu.kind, math.prod(grid))
+    return Target(name, found or _absent_tpus(name, generation, tpu, grid), bool(found))
+
+
+def _attached(is_kind: Callable[[str], bool], count: int) -> tuple[Any, ...]:
+    prepare_for_absent_hardware()
+    for devices in (jax.local_devices(), jax.devices()):
+        matching = [device for device in devices if is_kind(device.device_kind)]
+        if len(matching) >= count:
+            return tuple(matching[:count])
+    return ()
+
+
+def prepare_for_absent_hardware() -> None:
+    """Keeps the compilers from looking for a driver, or asking a cloud's metadata server."""
+    settings: dict[str, str] = {}
+    if not (glob.glob("/dev/accel*") or glob.glob("/dev/vfio/[0-9]*")):
+        settings |= {
+            "TPU_SKIP_MDS_QUERY": "1",
+            "TPU_ACCELERATOR_TYPE": "v5litepod-4",  # Any valid type. The topology overrides it.
+            "TPU_WORKER_HOSTNAMES": "localhost",
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        }
+    if not (glob.glob("/dev/nvidia*") or glob.glob("/dev/dxg")):
+        settings["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+    for variable, value in settings.items():
+        os.environ.setdefault(variable, value)
+
+
+@functools.cache
+def _absent_tpus(name: str, generation: str, tpu: Tpu, grid: tuple[int, ...]) -> tuple[Any, ...]:
+    if importlib.util.find_spec("libtpu") is None:
+        raise _missing(name, "TPU", "tpu", "tpu")
+    options = {"chip_config_name": "megacore"} if tpu.cores > 1 else {}
+    topology = topologies.get_topology_desc(
+        f"{generation}:{'x'.join(map(str, grid))}",
+        "tpu",
+        chips_per_host_bounds=(min(grid[0], 2), min(grid[1], 2), 1),
+        num_slices=1,
+        **options,
+    )
+    return tuple(topology.devices)
+
+
+@functools.cache
+def _absent_gpus(name: str, description: str, count: int) -> tuple[Any, ...]:
+    plugins = [p for p in importlib.metadata.entry_points(group="jax_plugins") if "cuda" in p.name]
+    if not plugins:
+        raise _missing(name, "GPU", "cuda", "cuda13")
+    per_host = count if count <= _GPUS_IN_A_HOST else math.gcd(count, _GPUS_IN_A_HOST)
+    describe = functools.partial(
+        topologies.get_topology_desc,
+        platform="cuda",
+        target_config=description,
+        topology=f"1x{count // per_host}x{per_host}",
+    )
+    try:
+        try:
+            return tuple(describe().devices)
+        except NotImplementedError:  # JAX started before us, found no driver, and left it out.
+            plugins[0].load().initialize()
+            return tuple(describe().devices)
+    except jax.errors.JaxRuntimeError as error:
+        raise ConfigError(
+            f"The GPU compiler cannot use target={name!r}. A file must hold XLA's "
+            f"GpuTargetConfigProto in text form. It says: {error}"
+        ) from None
+
+
+def _missing(name: str, hardware: str, extra: str, jax_extra: str) -> ConfigError:
+    return ConfigError(
+        f"target={name!r} needs the {hardware} compiler, which is not installed. Install jaxckpt "
+        f'with its [{extra}] extra, or run: pip install "jax[{jax_extra}]=={jax.__version__}"'
+    )

@@ -1,0 +1,192 @@
+"""Predicts how a program's values are sharded, so that its memory and time are one device's.
+
+Each operation ties dimensions of its operands and results together. Mesh axes spread along those
+ties from the arguments and the constraints, as in XLA's own propagation, and those of the batch's
+rows go first.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxckpt.ir.dimensions import ties_of
+from jaxckpt.ir.program import MeshAxis, Node, Program, Split
+
+# A value: the program that it is in, and its number there.
+_Value = tuple[Program, int]
+
+
+def split_of(sharding: Any, rank: int, leading: Collection[str] = ()) -> Split:
+    """A `NamedSharding` as a split. The `leading` axes spread before all others."""
+    spec, sizes = (
+        getattr(sharding, "spec", ()),
+        getattr(getattr(sharding, "mesh", None), "shape", {}),
+    )
+    entries = [*spec, *[None] * rank][:rank]
+    named = (e if isinstance(e, tuple) else (e,) if isinstance(e, str) else () for e in entries)
+    return tuple(
+        tuple(MeshAxis(name, sizes[name], name in leading) for name in names if sizes[name] > 1)
+        for names in named
+    )
+
+
+def divided(program: Program, known: Mapping[int, Split]) -> Program:
+    """`program` with the split of every value, given those of some."""
+    spread = _Spread(program, known)
+    if not any(any(split) for split in spread.splits.values()):
+        return program
+    for leading_only in (True, False):
+        while spread.sweep(leading_only):
+            pass
+    return spread.result(program)
+
+
+def divided_like(program: Program, like: Program) -> Program:
+    """`program`, with its inputs and outputs split as those of another reading of its jaxpr."""
+    if not like.splits:
+        return program
+    ends = zip(program.inputs + program.outputs, like.inputs + like.outputs, strict=True)
+    return divided(program, {v: like.split(other) for v, other in ends})
+
+
+class Exchange(NamedTuple):
+    """What sharding makes of one product.
+
+    Attributes:
+        devices: How many devices share its work.
+        scratch: The bytes of the operands that it gathers, and of a result before it is scattered.
+        traffic: The bytes that a device receives.
+    """
+
+    devices: int = 1
+    scratch: int = 0
+    traffic: int = 0
+
+
+def exchange_of(node: Node, program: Program) -> Exchange:
+    """Each mesh axis can divide the work along one tie. An operand that has it elsewhere, as a
+    fully sharded weight has the batch's axis, is gathered first."""
+    if not program.splits:
+        return Exchange()
+    ties = list(ties_of(node, program))
+    claims = [(a, tie) for tie in ties for v, dim in tie for a in program.split(v)[dim]]
+    owner: dict[str, tuple[MeshAxis, Sequence[tuple[int, int]]]] = {}
+    for axis, tie in sorted(claims, key=lambda claim: not claim[0].leading):
+        owner.setdefault(axis.name, (axis, tie))
+    scratch = traffic = 0
+    for v in {*node.inputs[:2], *node.outputs}:
+        own = math.prod(a.size for a, tie in owner.values() if any(v == w for w, _ in tie))
+        working = (
+            program.sizes[v] * math.prod(a.size for dim in program.split(v) for a in dim) // own
+        )
+        if working > program.sizes[v]:
+            scratch, traffic = scratch + working, traffic + working
+        elif v in node.outputs and own < math.prod(a.size for a, _ in owner.values()):
+            traffic += 2 * working  # Partial sums, which every device needs in full.
+    return Exchange(math.prod(axis.size for axis, _ in owner.values()), scratch, traffic)
+
+
+class _Spread:
+    def __init__(self, program: Program, known: Mapping[int, Split]) -> None:
+        self.splits: dict[_Value, list[tuple[MeshAxis, ...]]] = {}
+        self.fixed: set[_Value] = set()
+        self.ties: list[list[tuple[_Value, int]]] = []
+        self._read(program)
+        for v, split in known.items():
+            self._fix((program, v), split)
+
+    def sweep(self, leading_only: bool) -> bool:
+        """Spreads axes forward and then backward, and says whether any moved."""
+        moved = False
+        for tie in (*self.ties, *reversed(self.ties)):
+            offered = (
+                a for value, dim in tie if value in self.splits for a in self.splits[value][dim]
+            )
+            for axis in dict.fromkeys(a for a in offered if a.leading or not leading_only):
+                for value, dim in tie:
+                    moved |= self._offer(value, dim, axis)
+        return moved
+
+    def result(self, program: Program) -> Program:
+        nodes = tuple(
+            node.with_bodies(tuple(map(self.result, node.bodies))) if node.bodies else node
+            for node in program.nodes
+        )
+        found = ((v, self.splits.get((program, v), ())) for v in range(len(program.avals)))
+        splits = {v: tuple(split) for v, split in found if any(split)}
+        return dataclasses.replace(program, nodes=nodes, splits=splits)
+
+    def _offer(self, value: _Value, dim: int, axis: MeshAxis) -> bool:
+        shape = _shape(value)
+        split = self.splits.setdefault(value, [()] * len(shape))
+        if value in self.fixed or any(a.name == axis.name for axes in split for a in axes):
+            return False
+        if shape[dim] % (axis.size * math.prod(a.size for a in split[dim])):
+            return False
+        split[dim] += (axis,)
+        return True
+
+    def _fix(self, value: _Value, split: Split) -> None:
+        self.splits[value] = list(split)
+        self.fixed.add(value)
+
+    def _read(self, program: Program) -> None:
+        for v, aval in enumerate(program.avals):
+            sharding = getattr(aval, "sharding", None)
+            if sharding is not None and sharding.mesh.explicit_axes:  # Its type says so.
+                split = split_of(sharding, aval.ndim)
+                self.splits[program, v] = list(_led(split))
+                if not sharding.mesh.auto_axes:
+                    self.fixed.add((program, v))
+        for node in program.nodes:
+            self.ties += ([((program, v), dim) for v, dim in t] for t in ties_of(node, program))
+            for v, sharding in _declared(node):
+                split = _led(split_of(sharding, len(_shape((program, v)))))
+                if (program, v) in self.splits or node.params.get("unconstrained_dims"):
+                    for dim, axis in ((d, a) for d, axes in enumerate(split) for a in axes):
+                        self._offer((program, v), dim, axis)
+                else:
+                    self._fix((program, v), split)
+            for body in node.bodies if node.name != "shard_map" else ():
+                self._enter(program, node, body)
+
+    def _enter(self, program: Program, node: Node, body: Program) -> None:
+        def join(one: _Value, other: _Value) -> None:
+            # A scanned array has one more dimension outside the loop.
+            ranks = len(_shape(one)), len(_shape(other))
+            dims = [range(rank - min(ranks), rank) for rank in ranks]
+            if [_shape(one)[d] for d in dims[0]] == [_shape(other)[d] for d in dims[1]]:
+                self.ties += ([(one, a), (other, b)] for a, b in zip(*dims, strict=True))
+
+        for outer, inner in zip(node.inputs[::-1], body.inputs[::-1], strict=False):
+            join((program, outer), (body, inner))
+        self._read(body)
+        for outer, inner in zip(node.outputs, body.outputs, strict=False):
+            join((program, outer), (body, inner))
+        for i in range(node.scan.carry) if node.scan else ():
+            assert node.scan is not None
+            join((body, body.inputs[node.scan.consts + i]), (body, body.outputs[i]))
+
+
+def _shape(value: _Value) -> tuple[int, ...]:
+    return getattr(value[0].avals[value[1]], "shape", ())
+
+
+def _led(split: Split) -> Split:
+    """The axes of the first dimension lead. In a constraint, those are the rows'."""
+    return tuple(tuple(a._replace(leading=i == 0) for a in axes) for i, axes in enumerate(split))
+
+
+class _OnMesh(NamedTuple):
+    mesh: Any
+    spec: Any
+
+
+def _declared(node: Node) -> Iterator[tuple[int, Any]]:
+    """The results whose sharding a node states."""
+    if node.name == "sharding_constraint":
+        yield node.outputs[0], node.params["sharding"]
+    elif node.name == "shard_map":
+        specs = (_OnMesh(node.params["mesh"], spec) for spec in node.params["out_specs"])
+        yield from zip(node.outputs, specs, strict=True)

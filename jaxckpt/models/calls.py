@@ -1,0 +1,126 @@
+"""Traces any Python call to a program over arrays, and turns the program's results back."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import errors as flax_errors
+
+from jaxckpt.errors import ConfigError
+from jaxckpt.frameworks import is_nnx, nnx
+from jaxckpt.ir.program import Program, is_float, trace
+from jaxckpt.models.marks import marking
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A traced call. `finish` takes the results of running `program` on `arrays`.
+
+    Attributes:
+        complete: Whether that has all of the call's effects. It has not if the call set a static
+            attribute, changed a list or dict that it was given, or returned a module.
+    """
+
+    program: Program
+    arrays: list[Any]
+    finish: Callable[[Sequence[Any]], Any]
+    changes_state: bool
+    complete: bool
+
+
+class _Parted:
+    """A pytree as its arrays, and all else. Flags, strings and Python numbers stay as they are."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self._treedef = jax.tree.flatten(tree)
+        self._positions = [i for i, leaf in enumerate(leaves) if _is_traced(leaf)]
+        self.arrays = [leaves[i] for i in self._positions]
+        self._others = [None if _is_traced(leaf) else leaf for leaf in leaves]
+
+    def rebuild(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(self._others)
+        for i, array in zip(self._positions, arrays, strict=True):
+            leaves[i] = array
+        return jax.tree.unflatten(self._treedef, leaves)
+
+
+def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    """Traces `fn` on copies of the NNX objects among its arguments.
+
+    Only `finish` changes the originals, and only the variables that the call changed.
+    """
+    treedef: Any
+    leaves, treedef = jax.tree.flatten((tuple(args), kwargs), is_leaf=is_nnx)
+    objects = [leaf for leaf in leaves if is_nnx(leaf)]
+    # One graph for all arguments, so that whatever they share stays shared.
+    graphdef, state = nnx().split(objects, graph=True) if objects else (None, None)
+    inputs = _Parted((state, [None if is_nnx(leaf) else leaf for leaf in leaves]))
+    traced: list[_Parted] = []
+    changes_state = complete = False
+
+    def flat(*arrays: Any) -> list[Any]:
+        nonlocal changes_state, complete
+        inner_state, others = inputs.rebuild(arrays)
+        before = {path: jax.tree.leaves(value) for path, value in _variables(inner_state)}
+        copies = nnx().merge(graphdef, inner_state) if objects else []
+        remaining = iter(copies)
+        given = treedef.unflatten(
+            next(remaining) if is_nnx(leaf) else other
+            for leaf, other in zip(leaves, others, strict=True)
+        )
+        fixed = _fixed_parts(given, copies)
+        with marking(given):
+            result = fn(*given[0], **given[1])
+        after = _variables(nnx().state(copies, graph=True) if objects else None)
+        changed = [(path, value) for path, value in after if _differs(value, before.get(path))]
+        changes_state = bool(changed)
+        complete = not _differs(_fixed_parts(given, copies), fixed) and all(
+            isinstance(x, jax.Array | np.ndarray | np.generic | int | float | str)
+            for x in jax.tree.leaves(result, is_nnx)
+        )
+        traced.append(_Parted((result, nnx().from_flat_state(changed) if changed else {})))
+        return traced[-1].arrays
+
+    def finish(results: Sequence[Any]) -> Any:
+        result, changed = traced[-1].rebuild(results)
+        for index, part in changed.items():
+            nnx().update(objects[index], part)
+        return result
+
+    try:
+        program = trace(flat, *inputs.arrays)
+    except (flax_errors.TraceContextError, flax_errors.JaxTransformError) as error:
+        raise ConfigError(
+            "The function changes the state of a module that it closes over, such as a dropout "
+            "stream or batch statistics. Pass the module as an argument, or apply remat to the "
+            "module itself."
+        ) from error
+    return Call(program, inputs.arrays, finish, changes_state, complete)
+
+
+def _variables(state: Any) -> Any:
+    return () if state is None else nnx().to_flat_state(state)
+
+
+def _fixed_parts(arguments: Any, objects: list[Any]) -> list[object]:
+    """What the arguments hold besides NNX variables."""
+    found = nnx().iter_graph(objects, graph=True) if objects else ()
+    own = (x for path, x in found if path and not str(path[-1]).startswith("_pytree__"))
+    static = [x for x in own if jax.tree_util.all_leaves([x]) and not is_nnx(x)]
+    return [*(x for x in jax.tree.leaves(arguments, is_nnx) if not is_nnx(x)), *static]
+
+
+def _is_traced(leaf: Any) -> bool:
+    """NumPy integers stay concrete, as they are often shapes or indices."""
+    if isinstance(leaf, np.ndarray):
+        return is_float(leaf)
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+def _differs(value: Any, before: list[Any] | None) -> bool:
+    after = jax.tree.leaves(value)
+    if before is None or len(before) != len(after):
+        return True
+    return any(old is not new for old, new in zip(before, after, strict=True))

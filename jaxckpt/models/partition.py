@@ -1,0 +1,280 @@
+"""Takes any model apart into a static layout, trained arrays and all other arrays."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxckpt.errors import ConfigError
+from jaxckpt.frameworks import is_nnx, nnx
+from jaxckpt.models.paths import Path, is_array, lookup, named_leaves, nest, plain, show
+
+Kind = Literal["nnx", "linen", "pytree"]
+Role = Literal["trained", "state", "random", "static"]
+
+
+class Slot(NamedTuple):
+    """One leaf of a model. Only a static leaf keeps its value here."""
+
+    path: Path
+    role: Role
+    constant: Any = None
+    constant_type: type | None = None  # 1, 1.0 and True are equal, yet trace differently.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """All of a model but its arrays. Hashable, so it can be a static argument of `jax.jit`.
+
+    Attributes:
+        kind: "nnx", "linen" or "pytree".
+        slots: The path and role of each leaf, in flattening order.
+        treedef: The model's structure; for NNX, that of its `nnx.State`.
+        graphdef: For NNX, the modules and what they share.
+    """
+
+    kind: Kind
+    slots: tuple[Slot, ...]
+    treedef: Any
+    graphdef: Any = None
+
+    @functools.cached_property
+    def roles(self) -> dict[Path, Role]:
+        """The role of the leaf at each path."""
+        return {slot.path: slot.role for slot in self.slots}
+
+    def merge(self, params: Any, rest: Any) -> Any:
+        """A new model around these arrays. Changing it leaves `params` and `rest` alone."""
+        tree = self.tree(params, rest)
+        return nnx().merge(self.graphdef, tree) if self.kind == "nnx" else tree
+
+    @functools.cached_property
+    def description(self) -> str:
+        """The static part as it printed when first asked, less the addresses of objects."""
+        attributes = getattr(self.graphdef, "attributes", ())
+        own = [pair for pair in attributes if not str(pair[0]).startswith("_pytree__")]
+        # NNX lists a variable's metadata in no fixed order.
+        nodes = sorted(re.split(r"[,\n]", repr(getattr(self.graphdef, "nodes", self.treedef))))
+        return re.sub(r" at 0x\w+", "", repr((self.slots, own, [x for x in nodes if x])))
+
+    def adopt(self, model: Any) -> tuple["Layout", Any, Any]:
+        """As `split_model`, for a model with the same arrays, which take the same roles.
+
+        The static part is that model's own.
+        """
+        graphdef, tree = _opened(model, self.kind)
+        found = named_leaves(tree)
+        roles = {path: role for path, role in self.roles.items() if role != "static"}
+        arrays = {path for path, leaf, _ in found if path in roles or is_array(leaf)}
+        for path in sorted(arrays ^ roles.keys(), key=show):
+            problem = "has an unexpected" if path in arrays else "lacks the"
+            raise ConfigError(
+                f"model {problem} leaf {show(path)}. Pass a model built like the first one."
+            )
+        slots = (Slot(p, roles[p]) if p in roles else _static_slot(p, x) for p, x, _ in found)
+        layout = Layout(self.kind, tuple(slots), jax.tree.structure(tree), graphdef)
+        return layout, *layout._divide([leaf for _, leaf, _ in found])
+
+    def gradients(self, grads: Any) -> Any:
+        """`grads`, a tree like `params`, in the form that the model's own library gives them.
+
+        That is an `nnx.State` of the trained variables, linen's trained collections, or the
+        model's pytree with None for each leaf that is not trained.
+        """
+        tree = self.treedef.unflatten(
+            lookup(grads, slot.path) if slot.role == "trained" else None for slot in self.slots
+        )
+        trained = [slot.path for slot in self.slots if slot.role == "trained"]
+        if self.kind == "nnx":
+            return _variables_at(tree, trained)
+        if self.kind == "linen":
+            collections = {path[0] for path in trained}
+            return type(tree)({name: tree[name] for name in tree if name in collections})
+        return tree
+
+    def write_back(self, model: Any, params: Any, rest: Any, paths: Collection[Path]) -> None:
+        """Sets the variables at `paths` of the NNX `model` to their values in `rest`."""
+        if paths:
+            nnx().update(model, _variables_at(self.tree(params, rest), paths))
+
+    def tree(self, params: Any, rest: Any) -> Any:
+        """The model as a pytree: for NNX, its `nnx.State`."""
+        return self.treedef.unflatten(
+            slot.constant
+            if slot.role == "static"
+            else lookup(params if slot.role == "trained" else rest, slot.path)
+            for slot in self.slots
+        )
+
+    def _divide(self, leaves: list[Any]) -> tuple[Any, Any]:
+        params: list[tuple[Path, Any]] = []
+        rest: list[tuple[Path, Any]] = []
+        for slot, leaf in zip(self.slots, leaves, strict=True):
+            if slot.role != "static":
+                item = (slot.path, leaf if is_array(leaf) else jnp.asarray(leaf))
+                (params if slot.role == "trained" else rest).append(item)
+        return nest(params), nest(rest)
+
+
+def split_model(model: Any, wrt: Any = None) -> tuple[Layout, Any, Any]:
+    """Returns `(layout, params, rest)`, such that `layout.merge(params, rest)` is the model.
+
+    `params` holds the trained arrays, and `rest` the others: frozen weights, batch statistics,
+    random streams. Both are nested plain dicts under the model's own names, with list indices
+    as integer keys; linen's start with the collection, as in `params["params"]["Dense_0"]`.
+    A tied weight appears once. No array is copied, and abstract arrays stay abstract.
+
+    Args:
+        model: An NNX module or a container of them, linen variables, or any other pytree.
+        wrt: What to train. For NNX, a filter; by default `nnx.Param`. Otherwise a predicate
+            `(path, leaf) -> bool`, where `path` is a tuple of names and indices, or a prefix tree
+            of bools; by default linen's "params", or all of any other pytree. Only arrays of
+            floating or complex type are ever trained.
+    """
+    kind = _kind_of(model)
+    graphdef, tree = _opened(model, kind)
+    _refuse_leaked_arrays(graphdef)
+    found = named_leaves(tree)
+    selects = _selector(kind, tree, wrt)
+    # Python floats are weights in plain containers, as for `jax.grad`, but settings in objects.
+    numbers = _floats_in_containers(tree) if any(type(x) is float for _, x, _ in found) else set()
+    slots = []
+    for index, (path, leaf, box) in enumerate(found):
+        if not is_array(leaf):
+            if index not in numbers and not (box is not None and isinstance(leaf, int | float)):
+                slots.append(_static_slot(path, leaf))
+                continue
+            leaf = np.asarray(leaf)
+        if is_nnx(box, "RngState") or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            slots.append(Slot(path, "random"))
+        elif jnp.issubdtype(leaf.dtype, jnp.inexact) and selects(path, leaf, box):
+            slots.append(Slot(path, "trained"))
+        else:
+            slots.append(Slot(path, "state"))
+    if not any(slot.role == "trained" for slot in slots):
+        raise ConfigError(_nothing_to_train(model, wrt, slots))
+    layout = Layout(kind, tuple(slots), jax.tree.structure(tree), graphdef)
+    return layout, *layout._divide([leaf for _, leaf, _ in found])
+
+
+def tree_of(model: Any, kind: Kind) -> Any:
+    """The pytree that holds the model's leaves, each shared variable once."""
+    return _opened(model, kind)[1]
+
+
+def refuse_optimizer_state(model: Any, layout: Layout, wrt: Any) -> None:
+    """Moments would be trained as weights, unless the caller leaves them out with `wrt`."""
+
+    def is_state(node: Any) -> bool:
+        home = type(node).__module__
+        from_optax = home.startswith(("optax.", "jaxckpt.")) and type(node).__name__.endswith(
+            "State"
+        )
+        return from_optax or is_nnx(node, "Optimizer", "OptState")
+
+    trained = [slot.path for slot in layout.slots if slot.role == "trained"]
+    for keys, node in jax.tree.leaves_with_path(model, is_leaf=is_state):
+        path = plain(keys)
+        if is_state(node) and (wrt is None or any(p[: len(path)] == path for p in trained)):
+            raise ConfigError(
+                f"model holds an optimizer's state, a {type(node).__name__} at {show(path)}. The "
+                "step keeps its own. Pass the weights alone, such as state.params of a Flax "
+                "TrainState, state.model of ours, or the NNX module without its Optimizer."
+            )
+
+
+def _opened(model: Any, kind: Kind) -> tuple[Any, Any]:
+    return nnx().split(model, graph=True) if kind == "nnx" else (None, model)
+
+
+def _kind_of(model: Any) -> Kind:
+    if any(map(is_nnx, jax.tree.leaves(model, is_leaf=is_nnx))):
+        return "nnx"
+    has_params = isinstance(model, Mapping) and "params" in model
+    if has_params and all(isinstance(collection, Mapping) for collection in model.values()):
+        return "linen"
+    return "pytree"
+
+
+def _refuse_leaked_arrays(graphdef: Any) -> None:
+    """NNX takes a bare array attribute for a static one when it is built under a transform."""
+    for name, attribute in getattr(graphdef, "attributes", ()):
+        if isinstance(getattr(attribute, "value", None), jax.core.Tracer):
+            raise ConfigError(
+                f"The model's attribute {name!r} is a bare array that was built under "
+                "nnx.eval_shape or another transform, where NNX loses it. Assign it as "
+                f"self.{name} = nnx.data(...), or pass a concrete model."
+            )
+
+
+def _floats_in_containers(tree: Any) -> set[int]:
+    return {
+        index
+        for index, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree))
+        if type(leaf) is float
+        and all(isinstance(k, jax.tree_util.DictKey | jax.tree_util.SequenceKey) for k in keys)
+    }
+
+
+def _static_slot(path: Path, leaf: Any) -> Slot:
+    try:
+        hash(leaf)
+    except TypeError:
+        raise ConfigError(
+            f"model holds a {type(leaf).__name__} at {show(path)}, which is neither an array nor "
+            "hashable. Make it one of the two, or have loss_fn close over it."
+        ) from None
+    return Slot(path, "static", leaf, type(leaf))
+
+
+def _selector(kind: Kind, tree: Any, wrt: Any) -> Callable[[Path, Any, Any], bool]:
+    """Reads `wrt` as a predicate on a leaf's path, its value and its box."""
+    if kind == "nnx":
+        try:
+            matches = nnx().filterlib.to_predicate(nnx().Param if wrt is None else wrt)
+        except (TypeError, ValueError):
+            raise ConfigError(
+                f"wrt for an NNX model must be an NNX filter such as nnx.LoRAParam, not {wrt!r}."
+            ) from None
+        return lambda path, leaf, box: matches(path, leaf if box is None else box)
+    if wrt is None:
+        return lambda path, leaf, box: kind != "linen" or path[0] == "params"
+    flags = jax.tree.leaves(wrt)
+    if all(isinstance(flag, bool | np.bool_) for flag in flags):
+        try:
+            spread = jax.tree.leaves(jax.tree.broadcast(wrt, tree))
+        except ValueError as error:
+            raise ConfigError(f"wrt must be a prefix of the model's tree. {error}") from None
+        chosen = {path for (path, *_), flag in zip(named_leaves(tree), spread, strict=True) if flag}
+        return lambda path, leaf, box: path in chosen
+    if callable(wrt) and not isinstance(wrt, type):
+        return lambda path, leaf, box: bool(wrt(path, leaf))
+    raise ConfigError(
+        "wrt for a model that is not NNX must be a function of (path, leaf) or a tree of bools, "
+        f"not {wrt!r}."
+    )
+
+
+def _nothing_to_train(model: Any, wrt: Any, slots: list[Slot]) -> str:
+    arrays = [show(slot.path) for slot in slots if slot.role == "state"]
+    if not arrays:
+        return (
+            f"model, a {type(model).__name__}, holds no arrays to train. Pass an NNX module, the "
+            "variables that a linen module's init returns, or a pytree of arrays."
+        )
+    listed = ", ".join(arrays[:8]) + (f" and {len(arrays) - 8} more" if len(arrays) > 8 else "")
+    return (
+        f"wrt={wrt!r} selects no floating-point array, so nothing would be trained. "
+        f"Pass a wrt that selects some of: {listed}."
+    )
+
+
+def _variables_at(state: Any, paths: Collection[Path]) -> Any:
+    """The part of an `nnx.State` whose variables hold the leaves at `paths`."""
+    prefixes = {path[:length] for path in paths for length in range(len(path) + 1)}
+    return nnx().filter_state(state, lambda path, _: path in prefixes)

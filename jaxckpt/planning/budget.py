@@ -1,0 +1,59 @@
+"""Works out a step's budget from what the caller gave and what the devices have."""
+
+from collections.abc import Callable
+
+import jax
+
+from jaxckpt.devices import agreement
+from jaxckpt.devices.placement import Placement
+from jaxckpt.errors import ConfigError
+from jaxckpt.sizes import format_size
+
+# The share of a device's memory that is left for the compiled code and for fragmentation.
+HEADROOM = 0.05
+# The share of a GPU's memory that JAX takes unless it is told otherwise. Newer lines start with
+# as much, and take more when they need it.
+_GPU_SHARE = 0.75
+_POOL_GROWS = jax.__version_info__ >= (0, 12, 1)
+
+
+def resolve_budget(
+    asked: int | float | str, placement: Placement, given: Callable[[], int]
+) -> tuple[int, list[str]]:
+    """The budget in bytes, and notes on where it came from. With a target, 0 means "auto".
+
+    `given` tells how much of the memory in use is part of the step: the caller's model and batch.
+    """
+    if asked == "auto" or (placement.target and not asked):
+        budget, notes = _usable(placement, given)
+    else:
+        budget, notes = int(asked), []
+    if placement.target and not placement.attached and budget > placement.memory_limit():
+        raise ConfigError(
+            f"max_memory_bytes is {format_size(budget)}, but a device of {placement.target.name} "
+            f"has {format_size(placement.memory_limit())}. The budget is for each device: lower "
+            "it, or leave it out."
+        )
+    budgets = agreement.gather(placement, "budget", budget)
+    least = min(filter(None, budgets), default=0)
+    if len(set(budgets)) > 1:
+        notes = [*notes, "The processes' budgets differ, and the smallest applies to all."]
+    return least, notes
+
+
+def _usable(placement: Placement, given: Callable[[], int]) -> tuple[int, list[str]]:
+    limit = placement.memory_limit() + (given() if placement.attached else 0)
+    source, advice = f"the device's {format_size(limit)}", ""
+    if placement.attached:
+        source = f"the {format_size(limit)} that the device has free for the step"
+    elif placement.device.platform == "gpu" and _POOL_GROWS:
+        advice = (
+            f" JAX starts with {_GPU_SHARE:.0%}, and grows unless XLA_CLIENT_MEM_FRACTION is set."
+        )
+    elif placement.device.platform == "gpu":
+        source = f"the {_GPU_SHARE:.0%} of {source} that JAX takes by default"
+        advice = " To use more, raise both max_memory_bytes and XLA_CLIENT_MEM_FRACTION."
+        limit = int(limit * _GPU_SHARE)
+    budget = max(int(limit * (1 - HEADROOM)), 1)
+    headroom = f"{HEADROOM:.0%} of headroom ({format_size(limit - budget)})"
+    return budget, [f"The budget is {source}, less {headroom}.{advice}"]

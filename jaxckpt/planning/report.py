@@ -1,0 +1,210 @@
+"""`TrainPlan`: where a step's memory goes, what is recomputed, and why."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rich.console import Group
+from rich.jupyter import JupyterMixin
+from rich.text import Text
+
+from jaxckpt.cost.chain import unanalysed
+from jaxckpt.cost.pricing import price, timeline
+from jaxckpt.devices.shardings import tree_bytes
+from jaxckpt.planning import stored as replay
+from jaxckpt.planning.candidates import step_seconds
+from jaxckpt.planning.chart import Chart
+from jaxckpt.planning.config import MemorySettings
+from jaxckpt.planning.search import Trial, try_compile
+from jaxckpt.recompute.report import RematPlan, segment_table, tensor_table, tiling_advice
+from jaxckpt.recompute.summary import summarize
+from jaxckpt.sizes import format_size
+from jaxckpt.text import render, simple_table
+from jaxckpt.training.problem import Decision, Problem
+
+
+class _OnDemand(JupyterMixin):
+    """Fills a field of the subclass when it is first read."""
+
+    _measure_plain: Callable[[], int]
+
+    @functools.cached_property
+    def plain_peak_bytes(self) -> int:
+        return self._measure_plain()
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainPlan(_OnDemand):
+    """The plan of a compiled training step. It prints as a report.
+
+    Attributes:
+        peak_bytes: The step's peak on each device, from the compiler.
+        max_memory_bytes: The budget, or 0 for none.
+        settings: The microbatch size and the other main decisions.
+        remat: What is recomputed in each microbatch.
+        breakdown: Bytes by use. They add up to `peak_bytes`. The compiler gives one figure for
+            gradients and activations, which is divided by estimate.
+        estimated_peak_bytes: The estimate of `peak_bytes`, made without the compiler.
+        plain_peak_bytes: The compiler's peak with no recomputation and no microbatches. That step
+            is compiled when this is first read, or the plan is first printed.
+        extra_time: The estimated rise in time over that plain step; 0.1 is a tenth.
+        compiles: The number of steps that planning compiled.
+        device: The kind of device that the step is compiled for.
+        mesh: The size of each mesh axis. It is empty for one device.
+        host_bytes: The host memory that each device uses besides, for offloaded activations.
+        notes: Why the plan is as it is.
+    """
+
+    peak_bytes: int
+    max_memory_bytes: int
+    settings: MemorySettings
+    remat: RematPlan
+    breakdown: Mapping[str, int]
+    plain_peak_bytes: int = dataclasses.field(init=False, repr=False, compare=False)
+    estimated_peak_bytes: int
+    extra_time: float
+    compiles: int
+    device: str
+    mesh: Mapping[str, int]
+    host_bytes: int
+    notes: tuple[str, ...]
+    _chart: Chart = dataclasses.field(repr=False, compare=False)
+    _measure_plain: Callable[[], int] = dataclasses.field(repr=False, compare=False)
+    _encode: Callable[[], str] = dataclasses.field(repr=False, compare=False)
+
+    def to_json(self) -> str:
+        """The plan's decisions, for `make_train_step(plan=)` to apply again without a search."""
+        return self._encode()
+
+    def plot(self, axes: Any = None) -> Any:
+        """Draws memory through both passes against the budget, and returns the figure.
+
+        It needs Matplotlib, the extra `[plot]`. `axes` is where to draw; by default a new figure.
+        """
+        count, budget = self.settings.gradient_accumulation, self.max_memory_bytes
+        return self._chart.draw(axes, peak=self.peak_bytes, budget=budget, microbatches=count)
+
+    def __rich__(self) -> Group:
+        budget = format_size(self.max_memory_bytes) if self.max_memory_bytes else "none"
+        count, size = self.settings.gradient_accumulation, self.settings.max_batch_size
+        recomputed = (
+            f"{self.remat.recompute_flops * count:.2g} FLOPs" if self.remat.segments else "none"
+        )
+        devices = math.prod(self.mesh.values())
+        where = "each device" if devices > 1 else self.device
+        mesh = ", ".join(f"{name}={size}" for name, size in self.mesh.items())
+        host = f"{format_size(self.host_bytes)} for each device, offloaded"
+        lines = [
+            f"Planned peak:   {format_size(self.peak_bytes)} on {where}, from the compiler",
+            *[f"Devices:        {devices} × {self.device}, as {mesh}"] * (devices > 1),
+            *[f"Host memory:    {host}"] * bool(self.host_bytes),
+            f"Budget:         {budget}",
+            f"Plain peak:     {format_size(self.plain_peak_bytes)}, from the compiler",
+            f"Microbatches:   {count} of {size} example{'s' * (size != 1)}",
+            f"Recomputation:  {recomputed}",
+            f"Time:           {self.extra_time:+z.0%} against the plain step, estimated",
+        ]
+        table = simple_table("Memory at the peak", "Size", "Share", right=(1, 2))
+        for use, used in self.breakdown.items():
+            if used:
+                table.add_row(use, format_size(used), f"{used / self.peak_bytes:.0%}")
+        segments = [segment_table(self.remat)] if self.remat.segments else []
+        return Group(
+            Text("\n".join(lines)),
+            table,
+            tensor_table(self.remat),
+            *segments,
+            *map(Text, self.notes),
+        )
+
+    def __str__(self) -> str:
+        return render(self)
+
+
+def report(
+    problem: Problem, trial: Trial, budget: int, compiles: int, notes: list[str]
+) -> TrainPlan:
+    decision = trial.decision
+    count = math.ceil(problem.length / decision.size)
+    subject = problem.subject(decision.size, accumulating=count > 1)
+    recipe = decision.recipes[decision.size]
+    remat, chain = summarize(subject, recipe), subject.chain(recipe)
+    accumulator = problem.accumulator_bytes if count > 1 else 0
+    cost = price(chain, recipe)
+    plain_cost = price(problem.subject(problem.length, accumulating=False).chain(), ())
+    seconds = step_seconds(problem, decision.size, cost.peak, cost.seconds)
+    plain_seconds = step_seconds(problem, problem.length, plain_cost.peak, plain_cost.seconds)
+    is_plain, peak = count == 1 and not remat.segments, trial.peak
+    plain = Decision(problem.length, {problem.length: ()})
+    if budget and count == 1 and remat.segments and problem.unsplittable and problem.length > 1:
+        notes = [*notes, f"The batch is not split, as {problem.unsplittable}."]
+    if remat.segments and (advice := tiling_advice(remat.largest, remat.peak_bytes)):
+        notes = [*notes, advice]
+    notes = [
+        *notes,
+        *problem.reduction.notes(accumulating=count > 1),
+        *problem.notes(decision.size),
+    ]
+    notes += [*unanalysed(chain), *problem.hardware.notes(problem.placement.device.device_kind)]
+    if not problem.placement.attached:
+        notes.append("Compile-only: this hardware is not attached, so the step cannot run here.")
+    memory: Any = trial.compiled and trial.compiled.memory_analysis()
+    length = problem.length
+    fingerprints = {rows: problem.call(rows).program.fingerprint for rows in decision.recipes}
+    return TrainPlan(
+        peak_bytes=trial.peak,
+        max_memory_bytes=budget,
+        settings=MemorySettings(
+            decision.size,
+            bool(remat.segments),
+            bool(problem.arithmetic.precision),
+            count,
+            max_memory_bytes=budget,
+        ),
+        remat=remat,
+        breakdown=breakdown(problem, trial),
+        estimated_peak_bytes=problem.fixed_bytes(decision.size) + accumulator + remat.peak_bytes,
+        extra_time=seconds / plain_seconds - 1 if plain_seconds else 0.0,
+        compiles=compiles,
+        device=problem.placement.device.device_kind,
+        mesh=problem.placement.axes,
+        host_bytes=memory.host_temp_size_in_bytes,
+        notes=tuple(notes),
+        _chart=Chart(_lasting(problem, trial), *timeline(chain, recipe)),
+        _measure_plain=lambda: peak if is_plain else try_compile(problem, plain, to_run=False).peak,
+        _encode=lambda: replay.encode(decision, length, fingerprints, budget),
+    )
+
+
+def breakdown(problem: Problem, trial: Trial) -> dict[str, int]:
+    uses, size = _lasting(problem, trial), trial.decision.size
+    passing = trial.peak - sum(uses.values())
+    subject = problem.subject(size, accumulating=size < problem.length)
+    recipe = trial.decision.recipes[size]
+    counted, uncounted = (
+        price(s.chain(recipe), recipe).peak
+        for s in (subject, dataclasses.replace(subject, gradients="results"))
+    )
+    activations = passing * uncounted // counted if uncounted < counted else passing
+    return uses | {
+        "gradients": uses["gradients"] + passing - activations,
+        "activations": activations,
+    }
+
+
+def _lasting(problem: Problem, trial: Trial) -> dict[str, int]:
+    """What is in memory from the step's start to its end."""
+    accumulator = problem.accumulator_bytes if trial.decision.size < problem.length else 0
+    returned = tree_bytes(problem.params) if problem.return_gradients else 0
+    return {
+        "parameters": tree_bytes(problem.params),
+        "other model state": tree_bytes(problem.rest),
+        "optimizer state": tree_bytes(problem.state.opt_state),
+        "second copy of the state": 0 if problem.donate else tree_bytes(problem.state),
+        "closed-over arrays": trial.constants,
+        "batch": tree_bytes(problem.batch),
+        "accumulator": min(accumulator, trial.temporaries),
+        "gradients": returned,
+    }

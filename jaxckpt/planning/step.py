@@ -1,0 +1,168 @@
+"""`TrainStep`: a compiled step, and the way to its first state."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxckpt import checks
+from jaxckpt.errors import ConfigError
+from jaxckpt.models.partition import Layout
+from jaxckpt.models.paths import named_leaves, show
+from jaxckpt.planning.report import TrainPlan
+from jaxckpt.training.arithmetic import OverflowWatch
+from jaxckpt.training.problem import Problem
+from jaxckpt.training.start import first_state
+from jaxckpt.training.state import TrainState, assemble, take_apart
+
+logger = logging.getLogger("jaxckpt.planner")
+
+
+class Built(NamedTuple):
+    """The step for one static part of the model."""
+
+    problem: Problem
+    compiled: jax.stages.Compiled
+    plan: TrainPlan
+
+
+class TrainStep:
+    """What `make_train_step` returns.
+
+    The model's static part, such as the flags that `eval()` sets, is that of the model given to
+    `init` or `TrainState.replace`. For each new one the step is planned again, in the same budget.
+
+    Attributes:
+        plan: Where the memory goes, what is recomputed, and why, for the latest static part.
+        compiled: Its executable, which takes `(state, batch)`.
+    """
+
+    def __init__(self, built: Built, plan_again: Callable[[Problem], Built]) -> None:
+        self._problem, self.compiled, self.plan = built
+        self._plan_again, self._known = plan_again, [(built.problem.layout, built)]
+        self._watch = OverflowWatch() if built.problem.arithmetic.scales_loss else None
+
+    def init(self, model: Any, key: jax.Array, *, donate: bool = False) -> TrainState:
+        """The state before the first step.
+
+        Args:
+            model: If it is abstract, so is the state: a target to restore into, with shardings.
+            key: The root of the steps' random keys.
+            donate: Move the model's arrays into the state, after which `model` cannot be used.
+                Otherwise they are copied, and yours are not part of the planned peak.
+        """
+        checks.flag("donate", donate)
+        layout, params, rest = self._problem.layout.adopt(model)
+        _check_like("model", (params, rest), (self._problem.params, self._problem.rest), skip=1)
+        with jax.core.eval_context():  # Planning is no part of a caller's `jit` or `eval_shape`.
+            self._switch_to(layout)
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((params, rest))):
+            return jax.tree.map(lambda x: x, self._problem.state)
+        self._require_hardware()
+        return first_state(self._problem, params, rest, key, donate=donate)
+
+    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
+        """Takes one step. With `use_memory_pool`, the state passed in cannot be used again.
+
+        Returns:
+            The new state, and metrics: "loss"; "weight" and "aux" if the loss gave them;
+            "gradients" with `return_gradients`; and under float16 "loss_scale" and "overflows",
+            the number of steps in a row that were skipped.
+        """
+        self._require_hardware()
+        if not isinstance(state, TrainState):
+            raise ConfigError(
+                f"step takes the TrainState from step.init, not a {type(state).__name__}."
+            )
+        if state._layout is not self._problem.layout:
+            state = self._adopted(state)
+        try:
+            state, metrics = self.compiled(state, batch)
+        except (TypeError, ValueError, RuntimeError) as error:
+            self._diagnose(state, batch, error)
+            raise
+        if self._watch:
+            self._watch.see(metrics["overflows"])
+        return state, metrics
+
+    def _adopted(self, state: TrainState) -> TrainState:
+        """A state that was changed, made by hand or made by another step, as this step's."""
+        with jax.core.eval_context():
+            self._switch_to(self._problem.layout.adopt(state.model)[0])
+        count, arrays, opt_state, key = take_apart(state)[0]
+        # An optimizer's state is shaped like the model, and so may hold its old static part.
+        planned = self._problem.state.opt_state
+        _check_like("state.opt_state", opt_state, planned)
+        opt_state = jax.tree.unflatten(jax.tree.structure(planned), jax.tree.leaves(opt_state))
+        return assemble(self._problem.layout, (count, arrays, opt_state, key))
+
+    def _switch_to(self, layout: Layout) -> None:
+        # A static object may have been changed in place, which only its description shows.
+        alike = [pair for pair in self._known if pair[1].problem.description == layout.description]
+        built = next((built for known, built in alike if known == layout), None)
+        if built is None:
+            problem = self._problem.with_layout(layout)
+            # Two models from one constructor often differ in a closure that changes nothing.
+            built = next((built for _, built in alike if built.problem.same_as(problem)), None)
+            if built is None:
+                logger.info("The model's static part has changed, so the step is planned again")
+                built = self._plan_again(problem)
+            self._known.append((layout, built))
+        self._problem, self.compiled, self.plan = built
+
+    def _require_hardware(self) -> None:
+        placement = self._problem.placement
+        if not placement.attached:
+            raise ConfigError(
+                f"This step was compiled for {self.plan.device} devices that are not attached, so "
+                "it can only be inspected. Make the step again on that hardware, with plan= and "
+                "this plan's to_json() to spare the search."
+            )
+
+    def _diagnose(self, state: TrainState, batch: Any, error: Exception) -> None:
+        leaves = jax.tree.leaves((state, batch))
+        if any(isinstance(x, jax.core.Tracer) for x in leaves):
+            raise ConfigError(
+                "step is compiled already. Call it outside jit, scan and grad."
+            ) from error
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
+            raise ConfigError(
+                "step needs real arrays. An abstract state only serves as a target to restore "
+                "into: where there is no checkpoint yet, call step.init on a real model."
+            ) from error
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in leaves):
+            raise ConfigError(
+                "This state was used up by an earlier step. Go on from the state that the step "
+                "returned, or set MemoryConfig(use_memory_pool=False) to keep old states."
+            ) from error
+        _check_like("batch", batch, self._problem.batch)
+        _check_like("state", state, self._problem.state)
+        _check_shardings("batch", batch, self._problem.batch)
+        _check_shardings("state", state, self._problem.state)
+
+
+def _check_like(name: str, given: Any, planned: Any, skip: int = 0) -> None:
+    def types(tree: Any) -> dict[str, str]:
+        leaves = named_leaves(jax.eval_shape(lambda x: x, tree))
+        return {show(path[skip:]): f"{x.dtype}{list(x.shape)}" for path, x, _ in leaves}
+
+    have, want = types(given), types(planned)
+    for path in want | have:
+        if have.get(path) != want.get(path):
+            advice = " Pad it to the planned shape," if name == "batch" else " Pass a matching one,"
+            raise ConfigError(
+                f"{name} has {have.get(path, 'nothing')} at {path}, but the step was planned for "
+                f"{want.get(path, 'nothing')}.{advice} or make another step."
+            )
+
+
+def _check_shardings(name: str, given: Any, planned: Any) -> None:
+    for (path, x, _), like in zip(named_leaves(given), jax.tree.leaves(planned), strict=True):
+        if getattr(x, "committed", False) and not x.sharding.is_equivalent_to(
+            like.sharding, x.ndim
+        ):
+            raise ConfigError(
+                f"{name} has {x.sharding} at {show(path)}, but the step was planned for "
+                f"{like.sharding}. Move it with jax.device_put, or make another step."
+            )

@@ -1,0 +1,177 @@
+"""Writes a planner's decision as JSON, and reads it back for the same model."""
+
+import json
+import os
+import pathlib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from jaxckpt.errors import ConfigError
+from jaxckpt.ir.program import Program
+from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span
+from jaxckpt.recompute.policies import checked_policy, policy_name
+from jaxckpt.training.problem import Decision, Problem
+
+FORMAT_VERSION = 1
+# Raised whenever `precision=` rewrites a loss into other operations than it did.
+_PRECISION_RULES = 2
+
+
+def encode(decision: Decision, length: int, fingerprints: Mapping[int, str], budget: int) -> str:
+    traces = [
+        {"rows": rows, "fingerprint": fingerprints[rows], "recipe": _encode_recipe(recipe)}
+        for rows, recipe in decision.recipes.items()
+    ]
+    return json.dumps(
+        {
+            "jaxckpt_plan": FORMAT_VERSION,
+            "max_memory_bytes": budget,
+            "batch_size": length,
+            "microbatch_size": decision.size,
+            "precision_rules": _PRECISION_RULES,
+            "traces": traces,
+        }
+    )
+
+
+def decode(source: str | os.PathLike[str], problem: Problem) -> tuple[int, Decision | None, int]:
+    """The microbatch size, decision and budget in a plan's JSON, or in the file that holds it.
+
+    The decision is None if it was made under older rules for half precision.
+    """
+    looks_like_json = isinstance(source, str) and source.lstrip("\ufeff \t\r\n")[:1] in "{["
+    text = str(source) if looks_like_json and not os.path.isfile(source) else None
+    try:
+        # From bytes, `json` works out the encoding and skips a byte-order mark.
+        data = json.loads(
+            pathlib.Path(source).expanduser().read_bytes() if text is None else text.encode()
+        )
+    except OSError as error:
+        raise ConfigError(f"plan={source!r} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        other = "" if text is None else ", nor the name of a file"
+        raise ConfigError(f"plan is not JSON from TrainPlan.to_json(){other}: {error}.") from None
+    version = data.get("jaxckpt_plan") if isinstance(data, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise ConfigError(
+            f"plan has format {version}, from a newer jaxckpt. Upgrade, or plan again."
+        )
+    try:
+        _require(version == FORMAT_VERSION)
+        return *_decision(data, problem), _number(data["max_memory_bytes"])
+    except (KeyError, TypeError, RecursionError, _Malformed):
+        raise ConfigError(
+            "plan is not JSON from TrainPlan.to_json(), or was edited. Plan again."
+        ) from None
+
+
+class _Malformed(Exception):
+    pass
+
+
+def _decision(data: dict[str, Any], problem: Problem) -> tuple[int, Decision | None]:
+    if data["batch_size"] != problem.length:
+        raise ConfigError(
+            f"plan is for a batch of {data['batch_size']}, and this one has {problem.length}. "
+            "Leave plan= out to plan again."
+        )
+    size = _number(data["microbatch_size"], 1, problem.length)
+    if size % problem.reduction.shards:
+        raise ConfigError(
+            f"plan has microbatches of {size}, which cannot span the {problem.reduction.shards} "
+            "shards of this batch. Leave plan= out to plan again."
+        )
+    traces = {_number(entry["rows"]): entry for entry in data["traces"]}
+    _require(traces.keys() == {size, problem.length % size} - {0})
+    recipes = {}
+    for rows, entry in traces.items():
+        program = problem.call(rows).program
+        if entry["fingerprint"] != program.fingerprint:
+            if problem.arithmetic.precision and data.get("precision_rules") != _PRECISION_RULES:
+                warnings.warn(
+                    "plan is from a release whose half precision ran other operations, or for "
+                    "another model. Its budget and microbatch size apply, and what to recompute "
+                    "is planned again. Store the new plan to spare that.",
+                    stacklevel=4,
+                )
+                return size, None
+            raise ConfigError(
+                "plan does not match this model: the loss, the shapes, the shardings, the "
+                "precision or the version of JAX or Flax differ. Leave plan= out to plan "
+                "again."
+            )
+        recipes[rows] = _decode_recipe(entry["recipe"], program, 0, len(program.nodes))
+    return size, Decision(size, recipes)
+
+
+def _encode_recipe(recipe: Recipe) -> list[dict[str, Any]]:
+    return [
+        {"scan": item.start, "runs": [_encode_run(run) for run in item.runs]}
+        if isinstance(item, Loop)
+        else {
+            "span": [item.start, item.stop],
+            "keep": list(item.keep),
+            "policy": _encode_policy(item.policy),
+            "inner": _encode_recipe(item.inner),
+        }
+        for item in recipe
+    ]
+
+
+def _encode_run(run: Run) -> dict[str, Any]:
+    body, policy = _encode_recipe(run.body), _encode_policy(run.policy)
+    return {"count": run.count, "chunk": run.chunk, "policy": policy, "body": body}
+
+
+def _encode_policy(policy: Policy | None) -> str | None:
+    if policy is None:
+        return None
+    try:
+        checked_policy(policy_name(policy))
+    except ConfigError:
+        raise ConfigError(
+            "This plan uses a policy that JSON cannot hold. Pass the same strategy= and "
+            "microbatch_size= again instead: with both pinned, nothing is searched."
+        ) from None
+    return policy_name(policy)
+
+
+def _decode_recipe(items: Any, program: Program, low: int, high: int) -> Recipe:
+    recipe: list[Span | Loop] = []
+    for item in items:
+        if "scan" in item:
+            start = _number(item["scan"], low, high - 1)
+            scan = program.nodes[start].scan
+            if scan is None:
+                raise _Malformed
+            runs = tuple(_decode_run(run, scan.body) for run in item["runs"])
+            _require(sum(run.count for run in runs) == scan.length)
+            recipe.append(Loop(start, runs))
+        else:
+            _require(len(item["span"]) == 2)
+            start = _number(item["span"][0], low, high - 1)
+            stop = _number(item["span"][1], start + 1, high)
+            keep = tuple(map(_number, item["keep"]))
+            _require({v for node in program.nodes[start:stop] for v in node.outputs} >= set(keep))
+            inner = _decode_recipe(item["inner"], program, start, stop)
+            recipe.append(Span(start, stop, keep, checked_policy(item["policy"]), inner))
+        low = recipe[-1].stop
+    return tuple(recipe)
+
+
+def _decode_run(run: Any, body: Program) -> Run:
+    count, chunk = _number(run["count"], 1), _number(run["chunk"])
+    _require(count % (chunk or 1) == 0)
+    recipe = _decode_recipe(run["body"], body, 0, len(body.nodes))
+    return Run(count, recipe, chunk, checked_policy(run["policy"]))
+
+
+def _number(value: Any, low: int = 0, high: float = float("inf")) -> int:
+    _require(type(value) is int and low <= value <= high)
+    return value
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _Malformed

@@ -1,0 +1,130 @@
+"""Lists each stage's worthwhile choices, scans included, and hands the chain to the solver."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from jaxckpt.cost.chain import Chain, Looping, Stage
+from jaxckpt.cost.differentiation import Joint
+from jaxckpt.cost.passes import Cost
+from jaxckpt.cost.pricing import forward_pass, loop_cost, placed, price
+from jaxckpt.ir.recipe import Loop, Recipe, Run, Span, chunked
+from jaxckpt.recompute.solver import Choice, Front, Link, solve
+
+T = TypeVar("T")
+
+_MAX_BODIES = 16
+_MAX_NESTED_BODIES = 5
+
+
+def front_of(chain: Chain) -> Front:
+    """The fastest recipe for every peak."""
+    solved: dict[object, list[tuple[tuple[Run, ...], Cost]]] = {}
+    links = []
+    for stage in chain.stages:
+        content, forward = stage.content, forward_pass([stage]).seconds
+        if isinstance(content, Joint):
+            choices = _straight(stage, content, content.work.plain)
+            bare = placed(stage, content.work.keeping(()))
+            closing = [Choice(*bare[:3], ())]
+        else:
+            key = _identity(content)
+            if key not in solved:
+                solved[key] = list(_looped(content))
+            choices = [
+                _choice(stage, cost, (Loop(stage.start, runs),)) for runs, cost in solved[key]
+            ]
+            plain = _choice(stage, loop_cost(content, [Run(content.length)]), ())
+            choices = _undominated([plain, *choices])
+            closing = [c._replace(seconds=c.seconds + forward) for c in choices]
+        links.append(Link(stage.start, stage.stop, choices, closing, forward, stage.entering))
+    return solve(links)
+
+
+def _identity(loop: Looping) -> object:
+    """Equal for scans whose recipes can be exchanged."""
+    stages = tuple(
+        (
+            s.start,
+            tuple(s.values),
+            s.content.work if isinstance(s.content, Joint) else _identity(s.content),
+        )
+        for s in loop.body.stages
+    )
+    return stages, loop.length, loop.carry, loop.scanned, loop.stacked, loop.held, loop.gradients
+
+
+def _choice(stage: Stage, cost: Cost, recipe: Recipe) -> Choice:
+    return Choice(*placed(stage, cost)[:3], recipe)
+
+
+def _straight(stage: Stage, joint: Joint, plain: Cost) -> list[Choice]:
+    choices = [_choice(stage, plain, ())]
+    for indices, cost in () if joint.failure else joint.work.choices:
+        keep = tuple(stage.values[i] for i in indices)
+        choices.append(_choice(stage, cost, (Span(stage.start, stage.stop, keep),)))
+    return _undominated(choices)
+
+
+def _looped(loop: Looping) -> Iterator[tuple[tuple[Run, ...], Cost]]:
+    for body in dict.fromkeys([(), *_flat_bodies(loop.body), *_nested_bodies(loop.body)]):
+        plans: list[tuple[Run, ...]] = [(Run(loop.length, body),)]
+        held = price(loop.body, body, in_scan=True).held + 2 * loop.scanned
+        plans += [chunked(loop.length, chunk, body) for chunk in _chunk_sizes(loop, held)]
+        yield from ((runs, loop_cost(loop, runs)) for runs in plans)
+
+
+def _flat_bodies(body: Chain) -> list[Recipe]:
+    """Recipes for a scan's body that trade the bytes stacked an iteration against time."""
+    combined = [Choice(0, 0, 0.0, ())]
+    for stage in body.stages:
+        content = stage.content
+        if isinstance(content, Joint):
+            choices = _straight(stage, content, content.work.stacked)
+        else:
+            choices = [
+                _choice(stage, cost, (Loop(stage.start, r),)) for r, cost in _looped(content)
+            ]
+        traffic = 2 / body.hardware.bandwidth
+        sums = [
+            Choice(
+                a.held + b.held, 0, a.seconds + b.seconds + b.held * traffic, a.recipe + b.recipe
+            )
+            for a in combined
+            for b in choices
+        ]
+        combined = _spread(_undominated(sums), _MAX_BODIES)
+    return [choice.recipe for choice in combined]
+
+
+def _nested_bodies(body: Chain) -> list[Recipe]:
+    """Recipes that stack the carry alone, and checkpoint again inside an iteration."""
+    if len(body.stages) < 2:
+        return []
+    front = front_of(body)
+    indices = _spread(range(len(front)), _MAX_NESTED_BODIES)
+    inners = [(), *(front.recipe(i) for i in indices)]
+    return [(Span(0, body.stages[-1].stop, inner=inner),) for inner in inners]
+
+
+def _chunk_sizes(loop: Looping, held: int) -> list[int]:
+    """Sizes near the one at which the stacked carries weigh as much as one chunk's residuals."""
+    ideal = math.sqrt(loop.length * loop.carry / max(held, 1))
+    ideal = min(max(ideal, 1.0), loop.length)
+    near = range(max(int(ideal / 2), 1), min(int(ideal * 2) + 1, loop.length) + 1)
+    divisors = sorted((n for n in near if loop.length % n == 0), key=lambda n: abs(n - ideal))
+    return sorted({round(ideal), *divisors[:2]} - {loop.length})
+
+
+def _spread(items: Sequence[T], limit: int) -> list[T]:
+    if len(items) <= limit:
+        return list(items)
+    return [items[round(i * (len(items) - 1) / (limit - 1))] for i in range(limit)]
+
+
+def _undominated(choices: Sequence[Choice]) -> list[Choice]:
+    kept: list[Choice] = []
+    for choice in sorted(choices, key=lambda c: (c.seconds, c.held, c.peak)):
+        if not any(other.held <= choice.held and other.peak <= choice.peak for other in kept):
+            kept.append(choice)
+    return kept

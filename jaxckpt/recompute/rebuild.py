@@ -1,0 +1,210 @@
+"""Runs a program with one `jax.checkpoint` for each span of a recipe."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxckpt.ir.program import Node, Program, Scan, is_float
+from jaxckpt.ir.recipe import Loop, Recipe, Run, Span
+from jaxckpt.recompute.scans import Body, Sink, run_scan, shielded
+
+KEPT = "jaxckpt_kept"
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    """Evaluates `program` in the current trace.
+
+    Attributes:
+        shield: Put each checkpoint in a branch, for a compiler that drops its barrier.
+        eager: The compiler starts each operation as soon as it can, as a CPU's does.
+    """
+
+    program: Program
+    shield: bool = False
+    eager: bool = False
+
+    def __call__(
+        self,
+        args: Sequence[Any],
+        recipe: Recipe,
+        *,
+        in_scan: bool = False,
+        sinks: Mapping[int, Sink] | None = None,
+    ) -> list[Any]:
+        """The program's results, followed by the `sinks` of those inputs that have one."""
+        program = self.program
+        env = program.closed_over | dict(zip(program.inputs, args, strict=True))
+        # The sink of value `v` is kept under `~v`.
+        tapped = {~v: sink for v, sink in (sinks or {}).items()}
+        env |= tapped
+        whole = [(0, len(program.nodes))]
+        if in_scan and [(item.start, item.stop) for item in recipe] == whole:
+            # The loop itself keeps this recomputation apart from the forward pass.
+            self._item(env, recipe[0], barrier=False)
+        else:
+            self.run(env, 0, len(program.nodes), recipe)
+        results = [self._read(env, v) for v in (*program.outputs, *tapped)]
+        pairs = zip(results, (*program.outputs, *tapped), strict=True)
+        return [jnp.asarray(x) if v in program.literals else x for x, v in pairs]
+
+    def run(
+        self,
+        env: dict[int, Any],
+        start: int,
+        stop: int,
+        recipe: Recipe = (),
+        names: dict[int, str] | None = None,
+    ) -> None:
+        """Evaluates a range of nodes into `env`, and tags the values in `names`."""
+        items = {item.start: item for item in self._repeatable(recipe)}
+        position = start
+        while position < stop:
+            node = self.program.nodes[position]
+            if node.scan and any(~v in env for v in node.inputs):
+                items.setdefault(position, Loop(position, (Run(node.scan.length),)))
+            if position in items:
+                self._item(env, items[position], barrier=True)
+                end = items[position].stop
+            else:
+                end = position + 1
+                if names is None:
+                    end, node = self._whole_call(env, position, stop, items) or (end, node)
+                results = self._apply(node, [self._read(env, v) for v in node.inputs])
+                for v, result in zip(node.outputs, results, strict=True):
+                    env[v] = checkpoint_name(result, names[v]) if names and v in names else result
+            for node in self.program.nodes[position:end]:
+                for v in node.inputs:
+                    if self.program.last_use[v] < end:
+                        env.pop(v, None)
+            position = end
+
+    def _whole_call(
+        self, env: dict[int, Any], start: int, limit: int, items: Collection[int]
+    ) -> tuple[int, Node] | None:
+        """A jitted function that starts here and that the recipe leaves alone, and its end.
+
+        Inlined, its gradients would join a residual stream term by term. XLA then fuses that whole
+        stream into each layer, and takes a time that grows with the square of the depth.
+        """
+        for stop, call in self.program.calls_at.get(start, ()):
+            ready = all(
+                (v in env or v in self.program.literals) and ~v not in env for v in call.inputs
+            )
+            if ready and stop <= limit and not any(start <= i < stop for i in items):
+                return stop, call
+        return None
+
+    def _apply(self, node: Node, args: list[Any]) -> list[Any]:
+        """Runs one node, such that any debug callbacks in it run in the forward pass only."""
+        if not (node.prints and node.repeatable):
+            return node.apply(args)
+        if node.scan:
+            runs = [Run(node.scan.length)]
+            return run_scan(node.scan, args, runs, self._body(node.scan), {}, self.shield)
+        if node.name == "cond":
+            branches = [functools.partial(Runner(body), recipe=()) for body in node.bodies]
+            return lax.switch(args[0], branches, args[1:])
+        if node.outputs:
+            return node.apply(args)
+        _forward_only(node, args)
+        return []
+
+    def _read(self, env: dict[int, Any], v: int) -> Any:
+        return self.program.literals[v] if v in self.program.literals else env[v]
+
+    def _repeatable(self, recipe: Recipe) -> Iterator[Span | Loop]:
+        """Cuts spans around the nodes whose effects must not stand inside a checkpoint."""
+        for item in recipe:
+            nodes = self.program.nodes
+            fixed = [i for i in range(item.start, item.stop) if not nodes[i].repeatable]
+            if isinstance(item, Loop) or not fixed:
+                yield item
+            elif item.inner:
+                yield from self._repeatable(item.inner)
+            else:
+                starts = [item.start, *(i + 1 for i in fixed)]
+                for start, stop in zip(starts, [*fixed, item.stop], strict=True):
+                    if start < stop:
+                        yield dataclasses.replace(item, start=start, stop=stop)
+
+    def _item(self, env: dict[int, Any], item: Span | Loop, *, barrier: bool) -> None:
+        if isinstance(item, Loop):
+            node = self.program.nodes[item.start]
+            assert node.scan is not None
+            args = [self._read(env, v) for v in node.inputs]
+            sinks = {i: env[~v] for i, v in enumerate(node.inputs) if ~v in env}
+            results = run_scan(
+                node.scan, args, item.runs, self._body(node.scan), sinks, self.shield
+            )
+            env.update(
+                zip((*node.outputs, *(~node.inputs[i] for i in sinks)), results, strict=True)
+            )
+            return
+        taken, handed_on = self.program.boundary(item.start, item.stop)
+        args = self._keys_wait(taken, [env[v] for v in taken])
+        tapped = [~v for v in taken if ~v in env]
+        taken, handed_on, args = taken + tapped, handed_on + tapped, args + [env[v] for v in tapped]
+        branched = barrier and (self.shield or self._loops_would_start_early(item))
+        inside = dataclasses.replace(self, eager=False) if branched else self
+
+        def segment(*args: Any) -> list[Any]:
+            inner = dict(zip(taken, args, strict=True))
+            inside.run(inner, item.start, item.stop, item.inner, dict.fromkeys(item.keep, KEPT))
+            return [inner[v] for v in handed_on]
+
+        policy = jax.checkpoint_policies.save_only_these_names(KEPT) if item.keep else item.policy
+        checkpointed = jax.checkpoint(segment, policy=policy, prevent_cse=barrier)
+        results = shielded(checkpointed, args) if branched else checkpointed(*args)
+        env.update(zip(handed_on, results, strict=True))
+
+    def _loops_would_start_early(self, span: Span) -> bool:
+        """Whether the span has one of several scans.
+
+        A scan's buffers start as zeros, which wait for nothing. Outside a branch, an eager compiler
+        fills those of all layers, for both passes, at the start of the program.
+        """
+        nodes = self.program.nodes
+        has_scan = self.eager and any(node.scan for node in nodes[span.start : span.stop])
+        return has_scan and sum(node.name == "scan" for node in nodes) > 2
+
+    def _keys_wait(self, taken: Sequence[int], args: list[Any]) -> list[Any]:
+        """Makes a span's random keys wait for its input.
+
+        Otherwise the compiler is free to draw the dropout masks of all layers at the start.
+        """
+        program = self.program
+        given: Collection[int] = {*program.inputs, *program.closed_over}
+        keys = [i for i, v in enumerate(taken) if _is_key(program.avals[v])]
+        computed = [i for i, v in enumerate(taken) if v not in given and is_float(program.avals[v])]
+        if keys and computed:
+            latest = lax.stop_gradient(args[max(computed, key=taken.__getitem__)])
+            _, waiting = lax.optimization_barrier((latest, [args[i] for i in keys]))
+            for i, key in zip(keys, waiting, strict=True):
+                args[i] = key
+        return args
+
+    def _body(self, scan: Scan) -> Body:
+        return functools.partial(Runner(scan.body, self.shield), in_scan=True)
+
+
+def _is_key(aval: Any) -> bool:
+    raw_key = getattr(aval, "dtype", None) == jnp.uint32 and aval.shape == (2,)
+    return raw_key or (hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
+
+
+def _forward_only(node: Node, args: list[Any]) -> None:
+    """Runs a debug callback, hidden in a call that `jax.checkpoint` does not repeat."""
+
+    @jax.custom_jvp
+    def hidden(*args: Any) -> list[Any]:
+        return node.apply(args)
+
+    hidden.defjvp(lambda primals, _: (hidden(*primals), []))
+    hidden(*args)

@@ -1,0 +1,298 @@
+"""The strategies: each turns a traced call into a recipe of checkpoints."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from jaxckpt import checks
+from jaxckpt.cost.pricing import price
+from jaxckpt.dicts import Alternative
+from jaxckpt.errors import BudgetError, ConfigError
+from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span, chunked
+from jaxckpt.recompute.analysis import Subject
+from jaxckpt.recompute.layers import Layer
+from jaxckpt.recompute.policies import check_names, checked_policy, stored_name
+from jaxckpt.recompute.report import tiling_advice
+from jaxckpt.recompute.summary import largest_tensors
+from jaxckpt.sizes import format_size, parse_size
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointStrategy(Alternative, abc.ABC):
+    """Decides what a call keeps for its backward pass, and what it recomputes."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The strategy as plain values. Only the ready-made policies can be written."""
+        values = super().to_dict()
+        return values | ({"policy": stored_name(values["policy"])} if "policy" in values else {})
+
+    @abc.abstractmethod
+    def _recipe(self, subject: Subject) -> Recipe: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform(CheckpointStrategy):
+    """Keeps the input of every Nth layer, and recomputes between. As a string: "uniform:4".
+
+    Attributes:
+        every: The number of layers in a segment.
+        nested: Also recompute each layer inside a segment: less memory, one more forward pass.
+        policy: What to keep besides, from `jax.checkpoint_policies`.
+    """
+
+    _kind: ClassVar[str] = "uniform"
+    every: int = 1
+    _: dataclasses.KW_ONLY
+    nested: bool = False
+    policy: Policy | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "every", checks.whole_number("every", self.every, minimum=1))
+        object.__setattr__(self, "policy", checked_policy(self.policy))
+        checks.flag("nested", self.nested)
+
+    def _recipe(self, subject: Subject) -> Recipe:
+        check_names(subject, [self.policy])
+        sections = _sections(subject.required_layers("Uniform"))
+        return tuple(
+            i for s in sections for i in _segments(s, self.every, self.nested, self.policy)
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SqrtStrategy(CheckpointStrategy):
+    """About √L segments for L layers (Chen et al., 2016). As a string: "sqrt".
+
+    Attributes:
+        nested: Also recompute each layer inside a segment: less memory, one more forward pass.
+        policy: What to keep besides, from `jax.checkpoint_policies`.
+    """
+
+    _kind: ClassVar[str] = "sqrt"
+    nested: bool = False
+    policy: Policy | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "policy", checked_policy(self.policy))
+        checks.flag("nested", self.nested)
+
+    def _recipe(self, subject: Subject) -> Recipe:
+        check_names(subject, [self.policy])
+        return tuple(
+            item
+            for section in _sections(subject.required_layers("SqrtStrategy"))
+            for item in _segments(section, _root(section), self.nested, self.policy)
+        )
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Custom(CheckpointStrategy):
+    """Recomputes the given layers, each on its own. As a string: "custom:0,3,dec*".
+
+    Attributes:
+        layers: Indices, paths or globs. A path may also name a part of a layer, as "*/attention"
+            does. A mapping gives each its own policy; where two match a layer, the first counts.
+        policy: The policy of those that have none of their own.
+    """
+
+    _kind: ClassVar[str] = "custom"
+    layers: tuple[int | str, ...]
+    policy: Policy | None = None
+    _policies: tuple[Policy | None, ...] = dataclasses.field(default=(), repr=False)
+
+    def __init__(
+        self,
+        layers: int | str | Iterable[int | str] | Mapping[Any, Policy | None],
+        *,
+        policy: Policy | None = None,
+    ) -> None:
+        listed = (
+            list(layers)
+            if isinstance(layers, Iterable) and not isinstance(layers, str)
+            else [layers]
+        )
+        valid = (
+            isinstance(x, numbers.Integral | str) and not isinstance(x, bool) and x != ""
+            for x in listed
+        )
+        if not listed or not all(valid):
+            raise ConfigError(f"Custom's layers must be indices, paths or globs, not {layers!r}.")
+        own = layers.values() if isinstance(layers, Mapping) else [None] * len(listed)
+        object.__setattr__(
+            self, "layers", tuple(x if isinstance(x, str) else int(x) for x in listed)
+        )
+        object.__setattr__(self, "policy", checked_policy(policy))
+        object.__setattr__(self, "_policies", tuple(checked_policy(p) for p in own))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The strategy as plain values. A layer with a policy of its own is `[layer, policy]`."""
+        pairs = zip(self.layers, self._policies, strict=True)
+        layers = [layer if own is None else [layer, stored_name(own)] for layer, own in pairs]
+        return super().to_dict() | {"layers": layers}
+
+    @classmethod
+    def _build(cls, data: Mapping[str, Any]) -> Self:
+        layers = data.get("layers")
+        if isinstance(layers, Sequence) and not isinstance(layers, str):
+            # Whatever is malformed is left as it is, for the constructor to refuse.
+            with contextlib.suppress(TypeError, ValueError):
+                pairs = ((x, None) if isinstance(x, int | str) else x for x in layers)
+                data = {**data, "layers": dict(pairs) or layers}
+        return super()._build(data)
+
+    def _recipe(self, subject: Subject) -> Recipe:
+        check_names(subject, [self.policy, *self._policies])
+        chosen: dict[tuple[int, int | None], list[Span]] = {}
+        for selector, own in zip(self.layers, self._policies, strict=True):
+            for layer in _select(subject, selector):
+                key = (-1, None) if layer.iteration is None else (layer.start, layer.iteration)
+                for bounds in layer.parts or [(layer.start, layer.stop)]:
+                    chosen.setdefault(key, []).append(Span(*bounds, policy=own or self.policy))
+        items: list[Span | Loop] = list(chosen.pop((-1, None), []))
+        for start in sorted({start for start, _ in chosen}):
+            length = subject.program.nodes[start].params["length"]
+            bodies = (_outermost(chosen.get((start, i), [])) for i in range(length))
+            runs = (Run(len(list(same)), body) for body, same in itertools.groupby(bodies))
+            items.append(Loop(start, tuple(runs)))
+        return _outermost(items)
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryBased(CheckpointStrategy):
+    """The least recomputation whose estimated peak of activations fits. As a string: "memory:2GiB".
+
+    The peak covers the forward and the backward pass. It leaves out the call's arguments and their
+    gradients. It is an estimate: `make_train_step` is what checks a budget with the compiler.
+
+    Attributes:
+        max_bytes: A number of bytes, or a size such as "2GiB".
+    """
+
+    _kind: ClassVar[str] = "memory"
+    max_bytes: int | float | str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "max_bytes", parse_size(self.max_bytes, "max_bytes"))
+        if not self.max_bytes:
+            raise ConfigError('max_bytes must be more than 0. Give a size such as "2GiB".')
+
+    def _recipe(self, subject: Subject) -> Recipe:
+        budget = int(self.max_bytes)
+        if price(subject.chain(), ()).peak <= budget:
+            return ()
+        index = subject.front.fastest_within(budget)
+        if index is not None:
+            return subject.front.recipe(index)
+        least = int(subject.front.peaks[0])
+        raise BudgetError(
+            f"No recomputation fits max_bytes={format_size(budget)}. The least that does is "
+            f"{format_size(least)} ({least} bytes). Raise max_bytes, or use a smaller batch. "
+            f"{tiling_advice(largest_tensors(subject), least)}".strip(),
+            least,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeCall(CheckpointStrategy):
+    """What no strategy means: one segment."""
+
+    def _recipe(self, subject: Subject) -> Recipe:
+        if subject.selectors is not None:
+            return Uniform()._recipe(subject)
+        return (Span(0, len(subject.program.nodes)),) if subject.program.nodes else ()
+
+
+def as_strategy(strategy: object) -> CheckpointStrategy:
+    """Reads a strategy, its string form, or None."""
+    if strategy is None:
+        return WholeCall()
+    if isinstance(strategy, CheckpointStrategy):
+        return strategy
+    if isinstance(strategy, str):
+        name, colon, rest = (part.strip() for part in strategy.partition(":"))
+        match name.lower(), bool(colon):
+            case "uniform", False:
+                return Uniform()
+            case "uniform", True:
+                return Uniform(_number_or_text(rest))
+            case "sqrt", False:
+                return SqrtStrategy()
+            case "custom", True:
+                return Custom([_number_or_text(part.strip()) for part in rest.split(",")])
+            case "memory", True:
+                return MemoryBased(rest)
+    raise ConfigError(
+        f"Unknown strategy {strategy!r}. Pass Uniform(), SqrtStrategy(), Custom(...) or "
+        'MemoryBased(...), or a string such as "uniform", "uniform:4", "sqrt", "custom:0,3,dec*" '
+        'or "memory:2GiB".'
+    )
+
+
+def _number_or_text(text: str) -> Any:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _sections(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Each scan's iterations, and each run of other layers between scans."""
+    groups = itertools.groupby(layers, lambda x: None if x.iteration is None else x.start)
+    return [list(group) for _, group in groups]
+
+
+def _root(section: Sequence[Layer]) -> int:
+    """A segment length near √L. In a scan, one that divides L spares a copy of the weights."""
+    count = len(section)
+    root = round(math.sqrt(count))
+    near = sorted(range(math.ceil(root * 0.7), int(root * 1.5) + 1), key=lambda n: abs(n - root))
+    divisors = [n for n in near if count % n == 0 and n < count]
+    return divisors[0] if divisors and section[0].iteration is not None else root
+
+
+def _segments(section: Sequence[Layer], every: int, nested: bool, policy: Policy | None) -> Recipe:
+    first = section[0]
+    if first.iteration is not None:
+        each = tuple(Span(*part, policy=policy) for part in first.parts)
+        if every == 1:
+            return (Loop(first.start, (Run(len(section), each),)),)
+        body, outer = (each, None) if nested else ((), policy)
+        return (Loop(first.start, chunked(len(section), every, body, outer)),)
+    spans = []
+    for low in range(0, len(section), every):
+        group = section[low : low + every]
+        start, stop = group[0].start, group[-1].stop
+        if nested and len(group) > 1:
+            inner = tuple(Span(layer.start, layer.stop, policy=policy) for layer in group)
+            spans.append(Span(start, stop, inner=inner))
+        else:
+            spans.append(Span(start, stop, policy=policy))
+    return tuple(spans)
+
+
+def _select(subject: Subject, selector: int | str) -> Sequence[Layer]:
+    if isinstance(selector, int):
+        layers = subject.required_layers("Custom with an index")
+        if -len(layers) <= selector < len(layers):
+            return [layers[selector]]
+        raise ConfigError(
+            f"Index {selector} in Custom matches nothing in this call. It has {len(layers)} "
+            f"layers, from 0 ({layers[0].path}) to {len(layers) - 1} ({layers[-1].path})."
+        )
+    found = subject.outline.glob(selector, subject.layers)
+    if not found:
+        raise ConfigError(subject.outline.no_match("Custom", selector, subject.layers))
+    return found
+
+
+def _outermost(items: Sequence[Span | Loop]) -> Recipe:
+    """Drops each item that an earlier or larger one covers."""
+    kept: list[Span | Loop] = []
+    for item in sorted(items, key=lambda item: (item.start, -item.stop)):
+        if not kept or item.start >= kept[-1].stop:
+            kept.append(item)
+    return tuple(kept)

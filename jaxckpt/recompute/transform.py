@@ -1,0 +1,194 @@
+"""`remat` and `explain`."""
+
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, overload
+
+import jax
+from flax import linen
+
+from jaxckpt.devices.rates import default_device, drops_barriers, hardware_of
+from jaxckpt.errors import BudgetError, ConfigError
+from jaxckpt.frameworks import is_nnx
+from jaxckpt.ir.recipe import Recipe
+from jaxckpt.models import adapters
+from jaxckpt.models.calls import Call, trace_call
+from jaxckpt.recompute.analysis import Subject
+from jaxckpt.recompute.layers import Selector
+from jaxckpt.recompute.rebuild import Runner
+from jaxckpt.recompute.report import RematPlan
+from jaxckpt.recompute.strategies import CheckpointStrategy, MemoryBased, as_strategy
+from jaxckpt.recompute.summary import summarize
+
+T = TypeVar("T", bound=Callable[..., Any])
+Strategy = CheckpointStrategy | str | None
+Layers = Selector | Iterable[Selector] | None
+
+
+@overload
+def remat(target: T, strategy: Strategy = None, *, layers: Layers = None) -> T: ...
+@overload
+def remat(
+    target: None = None, strategy: Strategy = None, *, layers: Layers = None
+) -> Callable[[T], T]: ...
+def remat(target: Any = None, strategy: Strategy = None, *, layers: Layers = None) -> Any:
+    """Recomputes activations in the backward pass, to save memory.
+
+    Parameter paths, initial values, dropout masks, batch statistics, outputs and gradients are
+    those of `target`. Arguments that are not arrays, such as a `train` flag, stay Python values.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(4)))
+        >>> lean = remat(model, "uniform:2")
+        >>> lean.layers[0].kernel is model.layers[0].kernel
+        True
+
+    Args:
+        target: A function, a callable pytree, or a linen, NNX or Equinox module class or instance,
+            whose `__call__` and public methods are then wrapped. It is not modified. Leave it out
+            to get a decorator.
+        strategy: A `CheckpointStrategy` or its string form. With None the whole call is one
+            segment, or each of `layers` is.
+        layers: Module classes or globs of paths, in place of the layers found unaided.
+
+    Returns:
+        The same kind of thing as `target`. An NNX instance shares its variables with it, and a
+        pytree has the same leaves at the same paths.
+    """
+    invoke = _Recomputing(as_strategy(strategy), as_selectors(layers))
+    if target is None:
+        return functools.partial(remat, strategy=strategy, layers=layers)
+    cls: Any = target if isinstance(target, type) else type(target)
+    if adapters.is_module_class(cls):
+        if not adapters.methods_of(cls):
+            raise ConfigError(
+                f"{cls.__name__} has no __call__ or public method. Apply remat to the function "
+                "that uses it."
+            )
+        wrapped = adapters.wrap_class(cls, invoke)
+        return wrapped if target is cls else adapters.recast(target, wrapped)
+    if isinstance(target, type) or not callable(target):
+        hint = (
+            " Give a strategy as strategy=." if isinstance(target, str | CheckpointStrategy) else ""
+        )
+        raise ConfigError(
+            f"remat takes a function, a module or a module class, not {target!r}.{hint}"
+        )
+    if adapters.is_pytree(target):
+        return adapters.WrappedTree(target, invoke)
+    fn, args, kwargs = _unbound(target)
+    wrapped_fn = adapters.wrap_function(fn, invoke)
+    if fn is target:
+        return wrapped_fn
+    return functools.wraps(target, updated=())(functools.partial(wrapped_fn, *args, **kwargs))
+
+
+def explain(
+    fn: Callable[..., Any],
+    *args: Any,
+    strategy: Strategy = None,
+    layers: Layers = None,
+    **kwargs: Any,
+) -> RematPlan:
+    """The plan that `remat` would apply to `fn(*args, **kwargs)`, from shapes alone.
+
+    Nothing runs, and no module's state changes. Arrays may be `jax.ShapeDtypeStruct`s.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> def rnn(w, x):
+        ...     return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=100)[0]
+        >>> plan = explain(rnn, jnp.ones((8, 8)), jnp.ones((4, 8)), strategy="sqrt")
+        >>> len(plan.layers), len(plan.segments)
+        (100, 10)
+
+    Args:
+        fn: A function or an NNX module. For a linen module, the arguments are those of `apply`.
+        strategy: As for `remat`.
+        layers: As for `remat`.
+    """
+    invoke = _Recomputing(as_strategy(strategy), as_selectors(layers))
+    if isinstance(fn, type) or not callable(fn):
+        raise ConfigError(f"explain takes a function or a module instance, not {fn!r}.")
+    fn, leading, fixed = _unbound(fn.apply if isinstance(fn, linen.Module) else fn)
+    _, subject = invoke.trace(fn, (*leading, *args), fixed | kwargs)
+    return summarize(subject, invoke.strategy._recipe(subject))
+
+
+def as_selectors(layers: Layers) -> tuple[Selector, ...] | None:
+    if layers is None:
+        return None
+    many = isinstance(layers, Iterable) and not isinstance(layers, str | type)
+    listed: tuple[Any, ...] = tuple(layers) if many else (layers,)  # type: ignore[arg-type]
+    if not listed or not all(isinstance(item, str | type) for item in listed):
+        raise ConfigError(f"layers must be module classes or globs of paths, not {layers!r}.")
+    return listed
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recomputing:
+    """`method` names a method that is wrapped only because its class is. It may be any helper."""
+
+    strategy: CheckpointStrategy
+    selectors: tuple[Selector, ...] | None
+    method: str = ""
+
+    def for_method(self, name: str) -> "_Recomputing":
+        return dataclasses.replace(self, method=name)
+
+    def trace(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Call, Subject]:
+        call = trace_call(fn, args, kwargs)
+        return call, Subject(call.program, hardware_of(default_device()), self.selectors)
+
+    def __call__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.method:
+            call, subject = self._trace_method(fn, args, kwargs)
+            recipe = self._method_recipe(subject)
+        else:
+            call, subject = self.trace(fn, args, kwargs)
+            recipe = self.strategy._recipe(subject)
+        device = default_device()
+        runner = Runner(call.program, drops_barriers(device), eager=device.platform == "cpu")
+        return call.finish(runner(call.arrays, recipe))
+
+    def _trace_method(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Call, Subject]:
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
+            raise adapters.Declined("nothing is differentiated")
+        try:
+            call, subject = self.trace(fn, args, kwargs)
+        except Exception as error:  # If the fault is the method's own, it is raised again.
+            raise adapters.Declined(f"it cannot be traced: {error}") from error
+        if not (call.complete and call.program.nodes):
+            raise adapters.Declined("it does not only compute arrays")
+        return call, subject
+
+    def _method_recipe(self, subject: Subject) -> Recipe:
+        try:
+            return self.strategy._recipe(subject)
+        except BudgetError as error:
+            warnings.warn(f"{self.method} recomputes all that it can. {error}", stacklevel=2)
+            return MemoryBased(error.minimum_bytes)._recipe(subject)
+        except ConfigError as error:
+            if subject.outline.layers():
+                warnings.warn(f"{self.method} recomputes nothing. {error}", stacklevel=2)
+            return ()
+
+
+def _unbound(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """Makes the module that a callable carries into an argument, where its state is followed."""
+    if isinstance(fn, functools.partial):
+        inner, args, kwargs = _unbound(fn.func)
+        return inner, (*args, *fn.args), kwargs | fn.keywords
+    if inspect.ismethod(fn):
+        return fn.__func__, (fn.__self__,), {}
+    if is_nnx(fn, "Module") or adapters.is_pytree(fn):
+        return adapters.call_module, (fn,), {}
+    return fn, (), {}

@@ -1,0 +1,61 @@
+"""Divides a flat program into the scopes that it was written in, and the stretches between."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from jaxckpt.ir.program import Frame, Node, Program
+from jaxckpt.rewrites.half import rules
+
+
+def divide(
+    program: Program, start: int, stop: int, depth: int
+) -> Iterator[tuple[Frame | None, int, int]]:
+    """Cuts nodes that share `depth` frames into ranges: `(frame, start, stop)`.
+
+    A range is either one further frame, or has none. Without one, it is a single costly node or
+    a stretch of cheap ones.
+    """
+    nodes = program.nodes[start:stop]
+    products = Counter(f for node in nodes if _multiplies(node, program) for f in node.frames)
+    scoped = {f for node in nodes if _ends_in_scope(node, depth) for f in node.frames}
+
+    def owner(node: Node) -> Frame | Node | None:
+        frame = node.frames[depth] if depth < len(node.frames) else None
+        # A jitted function may be a layer, unless it is one of JAX's own small ones.
+        if frame is not None and (frame in scoped or products[frame] > 1):
+            return frame
+        return None if _is_cheap(node) else node
+
+    for key, group in itertools.groupby(nodes, owner):
+        stop = start + len(list(group))
+        yield key if isinstance(key, Frame) else None, start, stop
+        start = stop
+
+
+def normalizes(program: Program, start: int, stop: int, exempt: Collection[int]) -> bool:
+    """Whether a stretch sums an array that is not `exempt`, and hands on one as large."""
+    sums = {node.inputs[0] for node in program.nodes[start:stop] if node.name == "reduce_sum"}
+    summed = [
+        program.sizes[v] for v in sums.difference(exempt) if rules.is_single(program.avals[v])
+    ]
+    given = program.boundary(start, stop)[1]
+    return bool(summed) and any(program.sizes[v] >= max(summed) for v in given)
+
+
+def _ends_in_scope(node: Node, depth: int) -> bool:
+    return any(not frame.jitted for frame in node.frames[depth:])
+
+
+def _multiplies(node: Node, program: Program) -> bool:
+    return rules.is_product(node, program) or rules.holds_products(node)
+
+
+def _is_cheap(node: Node) -> bool:
+    """Whether the backward pass may run the node again, unasked."""
+    if node.has_effects or node.name == "name" or node.name.startswith(("random_", "threefry")):
+        return False
+    if node.bodies:
+        return node.name in rules.CUSTOM and not rules.holds_products(node)
+    costly = ("dot_general", "conv_general", "ragged_dot", "sort", "top_k", "fft", "ffi", "pure_")
+    return not node.name.startswith(costly)

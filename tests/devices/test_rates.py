@@ -1,0 +1,87 @@
+import types
+
+import jax
+import jax.numpy as jnp
+import optax
+import psutil
+import pytest
+
+from jaxckpt import MemoryConfig, make_train_step
+from jaxckpt.devices.free_memory import free_in_containers, free_in_pool
+from jaxckpt.devices.rates import hardware_of
+
+
+def described(kind, **more):
+    platform = "tpu" if kind.startswith("TPU") else "gpu"
+    return types.SimpleNamespace(platform=platform, device_kind=kind, **more)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("Tesla T4", "T4"),
+        ("NVIDIA L4", "L4"),
+        ("NVIDIA L40S", "L40S"),
+        ("NVIDIA B200", "B200"),
+        ("NVIDIA A100-SXM4-80GB", "A100"),
+        ("AMD Instinct MI300X", "MI300X"),
+        ("TPU v5", "TPU v5"),
+        ("TPU v5p", "TPU v5"),
+        ("TPU v5e", "TPU v5 lite"),
+        ("TPU v6e", "TPU v6 lite"),
+        ("TPU7x", "TPU7x"),
+    ],
+)
+def test_known_devices_have_their_own_rates(kind, name):
+    hardware = hardware_of(described(kind))
+    assert (hardware.name, hardware.notes(kind)) == (name, [])
+    assert hardware.half == ("float16" if name == "T4" else "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        (described("NVIDIA GeForce RTX 4090", compute_capability="8.9"), "A100"),
+        (described("NVIDIA GeForce RTX 2080", compute_capability="7.5"), "T4"),
+        (described("TPU v4 lite"), "TPU v5 lite"),
+    ],
+)
+def test_an_unknown_device_gets_a_note(device, name):
+    (note,) = hardware_of(device).notes(device.device_kind)
+    assert device.device_kind in note and f"priced as on a {name}" in note
+
+
+def test_bytes_in_use_are_not_free():
+    assert free_in_pool({"bytes_limit": 100, "bytes_in_use": 30}) == 70
+    assert free_in_pool({}) is None
+
+
+@pytest.mark.parametrize(
+    ("listing", "files", "free"),
+    [
+        ("0::/", {"memory.max": "900", "memory.current": "500"}, [500]),
+        ("0::/job/task", {"job/memory.max": "900", "job/memory.current": "200"}, [800]),
+        ("0::/job", {"job/memory.max": "max"}, []),
+        (
+            "5:cpu,cpuacct:/a\n4:memory:/docker/a",
+            {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "600"},
+            [450],
+        ),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, listing, files, free):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"{listing}\n")
+    for name, text in files.items():
+        path = tmp_path / "sys/fs/cgroup" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+        path.with_name("memory.stat").write_text("inactive_file 100\ntotal_inactive_file 150\n")
+    assert list(free_in_containers(tmp_path)) == free
+
+
+def test_auto_takes_what_is_free_and_not_all_there_is():
+    problem = (lambda w, x, key: (w * x).sum(), optax.sgd(1.0), jnp.ones(()), jnp.ones(4))
+    plan = make_train_step(*problem, memory=MemoryConfig("auto")).plan
+    assert 0 < plan.max_memory_bytes < 0.95 * psutil.virtual_memory().total - 2**27
+    assert "has free" in plan.notes[0] and jax.default_backend() == "cpu"
