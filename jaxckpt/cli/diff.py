@@ -33,7 +33,8 @@ def run(arguments: argparse.Namespace) -> Report:
     else:
         raise ConfigError("Give a folder and two step numbers, or two folders.")
 
-    from jaxckpt.storage import distances, reader, team
+    from jaxckpt.storage import processes as team
+    from jaxckpt.storage.restore import distances, reader
 
     first, second = (reader.open_step(root, step, team.Team()) for root, step in located)
     found = distances.compare(first, second, only=arguments.only, depth=arguments.depth)

@@ -11,8 +11,8 @@ from jaxckpt.cli import places
 from jaxckpt.cli.output import Exit, Report, number, table
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
 from jaxckpt.sizes import format_size
-from jaxckpt.storage import folder
-from jaxckpt.storage.store import Store
+from jaxckpt.storage.steps import folder
+from jaxckpt.storage.stores.base import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,9 @@ import argparse
 import re
 
 from jaxckpt.errors import CheckpointError, ConfigError
-from jaxckpt.storage import CheckpointConfig, folder
-from jaxckpt.storage.store import Store, open_store
+from jaxckpt.storage import CheckpointConfig
+from jaxckpt.storage.steps import folder
+from jaxckpt.storage.stores.base import Store, open_store
 
 HELP = "a checkpoint_dir, or one step's folder in it"
 

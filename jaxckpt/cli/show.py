@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxckpt.cli import places
 from jaxckpt.cli.output import Report, number, path_text, table
-from jaxckpt.storage import folder
-from jaxckpt.storage.entries import ARRAYS, Entry, Tree
+from jaxckpt.storage.format.entries import ARRAYS, Entry, Tree
+from jaxckpt.storage.steps import folder
 
 _EXTRA_CHARACTERS = 500
 
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> Report:
     if orbax_folder is None:
         found = folder.check(root, step, folder.no_file)
     else:
-        from jaxckpt.storage.foreign import ForeignStep
+        from jaxckpt.storage.restore.foreign import ForeignStep
 
         found = ForeignStep(root, step, orbax_folder)
 

@@ -5,7 +5,7 @@ import argparse
 from jaxckpt.cli import places
 from jaxckpt.cli.output import Exit, Report, table
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import folder
+from jaxckpt.storage.steps import folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

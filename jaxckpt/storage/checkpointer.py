@@ -12,12 +12,15 @@ import numpy as np
 
 from jaxckpt import checks
 from jaxckpt.errors import CheckpointError, ConfigError, CorruptCheckpointError
-from jaxckpt.storage import folder, manifest, metadata, reader, restoring, saving, sigterm, snapshot
-from jaxckpt.storage.background import BackgroundSave
 from jaxckpt.storage.config import CheckpointConfig
-from jaxckpt.storage.store import open_store
-from jaxckpt.storage.team import Team, assemble
-from jaxckpt.storage.writer import Writer
+from jaxckpt.storage.format import manifest, metadata
+from jaxckpt.storage.processes import Team, assemble
+from jaxckpt.storage.restore import reader, restoring
+from jaxckpt.storage.save import saving, sigterm, snapshot
+from jaxckpt.storage.save.background import BackgroundSave
+from jaxckpt.storage.steps import folder
+from jaxckpt.storage.steps.writer import Writer
+from jaxckpt.storage.stores.base import open_store
 
 Fill = Callable[[reader.Step, Team], tuple[Any, Any]]
 

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxckpt.errors import CorruptCheckpointError
-from jaxckpt.storage import blocks
+from jaxckpt.storage.format import blocks
 from tests.storage.support import assert_same, checkpointer, data_file, flip, orbax_reads_fail, run
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import manifest
+from jaxckpt.storage.format import manifest
 from tests.storage.support import (
     assert_same,
     checkpointer,
@@ -188,7 +188,9 @@ def test_a_manifest_too_large_to_read_is_not_committed(tmp_path):
 def test_listing_and_verifying_need_neither_jax_nor_orbax():
     code = """
     import sys
-    from jaxckpt.storage import CheckpointConfig, folder, store
+    from jaxckpt.storage import CheckpointConfig
+    from jaxckpt.storage.steps import folder
+    from jaxckpt.storage.stores import base as store
     root = store.open_store(sys.argv[1])
     print(folder.verify(root, folder.whole_steps(root)), folder.check(root, 7).metrics["loss"])
     print(sorted({"jax", "orbax", "flax", "numpy"} & set(sys.modules)))

@@ -19,8 +19,8 @@ import pytest
 
 from jaxckpt.cli import main
 from jaxckpt.errors import CheckpointError, ConfigError, CorruptCheckpointError
-from jaxckpt.storage import lease
-from jaxckpt.storage.store import open_store
+from jaxckpt.storage.stores import lease
+from jaxckpt.storage.stores.base import open_store
 from tests.storage.isolated.job import assert_same_here, finish, spread_state, two_processes
 from tests.storage.support import assert_same, checkpointer, run, save_steps, start, state_at
 
@@ -39,7 +39,7 @@ ENVIRONMENT = {
     "no_proxy": "*",
 }
 QUICK_LEASE = """
-    from jaxckpt.storage import lease
+    from jaxckpt.storage.stores import lease
     lease.RENEW_SECONDS, lease.EXPIRE_SECONDS = 0.2, 2
     folder = sys.argv[1]
 """
@@ -188,7 +188,7 @@ def stop_at(method, count, how):
     """Code for a child that signals itself before its `count`th call of a method of the bucket."""
     return f"""{QUICK_LEASE}
     import itertools, threading
-    from jaxckpt.storage.bucket import Bucket
+    from jaxckpt.storage.stores.bucket import Bucket
 
     def stopping(*arguments, calls=itertools.count(1), real=Bucket.{method}):
         if next(calls) == {count}:

@@ -12,8 +12,8 @@ import tensorstore as ts
 from etils import epath
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage.blocks import Shape
-from jaxckpt.storage.folder import INDEX
+from jaxckpt.storage.format.blocks import Shape
+from jaxckpt.storage.steps.folder import INDEX
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage import blocks
-from jaxckpt.storage.array_reader import Pieces
-from jaxckpt.storage.blocks import Region
-from jaxckpt.storage.entries import show
-from jaxckpt.storage.targets import Slot, dtype_of
+from jaxckpt.storage.arrays.array_reader import Pieces
+from jaxckpt.storage.format import blocks
+from jaxckpt.storage.format.blocks import Region
+from jaxckpt.storage.format.entries import show
+from jaxckpt.storage.restore.targets import Slot, dtype_of
 
 
 def regions(slot: Slot) -> list[Region]:

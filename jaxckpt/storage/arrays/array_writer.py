@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt.storage import blocks, dtypes, layout, orbax_io
-from jaxckpt.storage.blocks import Region
-from jaxckpt.storage.entries import Entry, Tree
-from jaxckpt.storage.snapshot import Snapshot
+from jaxckpt.storage.arrays import orbax_io
+from jaxckpt.storage.format import blocks, dtypes, layout
+from jaxckpt.storage.format.blocks import Region
+from jaxckpt.storage.format.entries import Entry, Tree
+from jaxckpt.storage.save.snapshot import Snapshot
 
 # The position of an entry in its tree, the number of one of its blocks, and that block's checksum.
 Checksums = list[tuple[int, int, str]]

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import jax
 
-from jaxckpt.storage import placement, pytrees, targets
-from jaxckpt.storage.array_reader import Pieces, Request
-from jaxckpt.storage.entries import Name, Tree, assemble, show
-from jaxckpt.storage.reader import OwnStep, Step
-from jaxckpt.storage.targets import Kept, Slot
-from jaxckpt.storage.team import Team
+from jaxckpt.storage.arrays.array_reader import Pieces, Request
+from jaxckpt.storage.format import pytrees
+from jaxckpt.storage.format.entries import Name, Tree, assemble, show
+from jaxckpt.storage.processes import Team
+from jaxckpt.storage.restore import placement, targets
+from jaxckpt.storage.restore.reader import OwnStep, Step
+from jaxckpt.storage.restore.targets import Kept, Slot
 
 MayOmit = Literal["nothing", "parts", "anything"]
 Read = Callable[[Sequence[Request]], Iterator[Pieces]]

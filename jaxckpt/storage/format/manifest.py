@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage import blocks, checksums
-from jaxckpt.storage.entries import ARRAYS, CONTAINERS, KINDS, Entry, Name, Tree
+from jaxckpt.storage.format import blocks, checksums
+from jaxckpt.storage.format.entries import ARRAYS, CONTAINERS, KINDS, Entry, Name, Tree
 
 FILE_NAME = "jaxckpt.json"
 VERSION = 1

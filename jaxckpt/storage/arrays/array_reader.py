@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from jaxckpt.storage import blocks, dtypes, orbax_io
-from jaxckpt.storage.blocks import Region
-from jaxckpt.storage.entries import Entry, show
-from jaxckpt.storage.manifest import Damage
+from jaxckpt.storage.arrays import orbax_io
+from jaxckpt.storage.format import blocks, dtypes
+from jaxckpt.storage.format.blocks import Region
+from jaxckpt.storage.format.entries import Entry, show
+from jaxckpt.storage.format.manifest import Damage
 
 Pieces = dict[Region, np.ndarray]
 

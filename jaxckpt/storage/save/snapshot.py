@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from jaxckpt.errors import ConfigError
-from jaxckpt.storage import blocks, dtypes, pytrees, threads
-from jaxckpt.storage.blocks import Region, Shape
-from jaxckpt.storage.entries import Entry, TreePath, show
+from jaxckpt.storage import threads
+from jaxckpt.storage.format import blocks, dtypes, pytrees
+from jaxckpt.storage.format.blocks import Region, Shape
+from jaxckpt.storage.format.entries import Entry, TreePath, show
 
 _WORTH_A_THREAD = 2**20
 

@@ -8,8 +8,8 @@ import jax
 
 from jaxckpt.errors import ConfigError
 from jaxckpt.frameworks import is_nnx, nnx
-from jaxckpt.storage.entries import Key, Name, TreePath, show
-from jaxckpt.storage.manifest import MAX_DEPTH
+from jaxckpt.storage.format.entries import Key, Name, TreePath, show
+from jaxckpt.storage.format.manifest import MAX_DEPTH
 
 LEAF = "leaf"
 OPTIMIZER_STATE = "opt_state"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.errors import ConfigError
-from jaxckpt.storage.manifest import MAX_DEPTH
+from jaxckpt.storage.format.manifest import MAX_DEPTH
 
 MAX_EXTRA_BYTES = 16 * 2**20
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt.storage import checksums
+from jaxckpt.storage.format import checksums
 
 _AS_THEY_ARE = frozenset(
     [

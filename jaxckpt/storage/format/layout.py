@@ -9,8 +9,8 @@ import time
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from jaxckpt.storage import folder
-from jaxckpt.storage.entries import CONTAINERS, Entry, Name, Tree
+from jaxckpt.storage.format.entries import CONTAINERS, Entry, Name, Tree
+from jaxckpt.storage.steps import folder
 
 _BY_POSITION, _BY_NAME = 1, 2
 

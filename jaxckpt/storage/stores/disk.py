@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage import checksums, threads
-from jaxckpt.storage.lock import WriterLock
-from jaxckpt.storage.manifest import Damage
-from jaxckpt.storage.store import LOCK, TEMPORARY, Stat, Store
+from jaxckpt.storage import threads
+from jaxckpt.storage.format import checksums
+from jaxckpt.storage.format.manifest import Damage
+from jaxckpt.storage.stores.base import LOCK, TEMPORARY, Stat, Store
+from jaxckpt.storage.stores.lock import WriterLock
 
 
 class Disk(Store):

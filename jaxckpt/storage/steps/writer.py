@@ -7,10 +7,11 @@ import itertools
 import logging
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import folder, manifest, retention
 from jaxckpt.storage.config import CheckpointConfig
-from jaxckpt.storage.manifest import Manifest
-from jaxckpt.storage.store import Store
+from jaxckpt.storage.format import manifest
+from jaxckpt.storage.format.manifest import Manifest
+from jaxckpt.storage.steps import folder, retention
+from jaxckpt.storage.stores.base import Store
 
 logger = logging.getLogger("jaxckpt.storage")
 

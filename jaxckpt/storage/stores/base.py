@@ -105,9 +105,9 @@ class Store(abc.ABC):
 def open_store(location: str) -> Store:
     """Returns the store for a `checkpoint_dir` that `CheckpointConfig` has resolved."""
     if location.startswith("gs://"):
-        from jaxckpt.storage.bucket import Bucket
+        from jaxckpt.storage.stores.bucket import Bucket
 
         return Bucket(location)
-    from jaxckpt.storage.disk import Disk
+    from jaxckpt.storage.stores.disk import Disk
 
     return Disk(location)

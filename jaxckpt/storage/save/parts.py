@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage import array_reader, array_writer, blocks, checksums, folder, layout, orbax_io
-from jaxckpt.storage.array_writer import Checksums
-from jaxckpt.storage.entries import Tree, show
-from jaxckpt.storage.manifest import FileRecord
-from jaxckpt.storage.snapshot import Snapshot
-from jaxckpt.storage.store import Store
+from jaxckpt.storage.arrays import array_reader, array_writer, orbax_io
+from jaxckpt.storage.arrays.array_writer import Checksums
+from jaxckpt.storage.format import blocks, checksums, layout
+from jaxckpt.storage.format.entries import Tree, show
+from jaxckpt.storage.format.manifest import FileRecord
+from jaxckpt.storage.save.snapshot import Snapshot
+from jaxckpt.storage.steps import folder
+from jaxckpt.storage.stores.base import Store
 
 Files = dict[str, tuple[int, str]]  # The size and checksum of each.
 

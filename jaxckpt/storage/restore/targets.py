@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxckpt.errors import CheckpointError, ConfigError
-from jaxckpt.storage import dtypes, pytrees
-from jaxckpt.storage.entries import Entry, Name, Tree, show
+from jaxckpt.storage.format import dtypes, pytrees
+from jaxckpt.storage.format.entries import Entry, Name, Tree, show
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import checksums, manifest
-from jaxckpt.storage.manifest import Damage, Manifest
-from jaxckpt.storage.store import Store
+from jaxckpt.storage.format import checksums, manifest
+from jaxckpt.storage.format.manifest import Damage, Manifest
+from jaxckpt.storage.stores.base import Store
 
 GRADIENTS = "gradients"
 # Goes into Orbax's own metadata, so that a step that lost its manifest is still known as ours.

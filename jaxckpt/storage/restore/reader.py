@@ -6,13 +6,15 @@ import zlib
 from collections.abc import Iterator, Sequence
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
-from jaxckpt.storage import array_reader, folder, layout, orbax_io
-from jaxckpt.storage.array_reader import Pieces, Request
-from jaxckpt.storage.entries import Tree
-from jaxckpt.storage.foreign import ForeignStep
-from jaxckpt.storage.manifest import Damage
-from jaxckpt.storage.store import Store
-from jaxckpt.storage.team import Team
+from jaxckpt.storage.arrays import array_reader, orbax_io
+from jaxckpt.storage.arrays.array_reader import Pieces, Request
+from jaxckpt.storage.format import layout
+from jaxckpt.storage.format.entries import Tree
+from jaxckpt.storage.format.manifest import Damage
+from jaxckpt.storage.processes import Team
+from jaxckpt.storage.restore.foreign import ForeignStep
+from jaxckpt.storage.steps import folder
+from jaxckpt.storage.stores.base import Store
 
 
 class OwnStep:

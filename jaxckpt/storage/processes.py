@@ -13,7 +13,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from jaxckpt.errors import CheckpointError, ConfigError, CorruptCheckpointError
-from jaxckpt.storage.folder import StepGoneError
+from jaxckpt.storage.steps.folder import StepGoneError
 
 T = TypeVar("T")
 

@@ -24,11 +24,12 @@ from typing import Any
 import fsspec
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage import checksums, threads
-from jaxckpt.storage.folder import COMMITTED
-from jaxckpt.storage.lease import Lease
-from jaxckpt.storage.manifest import FILE_NAME, Damage
-from jaxckpt.storage.store import LOCK, TEMPORARY, Stat, Store
+from jaxckpt.storage import threads
+from jaxckpt.storage.format import checksums
+from jaxckpt.storage.format.manifest import FILE_NAME, Damage
+from jaxckpt.storage.steps.folder import COMMITTED
+from jaxckpt.storage.stores.base import LOCK, TEMPORARY, Stat, Store
+from jaxckpt.storage.stores.lease import Lease
 
 logger = logging.getLogger("jaxckpt.storage")
 

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage import folder, parts
 from jaxckpt.storage.config import CheckpointConfig
-from jaxckpt.storage.manifest import FileRecord, Manifest
-from jaxckpt.storage.snapshot import Snapshot
-from jaxckpt.storage.store import Store
-from jaxckpt.storage.team import Team
-from jaxckpt.storage.writer import Writer
+from jaxckpt.storage.format.manifest import FileRecord, Manifest
+from jaxckpt.storage.processes import Team
+from jaxckpt.storage.save import parts
+from jaxckpt.storage.save.snapshot import Snapshot
+from jaxckpt.storage.steps import folder
+from jaxckpt.storage.steps.writer import Writer
+from jaxckpt.storage.stores.base import Store
 
 STATE = ""
 

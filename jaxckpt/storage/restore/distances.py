@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxckpt.errors import ConfigError
-from jaxckpt.storage import blocks
-from jaxckpt.storage.array_reader import Request
-from jaxckpt.storage.entries import Entry, Name
-from jaxckpt.storage.reader import Step
-from jaxckpt.storage.targets import dtype_of
+from jaxckpt.storage.arrays.array_reader import Request
+from jaxckpt.storage.format import blocks
+from jaxckpt.storage.format.entries import Entry, Name
+from jaxckpt.storage.restore.reader import Step
+from jaxckpt.storage.restore.targets import dtype_of
 
 _ELEMENTS_AT_ONCE = 2**18
 

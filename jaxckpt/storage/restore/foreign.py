@@ -12,11 +12,13 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage import array_reader, blocks, folder, orbax_io, pytrees
-from jaxckpt.storage.array_reader import Pieces, Request
-from jaxckpt.storage.entries import Entry, Tree, TreePath
-from jaxckpt.storage.store import Store
-from jaxckpt.storage.team import Team
+from jaxckpt.storage.arrays import array_reader, orbax_io
+from jaxckpt.storage.arrays.array_reader import Pieces, Request
+from jaxckpt.storage.format import blocks, pytrees
+from jaxckpt.storage.format.entries import Entry, Tree, TreePath
+from jaxckpt.storage.processes import Team
+from jaxckpt.storage.steps import folder
+from jaxckpt.storage.stores.base import Store
 
 _MAX_JSON_BYTES = 2**30
 

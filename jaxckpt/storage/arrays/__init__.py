@@ -1,0 +1,1 @@
+"""In: a step and its entries. Out: arrays read or written through TensorStore, block by block."""

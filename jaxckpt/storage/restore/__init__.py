@@ -1,0 +1,1 @@
+"""In: a step, and perhaps a target. Out: the state, verified and on its devices."""
