@@ -33,10 +33,10 @@ def run(arguments: argparse.Namespace) -> Report:
     else:
         raise ConfigError("Give a folder and two step numbers, or two folders.")
 
-    from jaxckpt.storage import processes as team
+    from jaxckpt.storage import processes
     from jaxckpt.storage.restore import distances, reader
 
-    first, second = (reader.open_step(root, step, team.Team()) for root, step in located)
+    first, second = (reader.open_step(root, step, processes.Processes()) for root, step in located)
     found = distances.compare(first, second, only=arguments.only, depth=arguments.depth)
     rows = [
         [path_text(layer.path), *map(number, (layer.l2, layer.relative, layer.largest))]

@@ -4,9 +4,10 @@ import argparse
 import re
 
 from jaxckpt.errors import CheckpointError, ConfigError
-from jaxckpt.storage import CheckpointConfig
+from jaxckpt.storage.config import CheckpointConfig
 from jaxckpt.storage.steps import folder
-from jaxckpt.storage.stores.base import Store, open_store
+from jaxckpt.storage.stores.base import Store
+from jaxckpt.storage.stores.opening import open_store
 
 HELP = "a checkpoint_dir, or one step's folder in it"
 

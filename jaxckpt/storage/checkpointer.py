@@ -14,15 +14,16 @@ from jaxckpt import checks
 from jaxckpt.errors import CheckpointError, ConfigError, CorruptCheckpointError
 from jaxckpt.storage.config import CheckpointConfig
 from jaxckpt.storage.format import manifest, metadata
-from jaxckpt.storage.processes import Team, assemble
+from jaxckpt.storage.format.names import GRADIENTS
+from jaxckpt.storage.processes import Processes, assemble
 from jaxckpt.storage.restore import reader, restoring
 from jaxckpt.storage.save import saving, sigterm, snapshot
 from jaxckpt.storage.save.background import BackgroundSave
 from jaxckpt.storage.steps import folder
 from jaxckpt.storage.steps.writer import Writer
-from jaxckpt.storage.stores.base import open_store
+from jaxckpt.storage.stores.opening import open_store
 
-Fill = Callable[[reader.Step, Team], tuple[Any, Any]]
+Fill = Callable[[reader.Step, Processes], tuple[Any, Any]]
 
 # A writer elsewhere may rotate away the step being read, and then there is a newer one.
 _READ_ATTEMPTS = 20
@@ -172,13 +173,15 @@ class Checkpointer:
             if checks.flag(name, value) and target is None:
                 raise ConfigError(f"{name}=True needs a target to restore into.")
         step = None if step is None else _step_number(step)
-        team = self._assemble(f"restore({'' if target is None else 'target, '}{step=}, {donate=})")
+        processes = self._assemble(
+            f"restore({'' if target is None else 'target, '}{step=}, {donate=})"
+        )
         fill: Fill = restoring.as_saved
         if target is not None:
             may_omit: restoring.MayOmit = "anything" if partial else "parts"
             fill = restoring.Target(target, may_omit=may_omit, cast=cast, donate=donate).fill
             del target  # So that its arrays can be freed, unless the caller holds them too.
-        return self._read(team, functools.partial(reader.open_step, self._root, step), fill)
+        return self._read(processes, functools.partial(reader.open_step, self._root, step), fill)
 
     def resume(self, state: Any, *, cast: bool = False, donate: bool = False) -> Restored:
         """Restores the newest sound step into `state`, or gives step 0 and `state` in a new folder.
@@ -189,12 +192,14 @@ class Checkpointer:
         """
         checks.flag("cast", cast)
         checks.flag("donate", donate)
-        team = self._assemble(f"resume({donate=})")
-        if team.first(lambda: reader.is_new(self._root)):
+        processes = self._assemble(f"resume({donate=})")
+        if processes.first(lambda: reader.is_new(self._root)):
             return Restored(state, 0)
         fill = restoring.Target(state, may_omit="nothing", cast=cast, donate=donate).fill
         del state  # So that its arrays can be freed, unless the caller holds them too.
-        restored = self._read(team, functools.partial(reader.open_newest_sound, self._root), fill)
+        restored = self._read(
+            processes, functools.partial(reader.open_newest_sound, self._root), fill
+        )
         self._current_step = restored.step
         return restored
 
@@ -274,21 +279,23 @@ class Checkpointer:
                 "make_train_step(return_gradients=True) supplies, or set save_gradients=False."
             )
         self._check_open()
-        team = self._assemble(f"save({step})")
-        save = team.each(lambda: self._capture(step, state, gradients, metrics, extra))
+        processes = self._assemble(f"save({step})")
+        save = processes.each(lambda: self._capture(step, state, gradients, metrics, extra))
         if config.keep_best and config.best_metric not in save.metrics:
             warnings.warn(
                 f"keep_best ranks by {config.best_metric!r}, which is not among the metrics given, "
                 f"{list(save.metrics)}. A step without it is never kept as a best one.",
                 stacklevel=3,
             )
-        if team.size > 1:
-            team.gather(lambda: json.dumps(save.extra, sort_keys=True), metadata.require_one_extra)
-        team.first(lambda: self._open_writer().make_room(step))
+        if processes.size > 1:
+            processes.gather(
+                lambda: json.dumps(save.extra, sort_keys=True), metadata.require_one_extra
+            )
+        processes.first(lambda: self._open_writer().make_room(step))
         if config.async_save:
-            self._running = BackgroundSave(functools.partial(save.run, team, self._writer))
+            self._running = BackgroundSave(functools.partial(save.run, processes, self._writer))
         else:
-            save.run(team, self._writer)
+            save.run(processes, self._writer)
         self._current_step = step
 
     def _capture(
@@ -299,14 +306,16 @@ class Checkpointer:
         take = functools.partial(snapshot.take, copy=config.async_save)
         trees = {saving.STATE: take(state, with_optimizer=config.save_optimizer_state)}
         if config.save_gradients:
-            trees[folder.GRADIENTS] = take(gradients)
+            trees[GRADIENTS] = take(gradients)
         return saving.Save(config, self._root, step, trees, metrics, extra)
 
-    def _read(self, team: Team, choose: Callable[[Team], reader.Step], fill: Fill) -> Restored:
+    def _read(
+        self, processes: Processes, choose: Callable[[Processes], reader.Step], fill: Fill
+    ) -> Restored:
         for _ in range(_READ_ATTEMPTS):
             try:
-                opened = choose(team)
-                state, gradients = fill(opened, team)
+                opened = choose(processes)
+                state, gradients = fill(opened, processes)
             except folder.StepGoneError:
                 continue
             except CorruptCheckpointError:
@@ -318,7 +327,7 @@ class Checkpointer:
             "Give it a larger max_checkpoints."
         )
 
-    def _assemble(self, call: str) -> Team:
+    def _assemble(self, call: str) -> Processes:
         self.wait()
         return assemble(f"{call} for {self._root}")
 

@@ -26,8 +26,8 @@ _ERRORS = (StepGoneError, CorruptCheckpointError, ConfigError, CheckpointError)
 _calls = itertools.count()
 
 
-class Team:
-    """One process by itself. In a `Job` of several, each method is called by all of them.
+class Processes:
+    """One process by itself. In `SeveralProcesses`, each method is called by all of them.
 
     An error on any process is raised on all. What passes between them is JSON data.
     """
@@ -50,7 +50,7 @@ class Team:
         return results.pop()
 
 
-class Job(Team):
+class SeveralProcesses(Processes):
     """Several processes. `call` says what they are about to do, which must be the same on all."""
 
     def __init__(self, call: str) -> None:
@@ -112,9 +112,9 @@ class Job(Team):
         )
 
 
-def assemble(call: str) -> Team:
+def assemble(call: str) -> Processes:
     """Returns this program's processes, once all of them have reached `call`."""
-    return Job(call) if jax.process_count() > 1 else Team()
+    return SeveralProcesses(call) if jax.process_count() > 1 else Processes()
 
 
 def _require_one_call(calls: list[str]) -> None:

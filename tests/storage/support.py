@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxckpt.storage import CheckpointConfig, Checkpointer
+from jaxckpt import CheckpointConfig, Checkpointer
 
 REPOSITORY = Path(__file__).parents[2]
 

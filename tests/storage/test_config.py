@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxckpt import CheckpointConfig, Checkpointer
 from jaxckpt.errors import CheckpointError, ConfigError
-from jaxckpt.storage import CheckpointConfig, Checkpointer
 from tests.storage.support import assert_same, checkpointer, files, names, save_steps, state_at
 
 

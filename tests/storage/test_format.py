@@ -188,9 +188,9 @@ def test_a_manifest_too_large_to_read_is_not_committed(tmp_path):
 def test_listing_and_verifying_need_neither_jax_nor_orbax():
     code = """
     import sys
-    from jaxckpt.storage import CheckpointConfig
+    from jaxckpt import CheckpointConfig
     from jaxckpt.storage.steps import folder
-    from jaxckpt.storage.stores import base as store
+    from jaxckpt.storage.stores import opening as store
     root = store.open_store(sys.argv[1])
     print(folder.verify(root, folder.whole_steps(root)), folder.check(root, 7).metrics["loss"])
     print(sorted({"jax", "orbax", "flax", "numpy"} & set(sys.modules)))

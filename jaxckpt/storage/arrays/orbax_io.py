@@ -13,7 +13,7 @@ from etils import epath
 
 from jaxckpt.errors import CheckpointError
 from jaxckpt.storage.format.blocks import Shape
-from jaxckpt.storage.steps.folder import INDEX
+from jaxckpt.storage.format.names import INDEX
 
 T = TypeVar("T")
 

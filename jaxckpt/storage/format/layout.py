@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from jaxckpt.storage.format.entries import CONTAINERS, Entry, Name, Tree
-from jaxckpt.storage.steps import folder
+from jaxckpt.storage.format.names import COMMITTED, MARK, STEP_METADATA, TREE_METADATA
 
 _BY_POSITION, _BY_NAME = 1, 2
 
@@ -59,11 +59,11 @@ def description(tree: Tree) -> dict[str, bytes]:
         "store_array_data_equal_to_fill_value": True,
         "custom_metadata": None,
     }
-    of_step = {"commit_timestamp_nsecs": time.time_ns(), "custom_metadata": {folder.MARK: True}}
+    of_step = {"commit_timestamp_nsecs": time.time_ns(), "custom_metadata": {MARK: True}}
     return {
-        folder.TREE_METADATA: json.dumps(of_tree).encode(),
-        folder.STEP_METADATA: json.dumps(of_step).encode(),
-        folder.COMMITTED: b"Checkpoint commit was successful",
+        TREE_METADATA: json.dumps(of_tree).encode(),
+        STEP_METADATA: json.dumps(of_step).encode(),
+        COMMITTED: b"Checkpoint commit was successful",
     }
 
 

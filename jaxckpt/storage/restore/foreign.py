@@ -16,7 +16,8 @@ from jaxckpt.storage.arrays import array_reader, orbax_io
 from jaxckpt.storage.arrays.array_reader import Pieces, Request
 from jaxckpt.storage.format import blocks, pytrees
 from jaxckpt.storage.format.entries import Entry, Tree, TreePath
-from jaxckpt.storage.processes import Team
+from jaxckpt.storage.format.names import INDEX, TREE_METADATA
+from jaxckpt.storage.processes import Processes
 from jaxckpt.storage.steps import folder
 from jaxckpt.storage.stores.base import Store
 
@@ -50,11 +51,13 @@ class ForeignStep:
             raise self._unreadable(error) from error
         self.state = Tree(tuple(entries))
 
-    def check_all(self, team: Team) -> None:
+    def check_all(self, processes: Processes) -> None:
         """Orbax keeps no checksums, so the most that can be known is that it reads."""
-        mine = [entry for entry in self.state.entries if entry.has_bytes][team.index :: team.size]
+        mine = [entry for entry in self.state.entries if entry.has_bytes][
+            processes.index :: processes.size
+        ]
         requests = [Request(entry, [blocks.whole(entry.shape)]) for entry in mine]
-        team.each(lambda: collections.deque(self.read_state(requests), maxlen=0))
+        processes.each(lambda: collections.deque(self.read_state(requests), maxlen=0))
 
     def read_state(self, requests: Sequence[Request]) -> Iterator[Pieces]:
         sources = [self._sources[request.entry.path] for request in requests]
@@ -70,10 +73,10 @@ class ForeignStep:
 
 
 def _open_arrays(root: Store, item: str) -> orbax_io.Arrays:
-    options = _read_json(root, f"{item}/{folder.TREE_METADATA}")
+    options = _read_json(root, f"{item}/{TREE_METADATA}")
     return orbax_io.Arrays(
         root.full(item),
-        ocdbt=root.exists(f"{item}/{folder.INDEX}"),
+        ocdbt=root.exists(f"{item}/{INDEX}"),
         zarr3=bool(options.get("use_zarr3")),
         sparse=not options.get("store_array_data_equal_to_fill_value"),
     )

@@ -11,7 +11,8 @@ from jaxckpt.storage.arrays.array_reader import Pieces, Request
 from jaxckpt.storage.format import layout
 from jaxckpt.storage.format.entries import Tree
 from jaxckpt.storage.format.manifest import Damage
-from jaxckpt.storage.processes import Team
+from jaxckpt.storage.format.names import GRADIENTS
+from jaxckpt.storage.processes import Processes
 from jaxckpt.storage.restore.foreign import ForeignStep
 from jaxckpt.storage.steps import folder
 from jaxckpt.storage.stores.base import Store
@@ -27,21 +28,21 @@ class OwnStep:
         self.label = f"step {step} in {root}"
         self._root, self._checked = root, False
 
-    def check_all(self, team: Team) -> None:
+    def check_all(self, processes: Processes) -> None:
         """Checks every file, each on one of the processes."""
 
         def is_mine(name: str) -> bool:
-            return zlib.crc32(name.encode()) % team.size == team.index
+            return zlib.crc32(name.encode()) % processes.size == processes.index
 
         if not self._checked:
-            team.each(lambda: folder.check(self._root, self.step, is_mine))
+            processes.each(lambda: folder.check(self._root, self.step, is_mine))
             self._checked = True
 
     def read_state(self, requests: Sequence[Request]) -> Iterator[Pieces]:
         return self._read("", self.state, requests)
 
     def read_gradients(self, tree: Tree, requests: Sequence[Request]) -> Iterator[Pieces]:
-        return self._read(folder.GRADIENTS, tree, requests)
+        return self._read(GRADIENTS, tree, requests)
 
     def _read(self, part: str, tree: Tree, requests: Sequence[Request]) -> Iterator[Pieces]:
         root = self._root
@@ -62,12 +63,12 @@ class OwnStep:
 Step = OwnStep | ForeignStep
 
 
-def open_step(root: Store, step: int | None, team: Team) -> Step:
+def open_step(root: Store, step: int | None, processes: Processes) -> Step:
     """Opens `step`, or the newest."""
-    number, orbax_folder = team.first(lambda: folder.find(root, step))
+    number, orbax_folder = processes.first(lambda: folder.find(root, step))
     if orbax_folder is None:
-        return team.each(lambda: OwnStep(root, number))
-    return team.each(lambda: ForeignStep(root, number, orbax_folder))
+        return processes.each(lambda: OwnStep(root, number))
+    return processes.each(lambda: ForeignStep(root, number, orbax_folder))
 
 
 def is_new(root: Store) -> bool:
@@ -77,24 +78,24 @@ def is_new(root: Store) -> bool:
     )
 
 
-def open_newest_sound(root: Store, team: Team) -> Step:
+def open_newest_sound(root: Store, processes: Processes) -> Step:
     """Opens the newest step whose every byte is right."""
     damage: list[str] = []
-    for step in reversed(team.first(lambda: folder.own_steps(root))):
+    for step in reversed(processes.first(lambda: folder.own_steps(root))):
         try:
-            opened = team.each(functools.partial(OwnStep, root, step))
-            opened.check_all(team)
+            opened = processes.each(functools.partial(OwnStep, root, step))
+            opened.check_all(processes)
         except CorruptCheckpointError as error:
             damage.append(str(error))
             continue
         if damage:
             warnings.warn(f"{' '.join(damage)} Resuming from step {step}.", stacklevel=4)
         return opened
-    aside = team.first(lambda: folder.set_aside(root, "damaged"))
+    aside = processes.first(lambda: folder.set_aside(root, "damaged"))
     damage += [f"{root.full(name)} was set aside." for name in aside]
     if damage:
         raise CorruptCheckpointError(
             f"No sound step is left to resume from. {' '.join(damage)} Put back a copy of a step, "
             "or, to start afresh, remove these folders or choose another checkpoint_dir."
         )
-    return open_step(root, None, team)
+    return open_step(root, None, processes)

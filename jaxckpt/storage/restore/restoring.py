@@ -10,7 +10,7 @@ import jax
 from jaxckpt.storage.arrays.array_reader import Pieces, Request
 from jaxckpt.storage.format import pytrees
 from jaxckpt.storage.format.entries import Name, Tree, assemble, show
-from jaxckpt.storage.processes import Team
+from jaxckpt.storage.processes import Processes
 from jaxckpt.storage.restore import placement, targets
 from jaxckpt.storage.restore.reader import OwnStep, Step
 from jaxckpt.storage.restore.targets import Kept, Slot
@@ -29,20 +29,22 @@ class Target:
         self._skeleton, self._leaves = pytrees.take_apart(tree)
         self._may_omit, self._cast, self._donate = may_omit, cast, donate
 
-    def fill(self, step: Step, team: Team) -> tuple[Any, Any]:
+    def fill(self, step: Step, processes: Processes) -> tuple[Any, Any]:
         """Returns a new tree like the target, and the gradients if that is the whole state."""
-        match = team.each(lambda: self._match(step))
+        match = processes.each(lambda: self._match(step))
         if match.kept_optimizer:
             warnings.warn(
                 f"The optimizer state is not in {step.label}, which was saved with "
                 "save_optimizer_state=False. Keeping the one that was given.",
                 stacklevel=4,
             )
-        whole = team.gather(lambda: not match.left_out, all)
+        whole = processes.gather(lambda: not match.left_out, all)
         if self._donate or (whole and isinstance(step, OwnStep)):
-            step.check_all(team)
+            step.check_all(processes)
         self._let_go(match.slots)
-        return team.each(lambda: (self._build(step, match), _gradients(step) if whole else None))
+        return processes.each(
+            lambda: (self._build(step, match), _gradients(step) if whole else None)
+        )
 
     def _match(self, step: Step) -> targets.Match:
         match = targets.match(
@@ -80,11 +82,13 @@ class Target:
                     leaf.delete()
 
 
-def as_saved(step: Step, team: Team) -> tuple[Any, Any]:
+def as_saved(step: Step, processes: Processes) -> tuple[Any, Any]:
     """Returns the state and the gradients as dicts, lists and tuples."""
     if isinstance(step, OwnStep):
-        step.check_all(team)
-    return team.each(lambda: (_plain(step.state, step.read_state, on_host=False), _gradients(step)))
+        step.check_all(processes)
+    return processes.each(
+        lambda: (_plain(step.state, step.read_state, on_host=False), _gradients(step))
+    )
 
 
 def _gradients(step: Step) -> Any:

@@ -10,8 +10,8 @@ from jaxckpt.storage.arrays.array_writer import Checksums
 from jaxckpt.storage.format import blocks, checksums, layout
 from jaxckpt.storage.format.entries import Tree, show
 from jaxckpt.storage.format.manifest import FileRecord
+from jaxckpt.storage.format.names import INDEX, PART
 from jaxckpt.storage.save.snapshot import Snapshot
-from jaxckpt.storage.steps import folder
 from jaxckpt.storage.stores.base import Store
 
 Files = dict[str, tuple[int, str]]  # The size and checksum of each.
@@ -54,7 +54,7 @@ def write(
     written = array_writer.write(
         arrays, tree, snapshot, part=name, compress=compress, window=root.write_window
     )
-    own = folder.PART + name
+    own = PART + name
     names = [f"{own}/{file}" for file in root.files(f"{place}/{own}")]
     outline = checksums.of_bytes(ascii(tree).encode())
     files = _seal(root, place, names)
@@ -69,7 +69,7 @@ def join(
     if not any(entry.has_bytes for entry in tree.entries):
         return tree, {}
     names = [part["name"] for part in parts if part["written"]]
-    description = {folder.INDEX: orbax_io.Arrays(root.full(place)).merge(names)}
+    description = {INDEX: orbax_io.Arrays(root.full(place)).merge(names)}
     description |= layout.description(tree)
     for name, data in description.items():
         root.write(f"{place}/{name}", data)
@@ -80,8 +80,8 @@ def join(
         files |= part["files"]
     records = {name: FileRecord(*record) for name, record in sorted(files.items())}
     # TensorStore's other files have random names, which the index gives, so none can be mistaken.
-    digest = checksums.digest(description[folder.INDEX])
-    return tree, records | {folder.INDEX: FileRecord(*files[folder.INDEX], digest)}
+    digest = checksums.digest(description[INDEX])
+    return tree, records | {INDEX: FileRecord(*files[INDEX], digest)}
 
 
 def _seal(root: Store, place: str, names: list[str]) -> Files:

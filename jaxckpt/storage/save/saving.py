@@ -10,7 +10,8 @@ from typing import Any
 from jaxckpt.errors import CheckpointError
 from jaxckpt.storage.config import CheckpointConfig
 from jaxckpt.storage.format.manifest import FileRecord, Manifest
-from jaxckpt.storage.processes import Team
+from jaxckpt.storage.format.names import GRADIENTS
+from jaxckpt.storage.processes import Processes
 from jaxckpt.storage.save import parts
 from jaxckpt.storage.save.snapshot import Snapshot
 from jaxckpt.storage.steps import folder
@@ -35,16 +36,16 @@ class Save:
     metrics: Mapping[str, float]
     extra: Any
 
-    def run(self, team: Team, writer: Writer | None) -> None:
+    def run(self, processes: Processes, writer: Writer | None) -> None:
         """Commits the step, or raises a `CheckpointError` that names it.
 
         Only the first process has a `writer`.
         """
         draft = None
         try:
-            draft = place = team.first(lambda: self.root.begin(folder.step_name(self.step)))
-            team.gather(
-                lambda: self._write(place, team.index),
+            draft = place = processes.first(lambda: self.root.begin(folder.step_name(self.step)))
+            processes.gather(
+                lambda: self._write(place, processes.index),
                 lambda written: self._commit(writer, place, written),
             )
         except Exception as error:  # TensorStore raises many kinds.
@@ -83,7 +84,7 @@ class Save:
             of_tree = [of_process[tree] for of_process in written]
             trees[tree], found = parts.join(self.root, _inside(draft, tree), snapshot, of_tree)
             files |= {posixpath.join(tree, name): record for name, record in found.items()}
-        state, gradients = trees[STATE], trees.get(folder.GRADIENTS)
+        state, gradients = trees[STATE], trees.get(GRADIENTS)
         saved = Manifest(self.step, time.time(), self.metrics, self.extra, state, gradients, files)
         writer.commit(draft, saved)
 

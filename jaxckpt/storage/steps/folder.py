@@ -8,17 +8,16 @@ from collections.abc import Callable
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
 from jaxckpt.storage.format import checksums, manifest
 from jaxckpt.storage.format.manifest import Damage, Manifest
+from jaxckpt.storage.format.names import (
+    COMMITTED,
+    GRADIENTS,
+    INDEX,
+    MARK,
+    PART,
+    STEP_METADATA,
+    TREE_METADATA,
+)
 from jaxckpt.storage.stores.base import Store
-
-GRADIENTS = "gradients"
-# Goes into Orbax's own metadata, so that a step that lost its manifest is still known as ours.
-MARK = "jaxckpt"
-# Orbax's files.
-TREE_METADATA = "_METADATA"
-STEP_METADATA = "_CHECKPOINT_METADATA"
-COMMITTED = "commit_success.txt"
-INDEX = "manifest.ocdbt"
-PART = "ocdbt.process_"
 
 _STEP = re.compile(r"step_(0|[1-9][0-9]*)")
 _ORBAX_STEP = re.compile(r"(?:.*_)?([0-9]+)")

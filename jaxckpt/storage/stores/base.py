@@ -100,14 +100,3 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def move(self, name: str, new_name: str) -> None:
         """Renames a folder. At any moment it is whole under at least one of the names."""
-
-
-def open_store(location: str) -> Store:
-    """Returns the store for a `checkpoint_dir` that `CheckpointConfig` has resolved."""
-    if location.startswith("gs://"):
-        from jaxckpt.storage.stores.bucket import Bucket
-
-        return Bucket(location)
-    from jaxckpt.storage.stores.disk import Disk
-
-    return Disk(location)

@@ -27,7 +27,7 @@ from jaxckpt.errors import CheckpointError
 from jaxckpt.storage import threads
 from jaxckpt.storage.format import checksums
 from jaxckpt.storage.format.manifest import FILE_NAME, Damage
-from jaxckpt.storage.steps.folder import COMMITTED
+from jaxckpt.storage.format.names import COMMITTED
 from jaxckpt.storage.stores.base import LOCK, TEMPORARY, Stat, Store
 from jaxckpt.storage.stores.lease import Lease
 

@@ -20,7 +20,7 @@ import pytest
 from jaxckpt.cli import main
 from jaxckpt.errors import CheckpointError, ConfigError, CorruptCheckpointError
 from jaxckpt.storage.stores import lease
-from jaxckpt.storage.stores.base import open_store
+from jaxckpt.storage.stores.opening import open_store
 from tests.storage.isolated.job import assert_same_here, finish, spread_state, two_processes
 from tests.storage.support import assert_same, checkpointer, run, save_steps, start, state_at
 

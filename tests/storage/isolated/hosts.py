@@ -155,12 +155,12 @@ def test_orbaxs_steps_an_exit_without_close_and_a_process_that_never_calls(tmp_p
         manager.save(7, args=ocp.args.StandardSave({"w": spread_state(7)["w"]}))
     before = contents(tmp_path / "its")
     code = """
-    from jaxckpt.storage import processes as team
+    from jaxckpt.storage import processes
 
     restored = checkpointer(folder / "its").resume({"w": spread_state(0)["w"]}, donate=True)
     assert_same_here(restored.state["w"], spread_state(7)["w"])
     checkpointer(folder / "ours").save(8, restored.state)
-    team.JOIN_SECONDS = 0.2
+    processes.JOIN_SECONDS = 0.2
     if rank == 0:
         with pytest.raises(jaxckpt.CheckpointError, match="Process 1 did not answer in restore"):
             checkpointer(folder / "its").restore()
