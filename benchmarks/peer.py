@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks.models import STOCK, Case, Stock
-from jaxckpt.devices.rates import drops_barriers
+from jaxckpt.ir.lines import drops_barriers
 
 OPTIMIZER = optax.adamw(1e-4)
 
@@ -55,5 +55,5 @@ def compile_step(case: Case, stock: Stock, size: int, state: Any) -> jax.stages.
 
     # Without this, `jax.checkpoint` saves nothing on the CPU of older JAX.
     keep_barriers = {"xla_disable_hlo_passes": "cse_barrier_expander"}
-    options = keep_barriers if drops_barriers(jax.devices()[0]) else None
+    options = keep_barriers if drops_barriers(jax.default_backend()) else None
     return jax.jit(step, donate_argnums=0).lower(state, case.batch()).compile(options)

@@ -13,8 +13,10 @@ import jaxckpt
 from benchmarks.demo_model import demo, documents
 from benchmarks.models import GPT, loss_of
 from benchmarks.timing import in_turn, print_setting, print_table, stepping
+from jaxckpt.planning.prices import Prices
 from jaxckpt.recompute.choices import front_of
-from jaxckpt.training.problem import Problem
+from jaxckpt.training.spec import specify
+from jaxckpt.training.traces import Traces
 
 OPTIMIZER = optax.adamw(1e-3)
 
@@ -24,11 +26,9 @@ def solver_row(layers: int) -> list[Any]:
     batch = dict.fromkeys(("tokens", "targets"), jax.ShapeDtypeStruct((8, 256), jnp.int32))
     variables = jax.eval_shape(model.init, jax.random.key(0), batch)
     times = [time.perf_counter()]
-    subject = Problem(loss_of(model), optax.sgd(0.1), variables, batch).subject(
-        8, accumulating=False
-    )
+    analysis = Prices(Traces(specify(loss_of(model), optax.sgd(0.1), variables, batch))).analysis(8)
     times.append(time.perf_counter())
-    chain = subject.chain()
+    chain = analysis.chain()
     times.append(time.perf_counter())
     front_of(chain)
     times.append(time.perf_counter())

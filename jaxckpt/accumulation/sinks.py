@@ -21,17 +21,17 @@ class Sink(NamedTuple):
     total: jax.Array
     coefficient: jax.Array
 
-    def tap(self, index: jax.Array, weight: jax.Array) -> tuple[Sink, jax.Array]:
+    def attach(self, index: jax.Array, weight: jax.Array) -> tuple[Sink, jax.Array]:
         """Passes on slice `index` of the weight. Its gradient goes to the sink's cotangent."""
-        return _tap(self, index, weight)
+        return _attach(self, index, weight)
 
 
 @jax.custom_vjp
-def _tap(sink: Sink, index: jax.Array, weight: jax.Array) -> tuple[Sink, jax.Array]:
+def _attach(sink: Sink, index: jax.Array, weight: jax.Array) -> tuple[Sink, jax.Array]:
     return sink, weight
 
 
-def _drain(index: jax.Array, cotangents: tuple[Sink, jax.Array]) -> tuple[Any, ...]:
+def _add_to_total(index: jax.Array, cotangents: tuple[Sink, jax.Array]) -> tuple[Any, ...]:
     (total, coefficient), gradient = cotangents
     row = lax.dynamic_index_in_dim(total, index, keepdims=False, allow_negative_indices=False)
     row = reducers.add(row, gradient, coefficient)
@@ -39,4 +39,4 @@ def _drain(index: jax.Array, cotangents: tuple[Sink, jax.Array]) -> tuple[Any, .
     return Sink(total, coefficient), None, None
 
 
-_tap.defvjp(lambda sink, index, weight: ((sink, weight), index), _drain)
+_attach.defvjp(lambda sink, index, weight: ((sink, weight), index), _add_to_total)

@@ -12,9 +12,12 @@ from typing import Any, Literal
 import jax
 
 from jaxckpt.cost.cuts import find_cuts
-from jaxckpt.cost.differentiation import Joint, Role, differentiate, values_of
+from jaxckpt.cost.differentiation import Differentiated, Role, differentiate, values_of
 from jaxckpt.cost.operations import is_unknown
 from jaxckpt.devices.rates import Hardware
+from jaxckpt.ir.flow import downstream
+from jaxckpt.ir.identity import outline
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_float
 from jaxckpt.ir.recipe import Loop, Recipe
 
@@ -23,11 +26,11 @@ from jaxckpt.ir.recipe import Loop, Recipe
 Gradients = Literal["results", "consumed", "held"]
 
 _MAX_REMEMBERED = 512
-_joints: OrderedDict[str, Joint] = OrderedDict()
+_differentiated: OrderedDict[str, Differentiated] = OrderedDict()
 
 
 @dataclasses.dataclass(frozen=True)
-class Looping:
+class ScanStage:
     """A scan, in bytes.
 
     Attributes:
@@ -59,7 +62,7 @@ class Stage:
 
     start: int
     stop: int
-    content: Joint | Looping
+    content: Differentiated | ScanStage
     values: list[int]
     pinned: int
     passing: int
@@ -74,7 +77,9 @@ class Chain:
 
     def names(self) -> set[str]:
         parts = (s.content for s in self.stages)
-        return set().union(*(p.names() if isinstance(p, Joint) else p.body.names() for p in parts))
+        return set().union(
+            *(p.names() if isinstance(p, Differentiated) else p.body.names() for p in parts)
+        )
 
 
 def describe(
@@ -83,14 +88,14 @@ def describe(
     *,
     differentiated: Iterable[int] | None = None,
     gradients: Gradients = "results",
-    tapped: Collection[int] = (),
+    with_sinks: Collection[int] = (),
     cuts: Iterable[int] = (),
     recipe: Recipe = (),
 ) -> Chain:
     """Cuts the program into stages, at least at `cuts` and at the ends of `recipe`'s spans.
 
     `differentiated` lists the inputs that gradients are taken for. By default all are. Those in
-    `tapped` have a sink, so their scan builds no gradient.
+    `with_sinks` have a sink, so their scan builds no gradient.
     """
     if differentiated is None:
         traced = (
@@ -99,7 +104,7 @@ def describe(
         differentiated = (*program.inputs, *traced)
     given = {*program.inputs, *program.closed_over}
     return _chain(
-        program, hardware, differentiated, given, given, gradients, cuts, [recipe], tapped
+        program, hardware, differentiated, given, given, gradients, cuts, [recipe], with_sinks
     )
 
 
@@ -108,7 +113,7 @@ def unanalysed(chain: Chain) -> list[str]:
 
     def failed(chain: Chain) -> Iterator[Node]:
         for stage in chain.stages:
-            if isinstance(stage.content, Looping):
+            if isinstance(stage.content, ScanStage):
                 yield from failed(stage.content.body)
             elif stage.content.failure:
                 nodes = chain.program.nodes[stage.start : stage.stop]
@@ -139,7 +144,7 @@ def _chain(
     gradients: Gradients,
     cuts: Iterable[int],
     recipes: list[Recipe],
-    tapped: Collection[int] = (),
+    with_sinks: Collection[int] = (),
 ) -> Chain:
     """`arguments` are the inputs whose memory is someone else's: all but a scan's carry."""
     active = _active(program, differentiated)
@@ -174,19 +179,20 @@ def _chain(
             v: Role(
                 active=v in active,
                 counted=v not in arguments and len(readers[v]) == 1,
-                gradient_counted=v not in arguments or (gradients != "results" and v not in tapped),
+                gradient_counted=v not in arguments
+                or (gradients != "results" and v not in with_sinks),
                 invariant=v in invariant,
             )
             for v in taken
         }
         node = program.nodes[start]
-        content: Joint | Looping
+        content: Differentiated | ScanStage
         if stop == start + 1 and node.scan:
             loops = [item for item in items if isinstance(item, Loop) and item.start == start]
             bodies = [run.body for loop in loops for run in loop.runs]
             content = _looping(program, node, roles, hardware, bodies)
         else:
-            content = _joint(program, start, stop, list(roles.values()), active, hardware)
+            content = _remembered(program, start, stop, list(roles.values()), active, hardware)
         values = values_of(program, start, stop)
         stages.append(
             Stage(start, stop, content, values, pinned[i], passing[i], tuple(entering[i]))
@@ -200,26 +206,32 @@ def _flatten(recipe: Recipe) -> Recipe:
 
 def _active(program: Program, differentiated: Iterable[int]) -> set[int]:
     """The values that gradients flow through."""
-    active = {v for v in differentiated if is_float(program.avals[v])}
-    for node in program.nodes:
-        if node.name != "stop_gradient" and not active.isdisjoint(node.inputs):
-            active.update(v for v in node.outputs if is_float(program.avals[v]))
-    return active
+
+    def floats(values: Iterable[int]) -> list[int]:
+        return [v for v in values if is_float(program.avals[v])]
+
+    return downstream(
+        program.nodes,
+        floats(differentiated),
+        lambda node: () if node.is_a(Op.STOP_GRADIENT) else floats(node.outputs),
+    )
 
 
-def _joint(
+def _remembered(
     program: Program, start: int, stop: int, roles: list[Role], active: set[int], hardware: Hardware
-) -> Joint:
+) -> Differentiated:
     fates = [
         (v in active, program.last_use.get(v, 0) >= stop) for v in values_of(program, start, stop)
     ]
-    identity = (program.outline(start, stop, exact=True), roles, fates, hardware)
+    identity = (outline(program, start, stop, exact=True), roles, fates, hardware)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
-    joint = _joints.pop(key, None) or differentiate(program, start, stop, roles, active, hardware)
-    _joints[key] = joint
-    if len(_joints) > _MAX_REMEMBERED:
-        _joints.popitem(last=False)
-    return joint
+    found = _differentiated.pop(key, None) or differentiate(
+        program, start, stop, roles, active, hardware
+    )
+    _differentiated[key] = found
+    if len(_differentiated) > _MAX_REMEMBERED:
+        _differentiated.popitem(last=False)
+    return found
 
 
 def _is_single(aval: Any) -> bool:
@@ -228,7 +240,7 @@ def _is_single(aval: Any) -> bool:
 
 def _looping(
     program: Program, node: Node, roles: dict[int, Role], hardware: Hardware, recipes: list[Recipe]
-) -> Looping:
+) -> ScanStage:
     scan = node.scan
     assert scan is not None
     body, split = scan.body, scan.consts + scan.carry
@@ -253,7 +265,7 @@ def _looping(
     def total(values: Iterable[int], within: Program) -> int:
         return sum(within.sizes[v] for v in values)
 
-    return Looping(
+    return ScanStage(
         body=_chain(
             body, hardware, differentiated, fixed | set(xs), fixed, "consumed", (), recipes
         ),

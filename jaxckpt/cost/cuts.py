@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jaxckpt.cost.kernels import Kind
+from jaxckpt.cost.kernels import Fusion
 from jaxckpt.cost.operations import is_product, kind_of
 from jaxckpt.ir.program import Program
 
@@ -27,7 +27,7 @@ def find_cuts(program: Program, required: Collection[int], active: Collection[in
             cuts.update((i, i + 1))
     working = [i for i, node in enumerate(nodes) if any(v in active for v in node.outputs)]
     anchors = [i for i in working if is_product(nodes[i])]
-    anchors = anchors or [i for i in working if kind_of(nodes[i], program) >= Kind.COSTLY]
+    anchors = anchors or [i for i in working if kind_of(nodes[i], program) >= Fusion.COSTLY]
 
     width, count = _crossing(program, active)
     gaps = list(itertools.pairwise(anchors))

@@ -2,18 +2,21 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 
-from jaxckpt.cost.kernels import Kind
+from jaxckpt.cost.kernels import Fusion
 from jaxckpt.cost.operations import kind_of, lower
-from jaxckpt.cost.passes import Work
+from jaxckpt.cost.passes import Passes
 from jaxckpt.devices.rates import Hardware
+from jaxckpt.ir import params
+from jaxckpt.ir.evaluate import Values, evaluate, naming
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_ref, trace
 from jaxckpt.ir.sharding import divided
-from jaxckpt.recompute.rebuild import Runner
+from jaxckpt.types import Policy
 
 _BACKWARD = "jaxckpt.backward"
 _TAG = "jaxckpt.value."
@@ -33,41 +36,36 @@ class Role:
 
 
 @dataclasses.dataclass(frozen=True)
-class Joint:
+class Differentiated:
     """A stage's work, and the node behind each of its forward operations.
 
     With a `failure`, the backward pass could not be traced, and only the forward pass is priced.
     """
 
-    work: Work
+    passes: Passes
     sources: tuple[Node, ...]
     failure: str = ""
 
-    def saved_by(self, policy: Callable[..., Any]) -> set[int]:
-        pairs = zip(self.sources, self.work.forward, strict=True)
+    def saved_by(self, policy: Policy, ways: Collection[str] = ("kept", "offloaded")) -> set[int]:
+        pairs = zip(self.sources, self.passes.forward, strict=True)
         ours = (
             (node, op)
             for node, op in pairs
-            if op.outputs == node.outputs and not str(node.params.get("name")).startswith(_TAG)
+            if op.outputs == node.outputs and not params.given_name(node).startswith(_TAG)
         )
-        return {t for node, op in ours if node.saved_by(policy) for t in op.outputs}
+        return {t for node, op in ours if node.verdict(policy) in ways for t in op.outputs}
 
-    def offloaded_bytes(self, policy: Callable[..., Any]) -> int:
+    def offloaded_bytes(self, policy: Policy) -> int:
         """The part of what a policy keeps that waits in the host's memory."""
-
-        def stays(*args: Any, **params: Any) -> Any:
-            verdict = policy(*args, **params)
-            return not hasattr(verdict, "dst") and verdict
-
-        if self.work.hardware.platform == "cpu":
+        if self.passes.hardware.platform == "cpu":
             return 0
-        kept, staying = (self.work.kept_bytes(self.saved_by(p)) for p in (policy, stays))
-        return max(kept - staying, 0)
+        saved, staying = self.saved_by(policy), self.saved_by(policy, ("kept",))
+        return max(self.passes.kept_bytes(saved) - self.passes.kept_bytes(staying), 0)
 
     def names(self) -> set[str]:
         """The user's `checkpoint_name`s, those in custom derivative rules included."""
-        names = {node.params["name"] for node in self.sources if node.name == "name"}
-        return {name for name in names if not name.startswith(_TAG)}
+        names = map(params.given_name, self.sources)
+        return {name for name in names if name and not name.startswith(_TAG)}
 
 
 def values_of(program: Program, start: int, stop: int) -> list[int]:
@@ -81,7 +79,7 @@ def differentiate(
     roles: Sequence[Role],
     active: Collection[int],
     hardware: Hardware,
-) -> Joint:
+) -> Differentiated:
     crossing = program.boundary(start, stop)
     # A mutable reference is no value of the stage. It is given a new one, and hands on none.
     taken, handed_on = ([v for v in side if not is_ref(program.avals[v])] for side in crossing)
@@ -92,13 +90,13 @@ def differentiate(
     names = {v: f"{_TAG}{i}" for i, v in enumerate(values) if v in candidates}
 
     def both_passes(wrt: list[int], of: list[int]) -> Program:
-        def passes(args: list[Any], cotangents: list[Any]) -> list[Any]:
+        def forward_and_back(args: list[Any], cotangents: list[Any]) -> list[Any]:
             given = dict(zip(taken, args, strict=True))
 
             def forward(*varied: Any) -> tuple[list[Any], list[Any]]:
-                env = given | dict(zip(wrt, varied, strict=True))
+                env = Values(program, [*given.items(), *zip(wrt, varied, strict=True)])
                 env |= {v: jax.new_ref(jax.numpy.zeros(a.shape, a.dtype)) for v, a in refs.items()}
-                Runner(program).run(env, start, stop, names=names)
+                evaluate(program, env, start, stop, apply=naming(names))
                 return [env[v] for v in of], [env[v] for v in handed_on]
 
             _, pullback, results = jax.vjp(forward, *(given[v] for v in wrt), has_aux=True)
@@ -106,17 +104,17 @@ def differentiate(
                 return [*results, *pullback(cotangents)]
 
         shapes = ([program.avals[v] for v in group] for group in (taken, of))
-        joint = trace(passes, *shapes, expand=True)
+        both = trace(forward_and_back, *shapes, expand=True)
         if not program.splits:
-            return joint
+            return both
         # A gradient is sharded as its value is.
-        ends = zip(joint.inputs + joint.outputs, (*taken, *of, *handed_on, *wrt), strict=True)
-        return divided(joint, {inner: program.split(outer) for inner, outer in ends})
+        ends = zip(both.inputs + both.outputs, (*taken, *of, *handed_on, *wrt), strict=True)
+        return divided(both, {inner: program.split(outer) for inner, outer in ends})
 
     wrt = [v for v, role in zip(taken, roles, strict=True) if role.active]
     failure = ""
     try:
-        joint = both_passes(wrt, [v for v in handed_on if v in active])
+        both = both_passes(wrt, [v for v in handed_on if v in active])
     except Exception as error:  # JAX and other libraries refuse with errors of many types.
         # Every float input is presumed to be differentiated. A `while` loop or a callback that
         # only prepares data cannot be, and need not be.
@@ -125,31 +123,31 @@ def differentiate(
             "" if isinstance(error, ValueError | NotImplementedError) else type(error).__name__
         )
         wrt = []
-        joint = program.part(start, stop, taken, handed_on) if failure else both_passes([], [])
+        both = program.part(start, stop, taken, handed_on) if failure else both_passes([], [])
 
-    lowered, sizes = lower(joint, hardware)
+    lowered, sizes = lower(both, hardware)
     is_forward = [all(frame.name != _BACKWARD for frame in node.frames) for node, _ in lowered]
     forward = [pair for pair, chosen in zip(lowered, is_forward, strict=True) if chosen]
-    inputs, gradients = joint.inputs[: len(taken)], joint.outputs[len(handed_on) :]
-    cotangents = joint.inputs[len(taken) :]
+    inputs, gradients = both.inputs[: len(taken)], both.outputs[len(handed_on) :]
+    cotangents = both.inputs[len(taken) :]
     role_of = dict(zip(taken, roles, strict=True))
     free = {t for t, role in zip(inputs, roles, strict=True) if not role.counted}
     free.update(t for v, t in zip(wrt, gradients, strict=True) if not role_of[v].gradient_counted)
-    tags = ((str(node.params["name"]), op) for node, op in forward if node.name == "name")
-    work = Work(
+    tags = ((params.given_name(node), op) for node, op in forward)
+    passes = Passes(
         hardware=hardware,
         sizes=sizes,
         forward=[op for _, op in forward],
         backward=[op for (_, op), chosen in zip(lowered, is_forward, strict=True) if not chosen],
         inputs=frozenset(inputs),
-        outputs=joint.outputs[: len(handed_on)],
+        outputs=both.outputs[: len(handed_on)],
         cotangents=cotangents,
         gradients=gradients,
-        free=frozenset(free.union(joint.closed_over).difference(cotangents)),
+        free=frozenset(free.union(both.closed_over).difference(cotangents)),
         invariant=frozenset(t for t, role in zip(inputs, roles, strict=True) if role.invariant),
         keepable={int(n.removeprefix(_TAG)): op.outputs[0] for n, op in tags if n.startswith(_TAG)},
     )
-    return Joint(work, tuple(node for node, _ in forward), failure)
+    return Differentiated(passes, tuple(node for node, _ in forward), failure)
 
 
 def _worth_keeping(program: Program, start: int, stop: int) -> set[int]:
@@ -165,21 +163,23 @@ def _worth_keeping(program: Program, start: int, stop: int) -> set[int]:
     operands: list[int] = []
     for node in (node for node in nodes if node.repeatable):
         kind = kind_of(node, program)
-        drawn = node.name == "random_bits" or not random.isdisjoint(node.inputs)
+        drawn = node.is_a(Op.RANDOM_BITS) or not random.isdisjoint(node.inputs)
         dtypes = [getattr(program.avals[v], "dtype", None) for v in node.outputs]
         if drawn and dtypes == [bool]:  # A dropout mask, at a byte an element.
             dear += node.outputs
-        elif drawn and (kind < Kind.REDUCE or node.name == "random_bits"):
+        elif drawn and (kind < Fusion.REDUCE or node.is_a(Op.RANDOM_BITS)):
             random.update(node.outputs)
-        elif kind == Kind.HEAVY and not node.name.startswith("random"):
+        elif kind == Fusion.HEAVY and not node.is_a(Op.RANDOM):
             dear += node.outputs
-        if kind == Kind.HEAVY and not node.name.startswith("random"):
+        if kind == Fusion.HEAVY and not node.is_a(Op.RANDOM):
             operands += (v for v in node.inputs if v in maker and _is_computed(v, maker, program))
     return set(list(dict.fromkeys(dear + operands))[:_MAX_KEEPABLE])
 
 
 def _is_computed(v: int, maker: dict[int, Node], program: Program) -> bool:
     """Whether elementwise work, and not only a change of shape, made the value."""
-    while v in maker and kind_of(maker[v], program) in (Kind.VIEW, Kind.MOVE) and maker[v].inputs:
+    while (
+        v in maker and kind_of(maker[v], program) in (Fusion.VIEW, Fusion.MOVE) and maker[v].inputs
+    ):
         v = maker[v].inputs[0]
-    return v in maker and kind_of(maker[v], program) < Kind.REDUCE
+    return v in maker and kind_of(maker[v], program) < Fusion.REDUCE

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxckpt.devices.rates import Hardware
 
 
-class Kind(enum.IntEnum):
+class Fusion(enum.IntEnum):
     VIEW = 0  # The same buffer under another name or shape.
     FENCE = 1  # Views of buffers that must be in memory.
     CHEAP = 2  # Elementwise; copied into every kernel that reads it.
@@ -19,10 +19,10 @@ class Kind(enum.IntEnum):
     HEAVY = 6  # Operands and results are all in memory: products, convolutions, loops.
 
 
-class Op(NamedTuple):
+class Operation(NamedTuple):
     """An operation on numbered tensors. `seconds` leaves out its memory traffic."""
 
-    kind: Kind
+    kind: Fusion
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     flops: float = 0.0
@@ -44,13 +44,13 @@ class _Kernel:
     """An operation whose result is stored, and the operations that are fused into it."""
 
     position: int
-    op: Op
+    op: Operation
     reads: set[int] = dataclasses.field(default_factory=set)
-    members: list[Op] = dataclasses.field(default_factory=list)
+    members: list[Operation] = dataclasses.field(default_factory=list)
 
 
 def simulate(
-    ops: Sequence[Op],
+    ops: Sequence[Operation],
     sizes: Sequence[int],
     hardware: Hardware,
     *,
@@ -71,7 +71,7 @@ def simulate(
     """
     root: dict[int, int] = {}
     for op in ops:
-        if op.kind <= Kind.FENCE:
+        if op.kind <= Fusion.FENCE:
             for source, view in zip(op.inputs, op.outputs, strict=False):
                 root[view] = root.get(source, source)
     results, handed_on = ({root.get(t, t) for t in group} for group in (results, handed_on))
@@ -120,17 +120,21 @@ def _seconds(kernel: _Kernel, sizes: Sequence[int], hardware: Hardware) -> float
 
 def _in_place(kernel: _Kernel, sizes: Sequence[int]) -> bool:
     return all(
-        op.kind in (Kind.CHEAP, Kind.COSTLY) or (op.kind == Kind.MOVE and _widens(op, sizes))
+        op.kind in (Fusion.CHEAP, Fusion.COSTLY) or (op.kind == Fusion.MOVE and _widens(op, sizes))
         for op in kernel.members
     )
 
 
-def _widens(op: Op, sizes: Sequence[int]) -> bool:
+def _widens(op: Operation, sizes: Sequence[int]) -> bool:
     return all(sizes[t] < sizes[op.outputs[0]] for t in op.inputs)
 
 
 def _schedule(
-    kernels: list[_Kernel], ops: Sequence[Op], mark: int, late: Collection[int], hardware: Hardware
+    kernels: list[_Kernel],
+    ops: Sequence[Operation],
+    mark: int,
+    late: Collection[int],
+    hardware: Hardware,
 ) -> tuple[list[_Kernel], list[_Kernel]]:
     """The kernels that run before the mark, and those after it.
 
@@ -141,7 +145,7 @@ def _schedule(
         return [k for k in kernels if k.position < mark], [k for k in kernels if k.position >= mark]
     turn = len(kernels) + 1
     depth = dict.fromkeys(late, turn)
-    fences = [i for i, op in enumerate(ops) if op.kind == Kind.FENCE][::-1]
+    fences = [i for i, op in enumerate(ops) if op.kind == Fusion.FENCE][::-1]
     floor = 0
     depths: dict[_Kernel, int] = {}
     for kernel in kernels:
@@ -154,7 +158,7 @@ def _schedule(
 
 
 def _fuse(
-    ops: Sequence[Op],
+    ops: Sequence[Operation],
     sizes: Sequence[int],
     root: dict[int, int],
     stored: set[int],
@@ -166,10 +170,10 @@ def _fuse(
     kernels = []
     for position in range(len(ops) - 1, -1, -1):
         op = ops[position]
-        if op.kind == Kind.VIEW:
+        if op.kind == Fusion.VIEW:
             continue
         inputs = [root.get(t, t) for t in op.inputs]
-        if op.kind == Kind.FENCE:
+        if op.kind == Fusion.FENCE:
             stored.update(inputs)
             continue
         if not any(t in stored or t in readers for t in op.outputs):
@@ -178,9 +182,9 @@ def _fuse(
         if output in stored or not _fuses(op, sizes, readers[output], hardware):
             kernels.append(_Kernel(position, op))
             hosts = {kernels[-1]}
-            if hardware.platform == "cpu" and op.kind == Kind.CHEAP:
+            if hardware.platform == "cpu" and op.kind == Fusion.CHEAP:
                 # A transposed copy computes its values again, and does not read the stored ones.
-                copies = {kernel for kernel in readers[output] if kernel.op.kind == Kind.MOVE}
+                copies = {kernel for kernel in readers[output] if kernel.op.kind == Fusion.MOVE}
                 readers[output] -= copies
                 hosts |= copies
         else:
@@ -189,7 +193,7 @@ def _fuse(
             host.members.append(op)
         for t in inputs:
             readers[t].update(hosts)
-        if op.kind == Kind.HEAVY:
+        if op.kind == Fusion.HEAVY:
             stored.update(inputs)
     for t, hosts in readers.items():
         for host in hosts:
@@ -197,11 +201,13 @@ def _fuse(
     return kernels[::-1]
 
 
-def _fuses(op: Op, sizes: Sequence[int], readers: Collection[_Kernel], hardware: Hardware) -> bool:
-    if op.kind >= Kind.REDUCE or (op.kind == Kind.COSTLY and len(readers) > 1):
+def _fuses(
+    op: Operation, sizes: Sequence[int], readers: Collection[_Kernel], hardware: Hardware
+) -> bool:
+    if op.kind >= Fusion.REDUCE or (op.kind == Fusion.COSTLY and len(readers) > 1):
         return False
-    if hardware.platform == "cpu" and any(kernel.op.kind == Kind.REDUCE for kernel in readers):
+    if hardware.platform == "cpu" and any(kernel.op.kind == Fusion.REDUCE for kernel in readers):
         # A CPU reduces in a library, which takes in only operations on operands of one shape.
         size = sizes[op.outputs[0]]
-        return op.kind != Kind.MOVE and all(sizes[t] == size or sizes[t] <= 8 for t in op.inputs)
+        return op.kind != Fusion.MOVE and all(sizes[t] == size or sizes[t] <= 8 for t in op.inputs)
     return True

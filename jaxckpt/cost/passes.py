@@ -7,8 +7,9 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from jaxckpt.cost.kernels import Kind, Op, Usage, simulate
+from jaxckpt.cost.kernels import Fusion, Operation, Usage, simulate
 from jaxckpt.devices.rates import Hardware
+from jaxckpt.ir.flow import downstream, needed
 
 # With this few tensors to choose from, every subset is tried.
 _EXHAUSTIVE = 6
@@ -37,7 +38,7 @@ class Cost(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Work:
+class Passes:
     """Stages that do the same work share one of these, and so are solved once.
 
     Attributes:
@@ -49,8 +50,8 @@ class Work:
 
     hardware: Hardware
     sizes: list[int]
-    forward: list[Op]
-    backward: list[Op]
+    forward: list[Operation]
+    backward: list[Operation]
     inputs: frozenset[int]
     outputs: tuple[int, ...]
     cotangents: tuple[int, ...]
@@ -63,12 +64,12 @@ class Work:
     @functools.cached_property
     def plain(self) -> Cost:
         """No checkpoint. The compiler fuses across both passes, and stores what it must."""
-        usage = self._joint
+        usage = self._both
         return Cost(self._bytes(usage.crossing), usage.peak, usage.seconds)
 
     @property
     def forward_seconds(self) -> float:
-        return self._joint.seconds_to_mark
+        return self._both.seconds_to_mark
 
     @functools.cached_property
     def forward_flops(self) -> float:
@@ -77,11 +78,8 @@ class Work:
     @functools.cached_property
     def stacked(self) -> Cost:
         """No checkpoint, in a scan, which stores every residual that varies between iterations."""
-        varying = set(self.inputs - self.invariant)
-        for op in self.forward:
-            if not varying.isdisjoint(op.inputs):
-                varying.update(op.outputs)
-        aliases = {t for op in self.forward if op.kind == Kind.VIEW for t in op.outputs}
+        varying = downstream(self.forward, self.inputs - self.invariant)
+        aliases = {t for op in self.forward if op.kind == Fusion.VIEW for t in op.outputs}
         return self.saving(varying - aliases)
 
     def keeping(self, indices: Iterable[int]) -> Cost:
@@ -129,7 +127,7 @@ class Work:
         return [(tuple(sorted(chosen)), tried[chosen]) for chosen in sets]
 
     @functools.cached_property
-    def _joint(self) -> Usage:
+    def _both(self) -> Usage:
         return simulate(
             self.forward + self.backward,
             self.sizes,
@@ -146,17 +144,18 @@ class Work:
         known = self.inputs.union(*(op.outputs for op in self.forward))
         return {t for op in self.backward for t in op.inputs if t in known}
 
-    def _needed(self, wanted: Iterable[int], saved: Collection[int]) -> tuple[list[Op], set[int]]:
+    def _needed(
+        self, wanted: Iterable[int], saved: Collection[int]
+    ) -> tuple[list[Operation], set[int]]:
         """The forward operations that lead to `wanted`, and the stored tensors they start from."""
-        needed = set(wanted)
-        ops = []
-        for op in reversed(self.forward):
-            if any(t in needed and t not in saved for t in op.outputs):
-                ops.append(op)
-                needed.update(op.inputs)
-        return ops[::-1], {t for t in needed if t in saved or t in self.inputs}
+        ops, read = needed(
+            self.forward,
+            wanted,
+            lambda op, found: any(t in found and t not in saved for t in op.outputs),
+        )
+        return ops, {t for t in read if t in saved or t in self.inputs}
 
-    def _simulate(self, ops: list[Op], results: Collection[int], mark: int = 0) -> Usage:
+    def _simulate(self, ops: list[Operation], results: Collection[int], mark: int = 0) -> Usage:
         return simulate(ops, self.sizes, self.hardware, results=results, free=self.free, mark=mark)
 
     def _bytes(self, tensors: Iterable[int]) -> int:

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxckpt.cost.chain import Chain, Looping, Stage
-from jaxckpt.cost.differentiation import Joint
+from jaxckpt.cost.chain import Chain, ScanStage, Stage
+from jaxckpt.cost.differentiation import Differentiated
 from jaxckpt.cost.passes import Cost
 from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span
 
@@ -29,7 +29,7 @@ def timeline(chain: Chain, recipe: Recipe) -> tuple[list[Moment], list[Moment]]:
     for stages, cost in _parts(chain, 0, len(chain.stages), recipe, False):
         (now, below), once = forward[-1], forward_pass(stages).seconds
         forward.append(Moment(now + once, below + cost.held))
-        is_scan = len(stages) == 1 and isinstance(stages[0].content, Looping)
+        is_scan = len(stages) == 1 and isinstance(stages[0].content, ScanStage)
         waiting.append((below, cost, max(cost.seconds - once, 0.0), is_scan))
     backward = [forward[-1]]
     for below, cost, seconds, is_scan in reversed(waiting):
@@ -51,8 +51,8 @@ def forward_pass(stages: Sequence[Stage]) -> Cost:
     total = Cost()
     for stage in stages:
         content = stage.content
-        if isinstance(content, Joint):
-            once = Cost(seconds=content.work.forward_seconds, flops=content.work.forward_flops)
+        if isinstance(content, Differentiated):
+            once = Cost(seconds=content.passes.forward_seconds, flops=content.passes.forward_flops)
         else:
             once = _times(content.length, forward_pass(content.body.stages))
         total = total.then(once)
@@ -65,7 +65,7 @@ def entering_bytes(chain: Chain, low: int, high: int) -> int:
     return sum(size for maker, size in entering if maker < low)
 
 
-def loop_cost(loop: Looping, runs: Sequence[Run]) -> Cost:
+def loop_cost(loop: ScanStage, runs: Sequence[Run]) -> Cost:
     parts = [_run(loop, run) for run in runs]
     total = functools.reduce(Cost.then, parts, Cost(held=loop.held))
     around = loop.gradients + loop.length * loop.stacked + loop.scanned + loop.carry
@@ -75,7 +75,7 @@ def loop_cost(loop: Looping, runs: Sequence[Run]) -> Cost:
     return total._replace(peak=total.peak + around)
 
 
-def _run(loop: Looping, run: Run) -> Cost:
+def _run(loop: ScanStage, run: Run) -> Cost:
     body = price(loop.body, run.body, in_scan=True)
     hardware = loop.body.hardware
     traffic = 2 * (body.held + loop.scanned + loop.stacked) / hardware.bandwidth
@@ -100,13 +100,13 @@ def _again(stages: Sequence[Stage], policy: Policy | None) -> Cost:
         return forward_pass(stages)
     total = Cost()
     for content in (stage.content for stage in stages):
-        if isinstance(content, Looping):
+        if isinstance(content, ScanStage):
             extra = _times(content.length, _again(content.body.stages, policy))
         else:
-            saved, work = content.saved_by(policy), content.work
-            cost = work.saving(saved)
-            kept = work.kept_bytes(saved) - content.offloaded_bytes(policy)
-            extra = Cost(kept, 0, max(cost.seconds - work.plain.seconds, 0), cost.flops)
+            saved, passes = content.saved_by(policy), content.passes
+            cost = passes.saving(saved)
+            kept = passes.kept_bytes(saved) - content.offloaded_bytes(policy)
+            extra = Cost(kept, 0, max(cost.seconds - passes.plain.seconds, 0), cost.flops)
         total = total.then(extra)
     return total._replace(peak=0)
 
@@ -128,7 +128,7 @@ def _parts(
         while item and chain.stages[end - 1].stop < item.stop:
             end += 1
         if isinstance(item, Span) and (
-            end > i + 1 or item.inner or isinstance(stage.content, Looping)
+            end > i + 1 or item.inner or isinstance(stage.content, ScanStage)
         ):
             cost = _group(chain, i, end, item)
         else:
@@ -139,21 +139,21 @@ def _parts(
 
 def stage_cost(stage: Stage, item: Span | Loop | None, in_scan: bool = False) -> Cost:
     content = stage.content
-    if isinstance(content, Looping):
+    if isinstance(content, ScanStage):
         return loop_cost(content, item.runs if isinstance(item, Loop) else [Run(content.length)])
     if not isinstance(item, Span):
-        return content.work.stacked if in_scan else content.work.plain
+        return content.passes.stacked if in_scan else content.passes.plain
     if item.policy is not None:
-        cost = content.work.saving(content.saved_by(item.policy))
+        cost = content.passes.saving(content.saved_by(item.policy))
         moved = content.offloaded_bytes(item.policy)
         return cost._replace(held=cost.held - moved)
-    return content.work.keeping(stage.values.index(v) for v in item.keep)
+    return content.passes.keeping(stage.values.index(v) for v in item.keep)
 
 
 def _group(chain: Chain, low: int, high: int, span: Span) -> Cost:
     stages = chain.stages[low:high]
     last, inner = stages[-1], span.inner
-    if span.policy is None and isinstance(last.content, Joint):
+    if span.policy is None and isinstance(last.content, Differentiated):
         # The last stage's result is not needed again, so it runs as a checkpoint of its own would.
         if all(item.stop < last.stop for item in inner):
             inner += (Span(last.start, last.stop),)

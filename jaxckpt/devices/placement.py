@@ -9,7 +9,7 @@ import jax.extend.backend
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jaxckpt.devices.free_memory import free_bytes
-from jaxckpt.devices.rates import default_device, drops_barriers
+from jaxckpt.devices.rates import Hardware, default_device, hardware_of
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.devices.targets import Target, target_mesh
 from jaxckpt.errors import ConfigError
@@ -108,12 +108,9 @@ class Placement:
 
         return jax.tree.map(placed, tree, jax.eval_shape(lambda x: x, jax.tree.map(bare, tree)))
 
-    def compiler_options(self, *, to_run: bool) -> dict[str, Any] | None:
-        if drops_barriers(self.device):
-            return {"xla_disable_hlo_passes": "cse_barrier_expander"}
-        if self.device.platform == "gpu" and not (self.attached and to_run):
-            return {"xla_gpu_autotune_level": 0}  # Tuning times kernels on the card.
-        return None
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.device)
 
     def bytes_in(self, tree: Any) -> int:
         """What the concrete arrays in `tree` take of the device's memory."""

@@ -107,11 +107,3 @@ def hardware_of(device: jax.Device) -> Hardware:
     capability = re.fullmatch(r"(\d+)\.\d+", str(getattr(device, "compute_capability", "")))
     is_old = capability and int(capability[1]) < 8
     return next(h for h in family if h.half == "float16") if is_old else family[0]
-
-
-def drops_barriers(device: jax.Device) -> bool:
-    """Whether the compiler removes `jax.checkpoint`'s barrier before it schedules the program.
-
-    It then merges each recomputation with the forward pass, and nothing is saved.
-    """
-    return device.platform == "cpu" and jax.__version_info__ < (0, 12)

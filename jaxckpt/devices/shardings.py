@@ -7,8 +7,6 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxckpt.models.paths import Path, named_leaves
-
 # The mesh axes of each of an array's dimensions.
 Axes = tuple[tuple[str, ...], ...]
 
@@ -60,28 +58,6 @@ def constrain_like(tree: Any, like: Any) -> Any:
     return jax.tree.map(lambda x, y: constrain(x, spec_of(axes_of(y))), tree, like)
 
 
-def following(opt_state: Any, params: Any) -> Any:
-    """The abstract `opt_state`, with each array sharded like the parameter that it belongs to.
-
-    Optax stores whatever it keeps for a parameter under that parameter's own path.
-    """
-    owners = {path: x for path, x, _ in named_leaves(params)}
-    sharding = next(iter(owners.values())).sharding
-
-    def placed(path: Path, x: Any) -> Any:
-        if not isinstance(sharding, NamedSharding):
-            return x.update(sharding=sharding, weak_type=False)
-        if sharding.mesh.are_all_axes_explicit:  # The optimizer's own types say it already.
-            axes = axes_of(x)
-        else:
-            axes = _inherited(x.shape, _owner(path, owners))
-        named = NamedSharding(sharding.mesh, spec_of(axes))
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=named)
-
-    leaves = (placed(path, x) for path, x, _ in named_leaves(opt_state))
-    return jax.tree.unflatten(jax.tree.structure(opt_state), leaves)
-
-
 def spread(x: Any, names: Iterable[str]) -> Any:
     """The abstract `x`, sharded on these mesh axes too, as far as they divide a dimension."""
     for name in names:
@@ -97,21 +73,3 @@ def spread(x: Any, names: Iterable[str]) -> Any:
 def _padded(spec: Iterable[Any], rank: int) -> Axes:
     axes = tuple(() if s is None else (s,) if isinstance(s, str) else tuple(s) for s in spec)
     return axes + ((),) * (rank - len(axes))
-
-
-def _owner(path: Path, owners: dict[Path, Any]) -> Any:
-    """The parameter whose path `path` ends in. One more name may follow, as in `kernel/codes`."""
-    endings = (ending[i:] for i in range(len(path) + 1) for ending in (path, path[:-1]))
-    return next((owners[ending] for ending in endings if ending in owners), None)
-
-
-def _inherited(shape: tuple[int, ...], owner: Any) -> Axes:
-    """A history adds dimensions in front, and 8-bit scales shorten one. A factor is replicated."""
-    extra = -1 if owner is None else len(shape) - len(owner.shape)
-    if extra < 0:
-        return ()
-    sizes = owner.sharding.mesh.shape
-    return ((),) * extra + tuple(
-        names if n % math.prod(sizes[name] for name in names) == 0 else ()
-        for n, names in zip(shape[extra:], axes_of(owner), strict=True)
-    )

@@ -8,6 +8,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import Zero, instantiate_zeros
 
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, is_float
 
 Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -62,7 +63,7 @@ def with_rule(
         pulled = transform(lambda f, x: f(x))(pullback, [_dense(cotangents[i]) for i in floats])
         return tuple(_replaced([None] * count, sorted(moving), pulled))
 
-    if node.name == "custom_jvp_call":
+    if node.is_a(Op.CUSTOM_JVP):
         with_jvp = jax.custom_jvp(primal)
         with_jvp.defjvp(jvp, symbolic_zeros=True)
         return with_jvp(*args)

@@ -1,25 +1,23 @@
 """Which dimensions of an operation's operands and results run over the same index."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jaxckpt.ir.program import Node, Program
 
-# Pairs of a value and one of its dimensions.
-Tie = Sequence[tuple[int, int]]
+# Dimensions that run over one index, each as a value and an axis.
+DimensionGroup = Sequence[tuple[int, int]]
 
 
-def ties_of(node: Node, program: Program) -> Iterator[Tie]:
+def dimension_groups(node: Node, program: Program) -> Iterator[DimensionGroup]:
     """An operation that has no rule here keeps its dimensions in place, as most do."""
 
-    def shape(v: int) -> tuple[int, ...]:
-        return getattr(program.avals[v], "shape", ())
+    shape = program.shape
 
-    def dims(v: int, without: Any = ()) -> list[tuple[int, int]]:
+    def dims(v: int, without: Collection[int | None] = ()) -> list[tuple[int, int]]:
         return [(v, d) for d in range(len(shape(v))) if d not in without]
 
-    def at(v: int, chosen: Any) -> list[tuple[int, int]]:
+    def at(v: int, chosen: Iterable[int]) -> list[tuple[int, int]]:
         return [(v, d) for d in chosen]
 
     if not (node.inputs and node.outputs):

@@ -8,9 +8,8 @@ can tell. Whatever is not understood here counts as changed, which costs memory 
 from collections.abc import Callable
 from typing import Any
 
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, trace
-
-_CALLS = frozenset({"jit", "remat2"})
 
 
 def untouched(fn: Callable[[list[Any]], list[Any]], arrays: list[Any]) -> list[bool]:
@@ -30,7 +29,7 @@ def _sources(program: Program) -> list[int | None]:
 
 def _forwarded(node: Node) -> list[int | None]:
     """Like `_sources`, for one node. It is empty if nothing is known."""
-    if node.name in _CALLS:
+    if node.is_a(Op.CALL, Op.CHECKPOINT):
         return _sources(node.bodies[0])
     if scan := node.scan:
         sources = _sources(scan.body)
@@ -38,7 +37,7 @@ def _forwarded(node: Node) -> list[int | None]:
         return [s if s == scan.consts + i else None for i, s in enumerate(carried)] + [
             s if s is not None and s >= scan.consts + scan.carry else None for s in stacked
         ]
-    if node.name == "cond":
+    if node.is_a(Op.COND):
         branches = zip(*map(_sources, node.bodies), strict=True)
         # The first operand picks the branch.
         return [s[0] + 1 if s[0] is not None and len(set(s)) == 1 else None for s in branches]

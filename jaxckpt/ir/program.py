@@ -1,28 +1,27 @@
-"""Reads jaxprs into flat programs. Every difference between JAX's lines is absorbed here."""
+"""Reads jaxprs into flat programs."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import math
-import pathlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
+from jax import ad_checkpoint
 from jax.extend import core, source_info_util
 
-PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
-_CALLS = frozenset({"jit", "closed_call", "core_call"})
-_WRAPPERS = frozenset({"custom_jvp_call", "custom_vjp_call", "remat2"})
+from jaxckpt.ir import lines
+from jaxckpt.ir.flow import needed
+from jaxckpt.ir.primitives import Op, families
+from jaxckpt.types import Aval, Policy, PyTree, Value
+
+Jaxpr = Any  # Open or closed: the lines differ in which a parameter holds.
 # Constants of up to this many bytes are part of the code on every line of JAX.
 _TINY = 32
-# `jax.checkpoint` refuses to differentiate through any other effect.
-_REPEATABLE_EFFECTS = frozenset({"DebugEffect", "OrderedDebugEffect", "NamedAxisEffect"})
 
 
 class MeshAxis(NamedTuple):
@@ -49,19 +48,26 @@ class Frame:
 class Node:
     """One equation, with its values numbered within a `Program`."""
 
-    eqn: Any
+    eqn: core.JaxprEqn
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     frames: tuple[Frame, ...]
-    name_stack: Any
+    name_stack: source_info_util.NameStack
 
     @functools.cached_property
     def name(self) -> str:
-        return _spelling(self.eqn)[0]
+        return lines.spelling(self.eqn)[0]
 
     @functools.cached_property
-    def params(self) -> dict[str, Any]:
-        return _spelling(self.eqn)[1]
+    def params(self) -> lines.Params:
+        return lines.spelling(self.eqn)[1]
+
+    @functools.cached_property
+    def families(self) -> frozenset[Op]:
+        return families(self.name)
+
+    def is_a(self, *ops: Op) -> bool:
+        return not self.families.isdisjoint(ops)
 
     @property
     def has_effects(self) -> bool:
@@ -70,30 +76,32 @@ class Node:
     @property
     def prints(self) -> bool:
         """Whether the node is or holds a debug callback."""
-        return any("Debug" in type(effect).__name__ for effect in self.eqn.effects)
+        return any(map(lines.is_printing, self.eqn.effects))
 
-    @property
+    @functools.cached_property
     def repeatable(self) -> bool:
         """Whether the node may stand inside a `jax.checkpoint`."""
         if any(is_ref(var.aval) for var in (*self.eqn.invars, *self.eqn.outvars)):
             return False
-        return all(type(effect).__name__ in _REPEATABLE_EFFECTS for effect in self.eqn.effects)
+        return all(map(lines.is_repeatable, self.eqn.effects))
 
     @property
     def source(self) -> str:
         """The user's file and line that made the node."""
         return source_info_util.summarize(self.eqn.source_info)
 
-    @property
-    def is_jax_function(self) -> bool:
-        """Whether a node with a custom derivative is one of JAX's own, and so has the true one."""
-        source = self.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
-        return pathlib.Path(source).is_relative_to(jax.__path__[0])
-
     @functools.cached_property
     def bodies(self) -> tuple[Program, ...]:
         """The programs that the node calls: a loop's body, a `cond`'s branches."""
-        return tuple(_read(jaxpr, expand=False) for jaxpr in _jaxprs_in(self.params))
+        return tuple(read(jaxpr, expand=False) for jaxpr in jaxprs_in(self.params))
+
+    def entering(self, body: Program) -> Iterator[tuple[int, int]]:
+        """Each operand that goes into the body, with its number there."""
+        return zip(self.inputs[::-1], body.inputs[::-1], strict=False)
+
+    def unscoped(self) -> Node:
+        """The node without its scopes, for one who enters them again."""
+        return dataclasses.replace(self, name_stack=source_info_util.new_name_stack())
 
     def with_bodies(self, bodies: tuple[Program, ...]) -> Node:
         """The same node, with other descriptions of the programs that it calls."""
@@ -102,35 +110,33 @@ class Node:
         return node
 
     def expanded_bodies(self) -> tuple[Program, ...]:
-        return tuple(_read(jaxpr, expand=True) for jaxpr in _jaxprs_in(self.params))
+        return tuple(read(jaxpr, expand=True) for jaxpr in jaxprs_in(self.params))
 
     @functools.cached_property
     def scan(self) -> Scan | None:
         """The node as a loop whose iterations can be recomputed, if it is one."""
         if self.name != "scan" or not self.repeatable or self.params["length"] < 1:
             return None
-        if "ft_in" in self.params:
-            consts, carry, _ = (len(part) for part in self.params["ft_in"].unpack())
-        else:
-            consts, carry = self.params["num_consts"], self.params["num_carry"]
         (body,) = self.bodies
         options = (self.params[key] for key in ("length", "reverse", "unroll"))
-        return Scan(body, consts, carry, *options)
+        return Scan(body, *lines.scan_counts(self.params), *options)
 
-    def saved_by(self, policy: Callable[..., Any]) -> bool:
-        """Whether a checkpoint policy spares the node from running again."""
-        primitive = core.primitives.name_p if self.name == "name" else self.eqn.primitive
-        verdict = policy(primitive, *(v.aval for v in self.eqn.invars), **self.params)
-        return bool(verdict) and "Recompute" not in type(verdict).__name__
+    def verdict(self, policy: Policy) -> Literal["recomputed", "kept", "offloaded"]:
+        """What a checkpoint policy does with the node's results."""
+        primitive = core.primitives.name_p if self.is_a(Op.NAME) else self.eqn.primitive
+        answer = policy(primitive, *(v.aval for v in self.eqn.invars), **self.params)
+        if isinstance(answer, ad_checkpoint.Offloadable):
+            return "offloaded"
+        return "kept" if answer and answer is not ad_checkpoint.Recompute else "recomputed"
 
-    def apply(self, args: Sequence[Any]) -> list[Any]:
+    def apply(self, args: Sequence[Value]) -> list[Value]:
         eqn = self.eqn
         stack = source_info_util.current_name_stack() + self.name_stack
         params = eqn.primitive.get_bind_params(eqn.params)
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):  # noqa: SIM117
             with eqn.ctx.manager:
                 if self.name == "name":  # Under `jax_remat3` the equation holds its operand's type.
-                    return [checkpoint_name(args[0], self.params["name"])]
+                    return [ad_checkpoint.checkpoint_name(args[0], self.params["name"])]
                 result = eqn.primitive.bind(*args, **params)
         return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -146,6 +152,13 @@ class Scan:
     reverse: bool
     unroll: int
 
+    @property
+    def carries(self) -> list[tuple[int, int]]:
+        """Each carry's numbers in the body, going in and coming out."""
+        return list(
+            zip(self.body.inputs[self.consts :], self.body.outputs[: self.carry], strict=False)
+        )
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
@@ -155,11 +168,11 @@ class Program:
     `calls` holds each inlined `jit` as the one node that it was.
     """
 
-    avals: Sequence[Any]
+    avals: Sequence[Aval]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    literals: dict[int, Any]
-    closed_over: dict[int, Any]
+    literals: dict[int, Value]
+    closed_over: dict[int, Value]
     nodes: tuple[Node, ...]
     splits: Mapping[int, Split] = dataclasses.field(default_factory=dict)
     calls: Mapping[Frame, Node] = dataclasses.field(default_factory=dict)
@@ -183,8 +196,15 @@ class Program:
         """The bytes of each value on one device."""
         return [byte_size(aval) // self.shards(v) for v, aval in enumerate(self.avals)]
 
+    @functools.cached_property
+    def given(self) -> dict[int, Value]:
+        return self.literals | self.closed_over
+
+    def shape(self, v: int) -> tuple[int, ...]:
+        return getattr(self.avals[v], "shape", ())
+
     def split(self, v: int) -> Split:
-        return self.splits.get(v) or ((),) * len(getattr(self.avals[v], "shape", ()))
+        return self.splits.get(v) or ((),) * len(self.shape(v))
 
     def shards(self, v: int) -> int:
         return math.prod(axis.size for axes in self.splits.get(v, ()) for axis in axes)
@@ -199,8 +219,8 @@ class Program:
         """The values that a range of nodes takes in, and those that it hands on."""
         nodes = self.nodes[start:stop]
         made = dict.fromkeys(v for node in nodes for v in node.outputs)
-        read = dict.fromkeys(v for node in nodes for v in node.inputs)
-        taken = [v for v in read if v not in made and v not in self.literals]
+        used = dict.fromkeys(v for node in nodes for v in node.inputs)
+        taken = [v for v in used if v not in made and v not in self.literals]
         return taken, [v for v in made if self.last_use.get(v, -1) >= stop]
 
     def part(self, start: int, stop: int, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
@@ -222,31 +242,12 @@ class Program:
             for body in node.bodies:
                 yield from body.walk()
 
-    def constants(self) -> list[Any]:
+    def constants(self) -> list[Value]:
         """The arrays that the program closes over, in nested programs too, each once."""
-        read = {*self.outputs, *(v for node in self.nodes for v in node.inputs)}
-        given = self.literals | self.closed_over
-        found = [x for v, x in given.items() if v in read and byte_size(self.avals[v]) > _TINY]
+        used = {*self.outputs, *(v for node in self.nodes for v in node.inputs)}
+        found = [x for v, x in self.given.items() if v in used and byte_size(self.avals[v]) > _TINY]
         found += (x for node in self.nodes for body in node.bodies for x in body.constants())
         return list({id(x): x for x in found}.values())
-
-    def same_as(self, other: Program) -> bool:
-        """Whether two expanded programs are sure to give the same results."""
-
-        def parts(program: Program) -> Iterator[Any]:
-            given = program.literals | program.closed_over
-            yield program.inputs, program.outputs, [(n.inputs, n.outputs) for n in program.nodes]
-            yield from (given[v] for v in sorted(given))
-            for node in program.nodes:
-                yield from [node.params["callback"]] if "callback" in node.params else ()
-                yield from (part for body in node.expanded_bodies() for part in parts(body))
-
-        def equal(a: Any, b: Any) -> bool:
-            arrays = hasattr(a, "shape") and hasattr(b, "shape")
-            return a is b or bool((a == b).all() if arrays else a == b)
-
-        ours, theirs = (p.outline(0, len(p.nodes), exact=True) for p in (self, other))
-        return ours == theirs and all(map(equal, parts(self), parts(other)))
 
     def with_params(self, edit: Callable[[Any], Any]) -> Program:
         """The program with `edit` applied to each parameter of each equation, nested ones too.
@@ -263,50 +264,20 @@ class Program:
                 return value.replace(jaxpr=edited(value.jaxpr))
             return edit(value)
 
-        def equation(eqn: Any) -> Any:
+        def equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
             return eqn.replace(params={key: edited(value) for key, value in eqn.params.items()})
 
         nodes = tuple(dataclasses.replace(node, eqn=equation(node.eqn)) for node in self.nodes)
         return dataclasses.replace(self, nodes=nodes, calls={})
 
-    def outline(self, start: int, stop: int, *, exact: bool) -> list[Any]:
-        """A value that is equal for ranges of nodes that do the same work on the same shapes.
 
-        Unless `exact`, it leaves out what may differ from one process to the next.
-        """
-        local: dict[int, int] = {}
-        parts: list[Any] = []
-        for node in self.nodes[start:stop]:
-            parts.append(node.name)
-            for v in node.inputs + node.outputs:
-                if v not in local:
-                    local[v] = len(local)
-                    aval = self.avals[v]
-                    parts.append((getattr(aval, "shape", ()), str(getattr(aval, "dtype", ""))))
-                    parts += [self.splits[v]] if exact and v in self.splits else []
-                parts.append(local[v])
-            if exact:
-                parts.extend(_describe_param(*item) for item in node.params.items())
-            parts.extend(body.outline(0, len(body.nodes), exact=exact) for body in node.bodies)
-        return parts
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        outline = self.outline(0, len(self.nodes), exact=False)
-        return hashlib.sha256(repr(outline).encode()).hexdigest()[:32]
-
-
-def trace(fn: Callable[..., Sequence[Any]], *args: Any, expand: bool = False) -> Program:
+def trace(fn: Callable[..., Sequence[Value]], *args: PyTree, expand: bool = False) -> Program:
     """Traces a function from arrays to a list of arrays.
 
     `expand` also inlines custom derivatives and checkpoints. That suits a program which is only
     measured, as it is what the compiler sees, but it cannot be differentiated again.
     """
-    return _read(jax.make_jaxpr(fn)(*args), expand=expand)
-
-
-def read(jaxpr: Any) -> Program:
-    return _read(jaxpr, expand=False)
+    return read(jax.make_jaxpr(fn)(*args), expand=expand)
 
 
 def byte_size(aval: Any) -> int:
@@ -322,38 +293,21 @@ def is_ref(aval: Any) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
 
-def _spelling(eqn: Any) -> tuple[str, dict[str, Any]]:
-    """An equation's name and parameters, the same with and without `jax_remat3`.
-
-    In that mode a checkpoint and a name are objects of private classes, held by one primitive.
-    """
-    if eqn.primitive.name != "call_hi_primitive":
-        return eqn.primitive.name, eqn.params
-    held = eqn.params["_prim"]
-    if {"jaxpr", "policy"} <= held.params.keys():
-        return "remat2", {"prevent_cse": True, "differentiated": False} | held.params
-    return "name" if held.params.keys() == {"name"} else type(held).__name__, held.params
-
-
-def _describe_param(key: str, value: Any) -> str:
-    if key == "policy":
-        return repr(value)
-    # Nested programs are outlined apart, and a rule's repr holds an address that differs each call.
-    opaque = callable(value) or hasattr(value, "call_wrapped") or any(_jaxprs_in({key: value}))
-    return key if opaque else repr(value)
-
-
-def _jaxprs_in(params: dict[str, Any]) -> Iterator[Any]:
+def jaxprs_in(params: lines.Params) -> Iterator[Jaxpr]:
     for value in params.values():
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
                 yield item
 
 
-def _inlines(eqn: Any, expand: bool) -> bool:
-    name, params = _spelling(eqn)
-    if name not in _CALLS:
-        return expand and name in _WRAPPERS
+def _opened(jaxpr: Any) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def _inlines(eqn: core.JaxprEqn, expand: bool) -> bool:
+    name, params = lines.spelling(eqn)
+    if Op.CALL not in families(name):
+        return expand and not families(name).isdisjoint((Op.CUSTOM_DERIVATIVE, Op.CHECKPOINT))
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
     placed = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
@@ -374,15 +328,19 @@ class _Reader:
         return len(self.avals) - 1
 
     def inline(
-        self, closed: Any, args: Sequence[int], frames: tuple[Frame, ...], stack: Any
+        self,
+        closed: Jaxpr,
+        args: Sequence[int],
+        frames: tuple[Frame, ...],
+        stack: source_info_util.NameStack,
     ) -> list[int]:
-        jaxpr = getattr(closed, "jaxpr", closed)
+        jaxpr = _opened(closed)
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             env[var] = self.number(var.aval)
             self.closed_over[env[var]] = value
 
-        def read(atom: Any) -> int:
+        def number_of(atom: core.Var | core.Literal) -> int:
             if not isinstance(atom, core.Literal):
                 return env[atom]
             index = self.number(atom.aval)
@@ -392,16 +350,16 @@ class _Reader:
         # JAX makes a new scope object on each entry, which tells two calls of one name apart.
         entries: dict[int, Frame] = {}
         for eqn in jaxpr.eqns:
-            inputs = tuple(map(read, eqn.invars))
-            scopes = [s for s in eqn.source_info.name_stack.stack if type(s).__name__ == "Scope"]
+            inputs = tuple(map(number_of, eqn.invars))
+            scopes = [s for s in eqn.source_info.name_stack.stack if isinstance(s, lines.Scope)]
             inner = frames + tuple(entries.setdefault(id(s), Frame(s.name)) for s in scopes)
             inner_stack = stack + eqn.source_info.name_stack
             if _inlines(eqn, self.expand):
-                name, params = _spelling(eqn)
+                name, params = lines.spelling(eqn)
                 if name == "remat2" and params["differentiated"]:
                     inputs = self.fence(eqn, inputs, inner, inner_stack)
                 called = Frame(params.get("name", "call"), jitted=True)
-                callee = next(_jaxprs_in(params))
+                callee = next(jaxprs_in(params))
                 outputs = self.inline(callee, inputs, (*inner, called), inner_stack)
                 if name == "jit" and not eqn.effects:
                     self.calls[called] = Node(eqn, inputs, tuple(outputs), inner, inner_stack)
@@ -409,10 +367,14 @@ class _Reader:
                 outputs = [self.number(var.aval) for var in eqn.outvars]
                 self.nodes.append(Node(eqn, inputs, tuple(outputs), inner, inner_stack))
             env.update(zip(eqn.outvars, outputs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        return [number_of(atom) for atom in jaxpr.outvars]
 
     def fence(
-        self, eqn: Any, inputs: tuple[int, ...], frames: tuple[Frame, ...], stack: Any
+        self,
+        eqn: core.JaxprEqn,
+        inputs: tuple[int, ...],
+        frames: tuple[Frame, ...],
+        stack: source_info_util.NameStack,
     ) -> tuple[int, ...]:
         """Stands for the barrier at the head of a recomputation, which nothing fuses across."""
         outputs = tuple(self.number(self.avals[v]) for v in inputs)
@@ -420,20 +382,16 @@ class _Reader:
         return outputs
 
 
-def _read(closed: Any, *, expand: bool) -> Program:
+def read(closed: Jaxpr, *, expand: bool = False) -> Program:
     reader = _Reader(expand)
-    inputs = [reader.number(var.aval) for var in getattr(closed, "jaxpr", closed).invars]
+    inputs = [reader.number(var.aval) for var in _opened(closed).invars]
     outputs = reader.inline(closed, inputs, (), source_info_util.new_name_stack())
-    nodes = _live(reader.nodes, outputs)
+    nodes, _ = needed(
+        reader.nodes,
+        outputs,
+        lambda node, found: node.has_effects or not found.isdisjoint(node.outputs),
+    )
     given = reader.literals, reader.closed_over
-    return Program(reader.avals, tuple(inputs), tuple(outputs), *given, nodes, calls=reader.calls)
-
-
-def _live(nodes: Sequence[Node], outputs: Iterable[int]) -> tuple[Node, ...]:
-    needed = set(outputs)
-    live = []
-    for node in reversed(nodes):
-        if node.has_effects or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            live.append(node)
-    return tuple(reversed(live))
+    return Program(
+        reader.avals, tuple(inputs), tuple(outputs), *given, tuple(nodes), calls=reader.calls
+    )

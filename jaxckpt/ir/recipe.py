@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
-Policy = Callable[..., Any]
+from jaxckpt.types import Policy
 
 
 @dataclasses.dataclass(frozen=True)

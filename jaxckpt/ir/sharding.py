@@ -1,8 +1,8 @@
 """Predicts how a program's values are sharded, so that its memory and time are one device's.
 
-Each operation ties dimensions of its operands and results together. Mesh axes spread along those
-ties from the arguments and the constraints, as in XLA's own propagation, and those of the batch's
-rows go first.
+Each operation runs some dimensions of its operands and results over one index. Mesh axes spread
+through those groups from the arguments and the constraints, as in XLA's own propagation, and those
+of the batch's rows go first.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxckpt.ir.dimensions import ties_of
+from jaxckpt.ir.dimensions import dimension_groups
 from jaxckpt.ir.program import MeshAxis, Node, Program, Split
 
 # A value: the program that it is in, and its number there.
@@ -65,18 +65,18 @@ class Exchange(NamedTuple):
 
 
 def exchange_of(node: Node, program: Program) -> Exchange:
-    """Each mesh axis can divide the work along one tie. An operand that has it elsewhere, as a
+    """Each mesh axis can divide the work along one group. An operand that has it elsewhere, as a
     fully sharded weight has the batch's axis, is gathered first."""
     if not program.splits:
         return Exchange()
-    ties = list(ties_of(node, program))
-    claims = [(a, tie) for tie in ties for v, dim in tie for a in program.split(v)[dim]]
+    groups = list(dimension_groups(node, program))
+    claims = [(a, group) for group in groups for v, dim in group for a in program.split(v)[dim]]
     owner: dict[str, tuple[MeshAxis, Sequence[tuple[int, int]]]] = {}
-    for axis, tie in sorted(claims, key=lambda claim: not claim[0].leading):
-        owner.setdefault(axis.name, (axis, tie))
+    for axis, group in sorted(claims, key=lambda claim: not claim[0].leading):
+        owner.setdefault(axis.name, (axis, group))
     scratch = traffic = 0
     for v in {*node.inputs[:2], *node.outputs}:
-        own = math.prod(a.size for a, tie in owner.values() if any(v == w for w, _ in tie))
+        own = math.prod(a.size for a, group in owner.values() if any(v == w for w, _ in group))
         working = (
             program.sizes[v] * math.prod(a.size for dim in program.split(v) for a in dim) // own
         )
@@ -91,7 +91,7 @@ class _Spread:
     def __init__(self, program: Program, known: Mapping[int, Split]) -> None:
         self.splits: dict[_Value, list[tuple[MeshAxis, ...]]] = {}
         self.fixed: set[_Value] = set()
-        self.ties: list[list[tuple[_Value, int]]] = []
+        self.groups: list[list[tuple[_Value, int]]] = []
         self._read(program)
         for v, split in known.items():
             self._fix((program, v), split)
@@ -99,12 +99,12 @@ class _Spread:
     def sweep(self, leading_only: bool) -> bool:
         """Spreads axes forward and then backward, and says whether any moved."""
         moved = False
-        for tie in (*self.ties, *reversed(self.ties)):
+        for group in (*self.groups, *reversed(self.groups)):
             offered = (
-                a for value, dim in tie if value in self.splits for a in self.splits[value][dim]
+                a for value, dim in group if value in self.splits for a in self.splits[value][dim]
             )
             for axis in dict.fromkeys(a for a in offered if a.leading or not leading_only):
-                for value, dim in tie:
+                for value, dim in group:
                     moved |= self._offer(value, dim, axis)
         return moved
 
@@ -140,7 +140,9 @@ class _Spread:
                 if not sharding.mesh.auto_axes:
                     self.fixed.add((program, v))
         for node in program.nodes:
-            self.ties += ([((program, v), dim) for v, dim in t] for t in ties_of(node, program))
+            self.groups += (
+                [((program, v), dim) for v, dim in t] for t in dimension_groups(node, program)
+            )
             for v, sharding in _declared(node):
                 split = _led(split_of(sharding, len(_shape((program, v)))))
                 if (program, v) in self.splits or node.params.get("unconstrained_dims"):
@@ -157,20 +159,19 @@ class _Spread:
             ranks = len(_shape(one)), len(_shape(other))
             dims = [range(rank - min(ranks), rank) for rank in ranks]
             if [_shape(one)[d] for d in dims[0]] == [_shape(other)[d] for d in dims[1]]:
-                self.ties += ([(one, a), (other, b)] for a, b in zip(*dims, strict=True))
+                self.groups += ([(one, a), (other, b)] for a, b in zip(*dims, strict=True))
 
-        for outer, inner in zip(node.inputs[::-1], body.inputs[::-1], strict=False):
+        for outer, inner in node.entering(body):
             join((program, outer), (body, inner))
         self._read(body)
         for outer, inner in zip(node.outputs, body.outputs, strict=False):
             join((program, outer), (body, inner))
-        for i in range(node.scan.carry) if node.scan else ():
-            assert node.scan is not None
-            join((body, body.inputs[node.scan.consts + i]), (body, body.outputs[i]))
+        for before, after in node.scan.carries if node.scan else ():
+            join((body, before), (body, after))
 
 
 def _shape(value: _Value) -> tuple[int, ...]:
-    return getattr(value[0].avals[value[1]], "shape", ())
+    return value[0].shape(value[1])
 
 
 def _led(split: Split) -> Split:

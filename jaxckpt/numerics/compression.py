@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt.errors import ConfigError
+from jaxckpt.ir.lines import drops_barriers
 from jaxckpt.ir.program import byte_size
 from jaxckpt.numerics.inplace import Leaf, update_and_store
 from jaxckpt.numerics.quantization import Quantized, at_least, decode, encode, scales_shape
@@ -161,7 +162,7 @@ def _floor(first: Quantized, b1: Any, b2: Any, count: Any) -> jax.Array:
 
 def _computed_once(stored: Quantized, step: jax.Array) -> Quantized:
     """Stops XLA from encoding again for each reader, which would need a copy of the old codes."""
-    if jax.__version_info__ < (0, 12):
+    if drops_barriers("cpu"):
         # These lines drop barriers on a CPU, but never repeat a division. This one is by 1, which
         # only the code generator finds out.
         one = ((step | 1) & 1).astype(stored.codes.dtype)

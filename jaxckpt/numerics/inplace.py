@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxckpt.ir.evaluate import Values, evaluate
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_float, trace
+from jaxckpt.types import Value
 
 
 class Leaf(NamedTuple):
@@ -49,20 +52,21 @@ def update_and_store(
         return [*structure.flatten_up_to(state), *results]
 
     program = trace(flat, *old)
-    values = program.literals | program.closed_over | dict(zip(program.inputs, old, strict=True))
+    values = Values(program, zip(program.inputs, old, strict=True))
     outputs, stored = program.outputs[: len(old)], {}
     # A moment that is stored in a narrower type is complete before its last cast.
     casts = {n.outputs[0]: n.inputs[0] for n in program.nodes if _narrows(n, program)}
     index_of = {casts.get(v, v): i for i, v in enumerate(outputs)}
     factors, read = _factors(program), {v for node in program.nodes for v in node.inputs}
-    for node in program.nodes:
-        results = node.apply([values[v] for v in node.inputs])
-        for v, result in zip(node.outputs, results, strict=True):
-            values[v] = result
-            if (i := index_of.get(v)) is not None:
-                owner, factor = factors.get(program.inputs[i], (program, -1))
-                decay = (values if owner is program else owner.literals).get(factor)
-                stored[i], values[v] = store(Leaf(i, result, decay, v in read))
+
+    def seen(v: int, result: Value) -> Value:
+        if (i := index_of.get(v)) is not None:
+            owner, factor = factors.get(program.inputs[i], (None, -1))
+            decay = values[factor] if owner is program else owner and owner.literals.get(factor)
+            stored[i], result = store(Leaf(i, result, decay, v in read))
+        return result
+
+    evaluate(program, values, apply=lambda node, args: [*map(seen, node.outputs, node.apply(args))])
     state = [
         stored[i] if i in stored else store(Leaf(i, values[v]))[0] for i, v in enumerate(outputs)
     ]
@@ -77,7 +81,7 @@ def update_and_store(
 
 
 def _narrows(node: Node, program: Program) -> bool:
-    if node.name != "convert_element_type":
+    if not node.is_a(Op.CAST):
         return False
     wide, narrow = (program.avals[v] for v in (*node.inputs, *node.outputs))
     return is_float(wide) and is_float(narrow) and wide.dtype.itemsize > narrow.dtype.itemsize
@@ -87,12 +91,12 @@ def _factors(program: Program) -> dict[int, tuple[Program, int]]:
     """The scalar by which each array is first multiplied, and the program that holds it."""
     found: dict[int, tuple[Program, int]] = {}
     for node in reversed(program.nodes):
-        if node.name == "mul":
+        if node.is_a(Op.MUL):
             pairs = (node.inputs, node.inputs[::-1])
             found |= {v: (program, by) for v, by in pairs if not program.avals[by].shape}
-        elif node.name == "convert_element_type" and node.outputs[0] in found:
+        elif node.is_a(Op.CAST) and node.outputs[0] in found:
             found[node.inputs[0]] = found[node.outputs[0]]
-        for body in node.bodies if node.name == "cond" else ():
-            inner, operands = _factors(body), zip(node.inputs[1:], body.inputs, strict=True)
-            found |= {v: inner[w] for v, w in operands if w in inner}
+        for body in node.bodies if node.is_a(Op.COND) else ():
+            inner = _factors(body)
+            found |= {v: inner[w] for v, w in node.entering(body) if w in inner}
     return found

@@ -1,31 +1,23 @@
 """Works out a step's budget from what the caller gave and what the devices have."""
 
-from collections.abc import Callable
-
-import jax
-
 from jaxckpt.devices import agreement
-from jaxckpt.devices.placement import Placement
 from jaxckpt.errors import ConfigError
+from jaxckpt.ir.lines import POOL_GROWS
 from jaxckpt.sizes import format_size
+from jaxckpt.training.memory import given_bytes
+from jaxckpt.training.traces import Traces
 
 # The share of a device's memory that is left for the compiled code and for fragmentation.
 HEADROOM = 0.05
-# The share of a GPU's memory that JAX takes unless it is told otherwise. Newer lines start with
-# as much, and take more when they need it.
+# The share of a GPU's memory that JAX starts with unless it is told otherwise.
 _GPU_SHARE = 0.75
-_POOL_GROWS = jax.__version_info__ >= (0, 12, 1)
 
 
-def resolve_budget(
-    asked: int | float | str, placement: Placement, given: Callable[[], int]
-) -> tuple[int, list[str]]:
-    """The budget in bytes, and notes on where it came from. With a target, 0 means "auto".
-
-    `given` tells how much of the memory in use is part of the step: the caller's model and batch.
-    """
+def resolve_budget(asked: int | float | str, traces: Traces) -> tuple[int, list[str]]:
+    """The budget in bytes, and notes on where it came from. With a target, 0 means "auto"."""
+    placement = traces.spec.placement
     if asked == "auto" or (placement.target and not asked):
-        budget, notes = _usable(placement, given)
+        budget, notes = _usable(traces)
     else:
         budget, notes = int(asked), []
     if placement.target and not placement.attached and budget > placement.memory_limit():
@@ -41,12 +33,13 @@ def resolve_budget(
     return least, notes
 
 
-def _usable(placement: Placement, given: Callable[[], int]) -> tuple[int, list[str]]:
-    limit = placement.memory_limit() + (given() if placement.attached else 0)
+def _usable(traces: Traces) -> tuple[int, list[str]]:
+    placement = traces.spec.placement
+    limit = placement.memory_limit() + (given_bytes(traces) if placement.attached else 0)
     source, advice = f"the device's {format_size(limit)}", ""
     if placement.attached:
         source = f"the {format_size(limit)} that the device has free for the step"
-    elif placement.device.platform == "gpu" and _POOL_GROWS:
+    elif placement.device.platform == "gpu" and POOL_GROWS:
         advice = (
             f" JAX starts with {_GPU_SHARE:.0%}, and grows unless XLA_CLIENT_MEM_FRACTION is set."
         )

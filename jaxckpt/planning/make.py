@@ -1,31 +1,32 @@
 """`make_train_step`: checks the request, plans, and compiles."""
 
-import contextlib
 import dataclasses
 import math
 import os
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import optax
 
 from jaxckpt import checks
-from jaxckpt.errors import ConfigError, JaxckptError
-from jaxckpt.planning import stored as replay
+from jaxckpt.errors import ConfigError
+from jaxckpt.planning import stored
 from jaxckpt.planning.budget import resolve_budget
 from jaxckpt.planning.candidates import Candidates
 from jaxckpt.planning.config import MemoryConfig, MemorySettings
+from jaxckpt.planning.prices import Prices
 from jaxckpt.planning.progress import reporting
-from jaxckpt.planning.refusal import over_budget
+from jaxckpt.planning.refusal import explained, over_budget
 from jaxckpt.planning.report import TrainPlan, report
-from jaxckpt.planning.search import Planner, Trial, try_compile
-from jaxckpt.planning.step import Built, TrainStep
+from jaxckpt.planning.step import Planned, TrainStep
 from jaxckpt.recompute.strategies import CheckpointStrategy, Uniform, as_strategy
 from jaxckpt.recompute.transform import Layers, as_selectors
 from jaxckpt.sizes import format_size
 from jaxckpt.training.arithmetic import Arithmetic
-from jaxckpt.training.problem import Decision, Problem
+from jaxckpt.training.build import Executable, build
+from jaxckpt.training.plan import StepPlan
+from jaxckpt.training.spec import specify
+from jaxckpt.training.traces import Traces
 
 _UNLIMITED = MemoryConfig()
 
@@ -89,66 +90,43 @@ def make_train_step(
     """
     pins = _read_pins(memory, settings, strategy, microbatch_size, plan)
     arithmetic = Arithmetic(_precision(precision, settings), memory.compress_state)
-    with _explained(), reporting():
-        problem = Problem(
-            loss_fn,
-            optimizer,
-            model,
-            batch,
-            wrt=wrt,
-            selectors=as_selectors(layers),
+    selectors = as_selectors(layers)
+    with explained(), reporting():
+        spec = dataclasses.replace(
+            specify(loss_fn, optimizer, model, batch, wrt, target),
+            arithmetic=arithmetic,
             donate=memory.use_memory_pool,
             return_gradients=checks.flag("return_gradients", return_gradients),
-            arithmetic=arithmetic,
-            target=target,
             lazy=memory.lazy_gradients,
         )
-        if settings and settings.use_mixed_precision and precision is None:
-            problem = problem.in_half()
-        decision, own = None, settings.max_memory_bytes if settings else 0
+        is_half = settings and settings.use_mixed_precision and precision is None
+        traces = Traces(spec.in_half() if is_half else spec)
+        given, own = None, settings.max_memory_bytes if settings else 0
         if plan is not None:
-            text = plan.to_json() if isinstance(plan, TrainPlan) else plan
-            size, decision, own = replay.decode(text, problem)
-            # Only the caller can have split a batch that the planner would not.
-            pins = _Pins(
-                size
-                if decision is None or (size < problem.length and problem.unsplittable)
-                else None
+            size, given, own = stored.decode(
+                plan.to_json() if isinstance(plan, TrainPlan) else plan, traces
             )
-        budget, notes = resolve_budget(
-            memory.max_memory_bytes or own, problem.placement, lambda: problem.given_bytes
-        )
+            # Only the caller can have split a batch that the planner would not.
+            was_pinned = size < spec.length and traces.unsplittable
+            pins = _Pins(size if given is None or was_pinned else None)
+        budget, notes = resolve_budget(memory.max_memory_bytes or own, traces)
         if settings:
-            pins = _with_settings(settings, problem, budget)
+            pins = _with_settings(settings, spec.length, budget)
 
-    def build(problem: Problem, decision: Decision | None = None) -> Built:
-        with _explained(), reporting() as progress:
-            if decision is None:
-                trial, compiles = _planned(problem, pins, budget, progress)
+    def planned(traces: Traces, given: StepPlan | None = None) -> Planned:
+        prices = Prices(traces, selectors)
+        with explained(), reporting() as progress:
+            if given is None:
+                candidates = Candidates(prices, pins.size, pins.strategy, pins.recompute)
+                executable, compiles = _searched(candidates, budget, progress)
             else:
                 progress("Compiling the given plan")
-                trial, compiles = _replayed(decision, problem, budget), 1
-            assert trial.compiled is not None
-            return Built(problem, trial.compiled, report(problem, trial, budget, compiles, notes))
+                executable, compiles = _replayed(traces, given, budget), 1
+            assert executable.compiled is not None
+            described = report(prices, executable, budget, compiles, notes)
+            return Planned(traces, traces.spec.layout.description, executable.compiled, described)
 
-    return TrainStep(build(problem, decision), build)
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    """Gives words to an assertion that fails in a library. One in the user's code is theirs."""
-    try:
-        yield
-    except AssertionError as error:
-        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
-        module = frame.f_globals.get("__name__", "")
-        if error.args or module.partition(".")[0] not in ("jax", "jaxckpt", "flax", "equinox"):
-            raise
-        raise JaxckptError(
-            f"The step could not be built: an assertion failed in {module}, line {line}. If "
-            "jax.jit(jax.grad(...)) runs this loss, leave out precision= or pin strategy= to find "
-            "what it cannot bear, and report it with this traceback."
-        ) from error
+    return TrainStep(planned(traces, given), planned)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,44 +172,43 @@ def _precision(precision: str | None, settings: MemorySettings | None) -> str | 
     return precision
 
 
-def _with_settings(settings: MemorySettings, problem: Problem, budget: int) -> _Pins:
-    size = min(settings.max_batch_size, problem.length)
-    count = math.ceil(problem.length / size)
+def _with_settings(settings: MemorySettings, length: int, budget: int) -> _Pins:
+    size = min(settings.max_batch_size, length)
+    count = math.ceil(length / size)
     if count != settings.gradient_accumulation:
         raise ConfigError(
             f"settings has gradient_accumulation={settings.gradient_accumulation}, but a batch of "
-            f"{problem.length} at max_batch_size={settings.max_batch_size} makes {count}. Pass "
+            f"{length} at max_batch_size={settings.max_batch_size} makes {count}. Pass "
             "the whole batch, of the size that the settings are for."
         )
     every_layer = settings.use_gradient_checkpointing and not budget
     return _Pins(size, Uniform() if every_layer else None, settings.use_gradient_checkpointing)
 
 
-def _planned(
-    problem: Problem, pins: _Pins, budget: int, progress: Callable[[str], None]
-) -> tuple[Trial, int]:
-    candidates = Candidates(problem, pins.size, pins.strategy, pins.recompute)
+def _searched(
+    candidates: Candidates, budget: int, progress: Callable[[str], None]
+) -> tuple[Executable, int]:
     if not budget:
         progress("Compiling")
-        trial = try_compile(problem, candidates.unsolved())
-        if trial.compiled is None:
+        executable = build(candidates.prices.traces, candidates.unsolved())
+        if executable.compiled is None:
             raise ConfigError(
-                f"The step needs {format_size(trial.peak)}, more than the device has. "
+                f"The step needs {format_size(executable.peak)}, more than the device has. "
                 'Set a budget, such as MemoryConfig("auto").'
             )
-        return trial, 1
-    planner = Planner(candidates, budget, progress)
-    trial = planner.search()
-    if not planner.fits(trial):
-        raise over_budget(candidates, trial, budget)
-    return trial, len(planner.trials)
+        return executable, 1
+    search = candidates.search(budget, progress)
+    executable = search.fastest()
+    if not search.fits(executable):
+        raise over_budget(candidates, executable, budget)
+    return executable, len(search.trials)
 
 
-def _replayed(decision: Decision, problem: Problem, budget: int) -> Trial:
-    trial = try_compile(problem, decision)
-    if trial.compiled is None or 0 < budget < trial.peak:
+def _replayed(traces: Traces, plan: StepPlan, budget: int) -> Executable:
+    executable = build(traces, plan)
+    if executable.compiled is None or 0 < budget < executable.peak:
         raise ConfigError(
-            f"plan needs {format_size(trial.peak)} here, and the budget is {format_size(budget)}. "
-            "Raise max_memory_bytes, or leave plan= out to plan again."
+            f"plan needs {format_size(executable.peak)} here, and the budget is "
+            f"{format_size(budget)}. Raise max_memory_bytes, or leave plan= out to plan again."
         )
-    return trial
+    return executable

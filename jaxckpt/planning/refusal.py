@@ -1,19 +1,53 @@
-"""Says why nothing fits a budget, and what would help."""
+"""Says why a step cannot be made, and what would help."""
 
-from jaxckpt.errors import BudgetError
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+import jax
+
+from jaxckpt.devices.shardings import tree_bytes
+from jaxckpt.errors import BudgetError, JaxckptError
+from jaxckpt.ir.program import byte_size
+from jaxckpt.numerics.compression import saved_bytes
 from jaxckpt.planning.candidates import Candidates
-from jaxckpt.planning.report import breakdown
-from jaxckpt.planning.search import Trial
+from jaxckpt.planning.prices import Prices
+from jaxckpt.planning.search import leanest_of
 from jaxckpt.recompute.report import tiling_advice
 from jaxckpt.recompute.summary import largest_tensors
 from jaxckpt.sizes import format_size
+from jaxckpt.training.build import Executable
+from jaxckpt.training.spec import StepSpec
+from jaxckpt.training.traces import Traces
 
 
-def over_budget(candidates: Candidates, leanest: Trial, budget: int) -> BudgetError:
-    uses = breakdown(candidates.problem, leanest)
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Gives words to an assertion that fails in a library. One in the user's code is theirs."""
+    try:
+        yield
+    except AssertionError as error:
+        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+        module = frame.f_globals.get("__name__", "")
+        if error.args or module.partition(".")[0] not in ("jax", "jaxckpt", "flax", "equinox"):
+            raise
+        raise JaxckptError(
+            f"The step could not be built: an assertion failed in {module}, line {line}. If "
+            "jax.jit(jax.grad(...)) runs this loss, leave out precision= or pin strategy= to find "
+            "what it cannot bear, and report it with this traceback."
+        ) from error
+
+
+def may_gain_from_half(spec: StepSpec) -> bool:
+    """A CPU widens half-precision operands before it computes."""
+    return spec.placement.hardware.platform != "cpu" and spec.arithmetic.precision is None
+
+
+def over_budget(candidates: Candidates, leanest: Executable, budget: int) -> BudgetError:
+    uses = candidates.prices.breakdown(leanest)
     listed = ", ".join(f"{use} {format_size(size)}" for use, size in uses.items() if size > 0)
     remedies = _remedies(candidates, leanest, uses, leanest.peak - budget)
-    placement, room = candidates.problem.placement, f"max_memory_bytes={leanest.peak} or more"
+    placement, room = candidates.prices.spec.placement, f"max_memory_bytes={leanest.peak} or more"
     if leanest.compiled is None or (
         not placement.attached and leanest.peak > placement.memory_limit()
     ):
@@ -28,40 +62,50 @@ def over_budget(candidates: Candidates, leanest: Trial, budget: int) -> BudgetEr
 
 
 def _remedies(
-    candidates: Candidates, leanest: Trial, uses: dict[str, int], excess: int
+    candidates: Candidates, leanest: Executable, uses: dict[str, int], excess: int
 ) -> list[str]:
-    problem, size = candidates.problem, leanest.decision.size
+    prices, size = candidates.prices, leanest.plan.microbatch_size
+    traces, spec = prices.traces, prices.spec
 
     def saving(amount: float) -> str:
         return f"about {format_size(int(amount))} less{', which is enough' * (amount >= excess)}"
 
-    remedies, divisible = [], size > problem.reduction.shards
+    remedies, divisible = [], size > traces.reduction.shards
     if candidates.strategy is not None or not candidates.recompute:
         remedies.append("Letting the planner choose what to recompute.")
     if divisible and candidates.size_is_pinned:
         remedies.append(f"A microbatch size below {size}.")
-    elif divisible and problem.summary.statistics:
+    elif divisible and traces.summary.statistics:
         remedies.append(
             f"Splitting the batch with microbatch_size=. The planner does not, as "
-            f"{problem.unsplittable}, and they would then be those of each microbatch."
+            f"{traces.unsplittable}, and they would then be those of each microbatch."
         )
-    elif divisible and problem.unsplittable:
+    elif divisible and traces.unsplittable:
         remedies.append(
             "Splitting the batch. Return jaxckpt.Loss(value, weight=count), which declares that "
             "the loss is a mean over independent examples or tokens."
         )
-    if compressible := problem.compressible_bytes:
+    if compressible := _compressible_bytes(spec):
         remedies.append(f"MemoryConfig(compress_state=True): {saving(compressible)}.")
-    if size < problem.length and (replicas := problem.reduction.replicas):
+    if size < spec.length and (replicas := traces.reduction.replicas):
         gain = uses["gradients"] * (1 - 1 / replicas.count)
         remedies.append(f"MemoryConfig(lazy_gradients=False): up to {format_size(gain)} less.")
-    if problem.may_gain_from_half:
-        full, half = (Candidates(p, size).leanest() for p in (problem, problem.in_half()))
+    if may_gain_from_half(spec):
+        in_half = Prices(Traces(spec.in_half()), prices.selectors)
+        full, half = (leanest_of(Candidates(p, size)) for p in (prices, in_half))
         if (gain := full.temporaries - half.temporaries) > 0.02 * leanest.peak:
-            remedies.append(f'precision="{problem.hardware.half}": {saving(gain)}.')
-    if not problem.donate:
+            remedies.append(f'precision="{spec.placement.hardware.half}": {saving(gain)}.')
+    if not spec.donate:
         remedies.append(f"use_memory_pool=True: {saving(uses['second copy of the state'])}.")
-    if problem.return_gradients:
+    if spec.return_gradients:
         remedies.append(f"return_gradients=False: {saving(uses['parameters'])}.")
-    largest = largest_tensors(problem.subject(size, accumulating=size < problem.length))
+    largest = largest_tensors(prices.analysis(size))
     return [*remedies, *filter(None, [tiling_advice(largest, uses["activations"])])]
+
+
+def _compressible_bytes(spec: StepSpec) -> int:
+    """What 8-bit moments would save."""
+    with spec.placement.context():
+        saved = saved_bytes(spec.updater.optimizer, spec.updater.native(spec.params))
+    whole = sum(map(byte_size, jax.tree.leaves(spec.params)))
+    return saved * tree_bytes(spec.params) // max(whole, 1) * (1 if spec.donate else 2)

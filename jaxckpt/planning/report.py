@@ -12,17 +12,15 @@ from rich.text import Text
 
 from jaxckpt.cost.chain import unanalysed
 from jaxckpt.cost.pricing import price, timeline
-from jaxckpt.devices.shardings import tree_bytes
-from jaxckpt.planning import stored as replay
-from jaxckpt.planning.candidates import step_seconds
+from jaxckpt.planning import stored
 from jaxckpt.planning.chart import Chart
 from jaxckpt.planning.config import MemorySettings
-from jaxckpt.planning.search import Trial, try_compile
+from jaxckpt.planning.prices import Prices
 from jaxckpt.recompute.report import RematPlan, segment_table, tensor_table, tiling_advice
 from jaxckpt.recompute.summary import summarize
 from jaxckpt.sizes import format_size
 from jaxckpt.text import render, simple_table
-from jaxckpt.training.problem import Decision, Problem
+from jaxckpt.training.build import Executable, build
 
 
 class _OnDemand(JupyterMixin):
@@ -124,87 +122,46 @@ class TrainPlan(_OnDemand):
 
 
 def report(
-    problem: Problem, trial: Trial, budget: int, compiles: int, notes: list[str]
+    prices: Prices, executable: Executable, budget: int, compiles: int, notes: list[str]
 ) -> TrainPlan:
-    decision = trial.decision
-    count = math.ceil(problem.length / decision.size)
-    subject = problem.subject(decision.size, accumulating=count > 1)
-    recipe = decision.recipes[decision.size]
-    remat, chain = summarize(subject, recipe), subject.chain(recipe)
-    accumulator = problem.accumulator_bytes if count > 1 else 0
-    cost = price(chain, recipe)
-    plain_cost = price(problem.subject(problem.length, accumulating=False).chain(), ())
-    seconds = step_seconds(problem, decision.size, cost.peak, cost.seconds)
-    plain_seconds = step_seconds(problem, problem.length, plain_cost.peak, plain_cost.seconds)
-    is_plain, peak = count == 1 and not remat.segments, trial.peak
-    plain = Decision(problem.length, {problem.length: ()})
-    if budget and count == 1 and remat.segments and problem.unsplittable and problem.length > 1:
-        notes = [*notes, f"The batch is not split, as {problem.unsplittable}."]
+    traces, spec, plan, peak = prices.traces, prices.spec, executable.plan, executable.peak
+    size, placement = plan.microbatch_size, spec.placement
+    count, analysis, ledger = (
+        math.ceil(spec.length / size),
+        prices.analysis(size),
+        prices.ledger(size),
+    )
+    remat, chain = summarize(analysis, plan.recipe), analysis.chain(plan.recipe)
+    cost, plain_cost = price(chain, plan.recipe), price(prices.analysis(spec.length).chain(), ())
+    seconds = prices.seconds(size, cost.peak, cost.seconds)
+    plain_seconds = prices.seconds(spec.length, plain_cost.peak, plain_cost.seconds)
+    plain = dataclasses.replace(plan, microbatch_size=spec.length, recipes={spec.length: ()})
+    notes = [*notes]
+    if budget and count == 1 and remat.segments and traces.unsplittable and spec.length > 1:
+        notes.append(f"The batch is not split, as {traces.unsplittable}.")
     if remat.segments and (advice := tiling_advice(remat.largest, remat.peak_bytes)):
-        notes = [*notes, advice]
-    notes = [
-        *notes,
-        *problem.reduction.notes(accumulating=count > 1),
-        *problem.notes(decision.size),
-    ]
-    notes += [*unanalysed(chain), *problem.hardware.notes(problem.placement.device.device_kind)]
-    if not problem.placement.attached:
+        notes.append(advice)
+    notes += traces.reduction.notes(accumulating=count > 1)
+    notes += (note for rewrite in plan.rewrites for note in rewrite.notes(traces.program(size)))
+    notes += [*unanalysed(chain), *placement.hardware.notes(placement.device.device_kind)]
+    if not placement.attached:
         notes.append("Compile-only: this hardware is not attached, so the step cannot run here.")
-    memory: Any = trial.compiled and trial.compiled.memory_analysis()
-    length = problem.length
-    fingerprints = {rows: problem.call(rows).program.fingerprint for rows in decision.recipes}
+    memory: Any = executable.compiled and executable.compiled.memory_analysis()
+    half = bool(spec.arithmetic.precision)
     return TrainPlan(
-        peak_bytes=trial.peak,
+        peak_bytes=peak,
         max_memory_bytes=budget,
-        settings=MemorySettings(
-            decision.size,
-            bool(remat.segments),
-            bool(problem.arithmetic.precision),
-            count,
-            max_memory_bytes=budget,
-        ),
+        settings=MemorySettings(size, bool(remat.segments), half, count, max_memory_bytes=budget),
         remat=remat,
-        breakdown=breakdown(problem, trial),
-        estimated_peak_bytes=problem.fixed_bytes(decision.size) + accumulator + remat.peak_bytes,
+        breakdown=prices.breakdown(executable),
+        estimated_peak_bytes=ledger.fixed + ledger.accumulator + remat.peak_bytes,
         extra_time=seconds / plain_seconds - 1 if plain_seconds else 0.0,
         compiles=compiles,
-        device=problem.placement.device.device_kind,
-        mesh=problem.placement.axes,
+        device=placement.device.device_kind,
+        mesh=placement.axes,
         host_bytes=memory.host_temp_size_in_bytes,
         notes=tuple(notes),
-        _chart=Chart(_lasting(problem, trial), *timeline(chain, recipe)),
-        _measure_plain=lambda: peak if is_plain else try_compile(problem, plain, to_run=False).peak,
-        _encode=lambda: replay.encode(decision, length, fingerprints, budget),
+        _chart=Chart(executable.ledger.by_use(), *timeline(chain, plan.recipe)),
+        _measure_plain=lambda: peak if plan == plain else build(traces, plain, to_run=False).peak,
+        _encode=lambda: stored.encode(plan, traces, budget),
     )
-
-
-def breakdown(problem: Problem, trial: Trial) -> dict[str, int]:
-    uses, size = _lasting(problem, trial), trial.decision.size
-    passing = trial.peak - sum(uses.values())
-    subject = problem.subject(size, accumulating=size < problem.length)
-    recipe = trial.decision.recipes[size]
-    counted, uncounted = (
-        price(s.chain(recipe), recipe).peak
-        for s in (subject, dataclasses.replace(subject, gradients="results"))
-    )
-    activations = passing * uncounted // counted if uncounted < counted else passing
-    return uses | {
-        "gradients": uses["gradients"] + passing - activations,
-        "activations": activations,
-    }
-
-
-def _lasting(problem: Problem, trial: Trial) -> dict[str, int]:
-    """What is in memory from the step's start to its end."""
-    accumulator = problem.accumulator_bytes if trial.decision.size < problem.length else 0
-    returned = tree_bytes(problem.params) if problem.return_gradients else 0
-    return {
-        "parameters": tree_bytes(problem.params),
-        "other model state": tree_bytes(problem.rest),
-        "optimizer state": tree_bytes(problem.state.opt_state),
-        "second copy of the state": 0 if problem.donate else tree_bytes(problem.state),
-        "closed-over arrays": trial.constants,
-        "batch": tree_bytes(problem.batch),
-        "accumulator": min(accumulator, trial.temporaries),
-        "gradients": returned,
-    }

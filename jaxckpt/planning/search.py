@@ -1,19 +1,17 @@
-"""Finds the fastest candidate whose compiled peak is within a budget."""
+"""The fourth stage: finds the best candidate whose compiled peak is within a budget.
+
+It is handed its candidates and its compiler, and knows nothing of JAX.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
-import jax
 import numpy as np
 
-from jaxckpt.devices import agreement
-from jaxckpt.devices.exhaustion import needed_bytes
-from jaxckpt.planning.candidates import Candidate, Candidates
 from jaxckpt.sizes import format_size
-from jaxckpt.training.constants import compiler_counts_constants
-from jaxckpt.training.problem import Decision, Problem
 
 _MAX_GUESSES = 3
 _MAX_DESCENTS = 3
@@ -27,51 +25,91 @@ _FAR_FASTER = 1.5
 _NEAR = 1.4
 # Estimates leave out the gaps between buffers, which the first try allows for.
 _GAPS = 1.07
+# The whole batch is worth a compile up to this many times the budget, by estimate.
+_WITHIN_REACH = 1.3
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
-    """A compiled step. `compiled` is None if the compiler itself found it too large."""
+class Candidate:
+    """A step that could be compiled.
 
-    decision: Decision
-    compiled: jax.stages.Compiled | None
-    peak: int
+    Attributes:
+        index: Its place among those of its microbatch size, from the leanest on.
+        fixed: The bytes of its arguments, results and constants, which are known.
+        temporaries: The estimate of all other bytes, the accumulator included.
+        plan: Works out what the compiler needs.
+    """
+
+    size: int
+    index: int
+    fixed: int
     temporaries: int
-    constants: int
+    seconds: float
+    plan: Callable[[], Any] = dataclasses.field(compare=False, repr=False)
+
+    @property
+    def estimate(self) -> int:
+        return self.fixed + self.temporaries
 
 
-def try_compile(problem: Problem, decision: Decision, *, to_run: bool = True) -> Trial:
-    """A step that is not `to_run` is only measured, which one process of several can do alone."""
-    build, constants = problem.lower(decision, to_run=to_run)
-    uncounted = 0 if compiler_counts_constants() else constants
-    try:
-        compiled = build()
-    except jax.errors.JaxRuntimeError as error:
-        peak = needed_bytes(str(error), problem.resident_bytes + constants)
-        if peak is None:
-            raise
-        return Trial(decision, None, peak, peak - problem.resident_bytes - constants, constants)
-    memory: Any = compiled.memory_analysis()
-    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    peak = kept + uncounted + memory.temp_size_in_bytes
-    if to_run:  # Each host's compiler tunes for itself. The largest figure counts on all.
-        peak = max(agreement.gather(problem.placement, "peak", peak))
-    return Trial(decision, compiled, peak, peak - kept - uncounted, constants)
+class Options(Protocol):
+    """`sizes` fall from the largest microbatch to the smallest, which divides any other."""
+
+    sizes: list[int]
+
+    def of_size(self, size: int) -> Sequence[Candidate]:
+        """In order of rising memory."""
+
+    def every_layer(self, size: int) -> Sequence[Candidate]:
+        """The one with a checkpoint on every layer, if that is allowed."""
 
 
-class Planner:
+class Measured(Protocol):
+    @property
+    def peak(self) -> int: ...
+    @property
+    def compiled(self) -> object:
+        """None if the compiler refused the step as too large."""
+
+
+Result = TypeVar("Result", bound=Measured)
+
+
+def fastest_of(options: Options, fits: Callable[[Candidate], bool]) -> Candidate | None:
+    best = None
+    for size in options.sizes:
+        candidates = options.of_size(size)
+        fitting = [candidate for candidate in candidates if fits(candidate)]
+        if best and candidates and min(c.seconds for c in candidates) > best.seconds:
+            break  # Smaller microbatches are slower still.
+        best = min([best, *fitting] if best else fitting, key=lambda c: c.seconds, default=None)
+    return best
+
+
+def leanest_of(options: Options) -> Candidate:
+    ends = dict.fromkeys((options.sizes[0], options.sizes[-1]))
+    return min((c for size in ends for c in options.of_size(size)[:1]), key=lambda c: c.estimate)
+
+
+class Search(Generic[Result]):
     """Compiles the best candidate, corrects the estimates by the result, and tries again.
 
     Near the floor, whether anything fits is decided by plans that do not depend on the budget. So
     their smallest peak is the least budget that works, and every larger one works too.
     """
 
-    def __init__(self, candidates: Candidates, budget: int, report: Callable[[str], None]) -> None:
-        self.candidates, self.budget, self._report = candidates, budget, report
-        self.trials: dict[Candidate, Trial] = {}
+    def __init__(
+        self,
+        options: Options,
+        compiler: Callable[[Candidate], Result],
+        budget: int,
+        report: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self.options, self.budget, self._compiler, self._report = options, budget, compiler, report
+        self.trials: dict[Candidate, Result] = {}
 
-    def search(self) -> Trial:
-        """The best trial that fits, or else the floor's, which does not."""
+    def fastest(self) -> Result:
+        """The best result that fits, or else the floor's, which does not."""
         best = None if self._is_near_floor() else self._improve(None)
         if best is None:
             tried = []
@@ -84,16 +122,53 @@ class Planner:
             best = self._improve(candidate) or candidate
         return self.trials[best]
 
-    def fits(self, trial: Trial) -> bool:
+    def largest_size(self) -> int:
+        """The largest microbatch that fits at its leanest, of any size that may be, or 0."""
+        whole, unit = self.options.sizes[0], self.options.sizes[-1]
+        if self.whole_batch_fits():  # It alone needs no accumulator.
+            return whole
+        low, high = 0, whole
+        while high - low > unit:
+            size = max(self._likely_size(low, high), low + unit)
+            fits = self.fits(self._try(self.options.of_size(size)[0]))
+            low, high = (size, high) if fits else (low, size)
+        return low or (leanest_of(self.options).size if self.fits(self.compile_leanest()) else 0)
+
+    def seconds_at_largest_size(self) -> float:
+        """An estimate, made without the compiler."""
+        size = self._likely_size(0, self.options.sizes[0] + self.options.sizes[-1])
+        fitting = (
+            (c for c in self.options.of_size(size) if c.estimate <= self.budget) if size else ()
+        )
+        return min((c.seconds for c in fitting), default=math.inf)
+
+    def whole_batch_fits(self) -> bool:
+        whole = self.options.of_size(self.options.sizes[0])[0]
+        return whole.estimate < _WITHIN_REACH * self.budget and self.fits(self._try(whole))
+
+    def compile_leanest(self) -> Result:
+        return self._try(leanest_of(self.options))
+
+    def fits(self, trial: Result) -> bool:
         return trial.compiled is not None and trial.peak <= self.budget
+
+    def _likely_size(self, low: int, high: int) -> int:
+        """The largest size below `high` that the corrected estimates allow, or `low`."""
+        unit = self.options.sizes[-1]
+        while high - low > unit:
+            middle = (low + high) // (2 * unit) * unit
+            leanest = self.options.of_size(middle)[0]
+            fits = leanest.fixed + self._corrected(leanest) <= self.budget
+            low, high = (middle, high) if fits else (low, middle)
+        return low
 
     def _is_near_floor(self) -> bool:
         def is_near(c: Candidate) -> bool:
             return self.budget < c.fixed + _NEAR * c.temporaries
 
         # The largest microbatch is traced anyway, and often settles it.
-        largest = self.candidates.of_size(self.candidates.sizes[0])[:1]
-        return all(map(is_near, largest)) and is_near(self.candidates.leanest())
+        largest = self.options.of_size(self.options.sizes[0])[:1]
+        return all(map(is_near, largest)) and is_near(leanest_of(self.options))
 
     def _improve(self, best: Candidate | None) -> Candidate | None:
         """The fastest candidate that fits, of `best` and a few guesses."""
@@ -101,7 +176,7 @@ class Planner:
             if best is None and len(self.trials) == _MAX_GUESSES:
                 break
             self._report("Weighing recomputation against microbatches")
-            choice = self.candidates.fastest(functools.partial(self._promising, best=best))
+            choice = fastest_of(self.options, functools.partial(self._promising, best=best))
             if choice is None or (best and choice.seconds > best.seconds * (1 - _WORTH_A_COMPILE)):
                 break
             if self.fits(self._try(choice)):
@@ -114,10 +189,10 @@ class Planner:
         The compiler's own schedule can weigh more here than the plans differ. The caller compiles
         each candidate before it asks for the next.
         """
-        candidates = self.candidates
-        leanest = candidates.leanest()
+        options = self.options
+        leanest = leanest_of(options)
         listed = [leanest]
-        for simple in candidates.every_layer(leanest.size):
+        for simple in options.every_layer(leanest.size):
             if simple.temporaries <= _NEAR * leanest.temporaries:
                 listed.insert(0 if self._promising(simple, None) else 1, simple)
         yield from list(listed)
@@ -128,8 +203,8 @@ class Planner:
             def is_below(c: Candidate, aim: float = aim) -> bool:
                 return c not in listed and c.fixed + c.temporaries * _GAPS < aim
 
-            unsplit = [] if descent else candidates.of_size(candidates.sizes[0])[:1]
-            choice = next(filter(is_below, unsplit), None) or candidates.fastest(is_below)
+            unsplit = [] if descent else options.of_size(options.sizes[0])[:1]
+            choice = next(filter(is_below, unsplit), None) or fastest_of(options, is_below)
             if choice is None:
                 return
             yield choice
@@ -137,10 +212,10 @@ class Planner:
                 aim = choice.fixed + _GAPS * (choice.temporaries + leanest.temporaries) / 2
             listed.append(choice)
 
-    def _try(self, candidate: Candidate) -> Trial:
+    def _try(self, candidate: Candidate) -> Result:
         if candidate not in self.trials:
             self._report(f"Compiling plan {len(self.trials) + 1}, microbatches of {candidate.size}")
-            trial = try_compile(self.candidates.problem, self.candidates.decide(candidate))
+            trial = self._compiler(candidate)
             self._report(f"It needs {format_size(trial.peak)} of {format_size(self.budget)}")
             self.trials[candidate] = trial
         return self.trials[candidate]

@@ -1,5 +1,6 @@
 """`TrainStep`: a compiled step, and the way to its first state."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,17 +13,18 @@ from jaxckpt.models.partition import Layout
 from jaxckpt.models.paths import named_leaves, show
 from jaxckpt.planning.report import TrainPlan
 from jaxckpt.training.arithmetic import OverflowWatch
-from jaxckpt.training.problem import Problem
 from jaxckpt.training.start import first_state
 from jaxckpt.training.state import TrainState, assemble, take_apart
+from jaxckpt.training.traces import Traces, same_loss
 
 logger = logging.getLogger("jaxckpt.planner")
 
 
-class Built(NamedTuple):
+class Planned(NamedTuple):
     """The step for one static part of the model."""
 
-    problem: Problem
+    traces: Traces
+    description: str
     compiled: jax.stages.Compiled
     plan: TrainPlan
 
@@ -38,10 +40,10 @@ class TrainStep:
         compiled: Its executable, which takes `(state, batch)`.
     """
 
-    def __init__(self, built: Built, plan_again: Callable[[Problem], Built]) -> None:
-        self._problem, self.compiled, self.plan = built
-        self._plan_again, self._known = plan_again, [(built.problem.layout, built)]
-        self._watch = OverflowWatch() if built.problem.arithmetic.scales_loss else None
+    def __init__(self, first: Planned, plan_again: Callable[[Traces], Planned]) -> None:
+        self._plan_again, self._known = plan_again, [(first.traces.spec.layout, first)]
+        self._watch = OverflowWatch() if first.traces.spec.arithmetic.scales_loss else None
+        self._use(first)
 
     def init(self, model: Any, key: jax.Array, *, donate: bool = False) -> TrainState:
         """The state before the first step.
@@ -53,14 +55,14 @@ class TrainStep:
                 Otherwise they are copied, and yours are not part of the planned peak.
         """
         checks.flag("donate", donate)
-        layout, params, rest = self._problem.layout.adopt(model)
-        _check_like("model", (params, rest), (self._problem.params, self._problem.rest), skip=1)
+        layout, params, rest = self._spec.layout.adopt(model)
+        _check_like("model", (params, rest), (self._spec.params, self._spec.rest), skip=1)
         with jax.core.eval_context():  # Planning is no part of a caller's `jit` or `eval_shape`.
             self._switch_to(layout)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((params, rest))):
-            return jax.tree.map(lambda x: x, self._problem.state)
+            return jax.tree.map(lambda x: x, self._spec.state)
         self._require_hardware()
-        return first_state(self._problem, params, rest, key, donate=donate)
+        return first_state(self._traces, params, rest, key, donate=donate)
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
         """Takes one step. With `use_memory_pool`, the state passed in cannot be used again.
@@ -75,7 +77,7 @@ class TrainStep:
             raise ConfigError(
                 f"step takes the TrainState from step.init, not a {type(state).__name__}."
             )
-        if state._layout is not self._problem.layout:
+        if state._layout is not self._spec.layout:
             state = self._adopted(state)
         try:
             state, metrics = self.compiled(state, batch)
@@ -89,30 +91,36 @@ class TrainStep:
     def _adopted(self, state: TrainState) -> TrainState:
         """A state that was changed, made by hand or made by another step, as this step's."""
         with jax.core.eval_context():
-            self._switch_to(self._problem.layout.adopt(state.model)[0])
+            self._switch_to(self._spec.layout.adopt(state.model)[0])
         count, arrays, opt_state, key = take_apart(state)[0]
         # An optimizer's state is shaped like the model, and so may hold its old static part.
-        planned = self._problem.state.opt_state
+        planned = self._spec.state.opt_state
         _check_like("state.opt_state", opt_state, planned)
         opt_state = jax.tree.unflatten(jax.tree.structure(planned), jax.tree.leaves(opt_state))
-        return assemble(self._problem.layout, (count, arrays, opt_state, key))
+        return assemble(self._spec.layout, (count, arrays, opt_state, key))
 
     def _switch_to(self, layout: Layout) -> None:
         # A static object may have been changed in place, which only its description shows.
-        alike = [pair for pair in self._known if pair[1].problem.description == layout.description]
-        built = next((built for known, built in alike if known == layout), None)
-        if built is None:
-            problem = self._problem.with_layout(layout)
+        alike = [pair for pair in self._known if pair[1].description == layout.description]
+        found = next((planned for known, planned in alike if known == layout), None)
+        if found is None:
+            traces = Traces(dataclasses.replace(self._spec, layout=layout))
             # Two models from one constructor often differ in a closure that changes nothing.
-            built = next((built for _, built in alike if built.problem.same_as(problem)), None)
-            if built is None:
+            found = next(
+                (planned for _, planned in alike if same_loss(planned.traces, traces)), None
+            )
+            if found is None:
                 logger.info("The model's static part has changed, so the step is planned again")
-                built = self._plan_again(problem)
-            self._known.append((layout, built))
-        self._problem, self.compiled, self.plan = built
+                found = self._plan_again(traces)
+            self._known.append((layout, found))
+        self._use(found)
+
+    def _use(self, planned: Planned) -> None:
+        self._traces, self._spec = planned.traces, planned.traces.spec
+        self.compiled, self.plan = planned.compiled, planned.plan
 
     def _require_hardware(self) -> None:
-        placement = self._problem.placement
+        placement = self._spec.placement
         if not placement.attached:
             raise ConfigError(
                 f"This step was compiled for {self.plan.device} devices that are not attached, so "
@@ -136,10 +144,10 @@ class TrainStep:
                 "This state was used up by an earlier step. Go on from the state that the step "
                 "returned, or set MemoryConfig(use_memory_pool=False) to keep old states."
             ) from error
-        _check_like("batch", batch, self._problem.batch)
-        _check_like("state", state, self._problem.state)
-        _check_shardings("batch", batch, self._problem.batch)
-        _check_shardings("state", state, self._problem.state)
+        _check_like("batch", batch, self._spec.batch)
+        _check_like("state", state, self._spec.state)
+        _check_shardings("batch", batch, self._spec.batch)
+        _check_shardings("state", state, self._spec.state)
 
 
 def _check_like(name: str, given: Any, planned: Any, skip: int = 0) -> None:

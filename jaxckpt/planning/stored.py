@@ -1,44 +1,50 @@
-"""Writes a planner's decision as JSON, and reads it back for the same model."""
+"""Writes a `StepPlan` as JSON, and reads it back for the same model."""
 
 import json
 import os
 import pathlib
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt.errors import ConfigError
+from jaxckpt.ir.identity import fingerprint
 from jaxckpt.ir.program import Program
 from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span
 from jaxckpt.recompute.policies import checked_policy, policy_name
-from jaxckpt.training.problem import Decision, Problem
+from jaxckpt.training.plan import StepPlan
+from jaxckpt.training.traces import Traces
 
 FORMAT_VERSION = 1
 # Raised whenever `precision=` rewrites a loss into other operations than it did.
 _PRECISION_RULES = 2
 
 
-def encode(decision: Decision, length: int, fingerprints: Mapping[int, str], budget: int) -> str:
-    traces = [
-        {"rows": rows, "fingerprint": fingerprints[rows], "recipe": _encode_recipe(recipe)}
-        for rows, recipe in decision.recipes.items()
+def encode(plan: StepPlan, traces: Traces, budget: int) -> str:
+    """Rewrites are not written: the caller asks for them again, and the fingerprints check that."""
+    entries = [
+        {
+            "rows": rows,
+            "fingerprint": fingerprint(traces.program(rows)),
+            "recipe": _encode_recipe(recipe),
+        }
+        for rows, recipe in plan.recipes.items()
     ]
     return json.dumps(
         {
             "jaxckpt_plan": FORMAT_VERSION,
             "max_memory_bytes": budget,
-            "batch_size": length,
-            "microbatch_size": decision.size,
+            "batch_size": traces.spec.length,
+            "microbatch_size": plan.microbatch_size,
             "precision_rules": _PRECISION_RULES,
-            "traces": traces,
+            "traces": entries,
         }
     )
 
 
-def decode(source: str | os.PathLike[str], problem: Problem) -> tuple[int, Decision | None, int]:
-    """The microbatch size, decision and budget in a plan's JSON, or in the file that holds it.
+def decode(source: str | os.PathLike[str], traces: Traces) -> tuple[int, StepPlan | None, int]:
+    """The microbatch size, plan and budget in a plan's JSON, or in the file that holds it.
 
-    The decision is None if it was made under older rules for half precision.
+    The plan is None if it was made under older rules for half precision.
     """
     looks_like_json = isinstance(source, str) and source.lstrip("\ufeff \t\r\n")[:1] in "{["
     text = str(source) if looks_like_json and not os.path.isfile(source) else None
@@ -59,7 +65,7 @@ def decode(source: str | os.PathLike[str], problem: Problem) -> tuple[int, Decis
         )
     try:
         _require(version == FORMAT_VERSION)
-        return *_decision(data, problem), _number(data["max_memory_bytes"])
+        return *_plan(data, traces), _number(data["max_memory_bytes"])
     except (KeyError, TypeError, RecursionError, _Malformed):
         raise ConfigError(
             "plan is not JSON from TrainPlan.to_json(), or was edited. Plan again."
@@ -70,25 +76,25 @@ class _Malformed(Exception):
     pass
 
 
-def _decision(data: dict[str, Any], problem: Problem) -> tuple[int, Decision | None]:
-    if data["batch_size"] != problem.length:
+def _plan(data: dict[str, Any], traces: Traces) -> tuple[int, StepPlan | None]:
+    if data["batch_size"] != traces.spec.length:
         raise ConfigError(
-            f"plan is for a batch of {data['batch_size']}, and this one has {problem.length}. "
+            f"plan is for a batch of {data['batch_size']}, and this one has {traces.spec.length}. "
             "Leave plan= out to plan again."
         )
-    size = _number(data["microbatch_size"], 1, problem.length)
-    if size % problem.reduction.shards:
+    size = _number(data["microbatch_size"], 1, traces.spec.length)
+    if size % traces.reduction.shards:
         raise ConfigError(
-            f"plan has microbatches of {size}, which cannot span the {problem.reduction.shards} "
+            f"plan has microbatches of {size}, which cannot span the {traces.reduction.shards} "
             "shards of this batch. Leave plan= out to plan again."
         )
-    traces = {_number(entry["rows"]): entry for entry in data["traces"]}
-    _require(traces.keys() == {size, problem.length % size} - {0})
+    entries = {_number(entry["rows"]): entry for entry in data["traces"]}
+    _require(entries.keys() == {size, traces.spec.length % size} - {0})
     recipes = {}
-    for rows, entry in traces.items():
-        program = problem.call(rows).program
-        if entry["fingerprint"] != program.fingerprint:
-            if problem.arithmetic.precision and data.get("precision_rules") != _PRECISION_RULES:
+    for rows, entry in entries.items():
+        program = traces.program(rows)
+        if entry["fingerprint"] != fingerprint(program):
+            if traces.spec.arithmetic.precision and data.get("precision_rules") != _PRECISION_RULES:
                 warnings.warn(
                     "plan is from a release whose half precision ran other operations, or for "
                     "another model. Its budget and microbatch size apply, and what to recompute "
@@ -102,7 +108,7 @@ def _decision(data: dict[str, Any], problem: Problem) -> tuple[int, Decision | N
                 "again."
             )
         recipes[rows] = _decode_recipe(entry["recipe"], program, 0, len(program.nodes))
-    return size, Decision(size, recipes)
+    return size, StepPlan(size, traces.rewrites, recipes)
 
 
 def _encode_recipe(recipe: Recipe) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from jaxckpt.recompute.solver import Front
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Subject:
+class Analysis:
     """Each answer is worked out on first use, so a simple strategy pays for no cost model."""
 
     program: Program
@@ -24,7 +24,7 @@ class Subject:
     selectors: Sequence[Selector] | None = None
     differentiated: Sequence[int] | None = None
     gradients: Gradients = "results"
-    tapped: Sequence[int] = ()
+    with_sinks: Sequence[int] = ()
 
     @functools.cached_property
     def outline(self) -> Outline:
@@ -54,7 +54,7 @@ class Subject:
             self.hardware,
             differentiated=self.differentiated,
             gradients=self.gradients,
-            tapped=self.tapped,
+            with_sinks=self.with_sinks,
             cuts={end for layer in self.layers for end in (layer.start, layer.stop)},
             recipe=recipe,
         )

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from jaxckpt.cost.chain import Chain, Looping, Stage
-from jaxckpt.cost.differentiation import Joint
+from jaxckpt.cost.chain import Chain, ScanStage, Stage
+from jaxckpt.cost.differentiation import Differentiated
 from jaxckpt.cost.passes import Cost
 from jaxckpt.cost.pricing import forward_pass, loop_cost, placed, price
 from jaxckpt.ir.recipe import Loop, Recipe, Run, Span, chunked
@@ -23,9 +23,9 @@ def front_of(chain: Chain) -> Front:
     links = []
     for stage in chain.stages:
         content, forward = stage.content, forward_pass([stage]).seconds
-        if isinstance(content, Joint):
-            choices = _straight(stage, content, content.work.plain)
-            bare = placed(stage, content.work.keeping(()))
+        if isinstance(content, Differentiated):
+            choices = _straight(stage, content, content.passes.plain)
+            bare = placed(stage, content.passes.keeping(()))
             closing = [Choice(*bare[:3], ())]
         else:
             key = _identity(content)
@@ -41,13 +41,13 @@ def front_of(chain: Chain) -> Front:
     return solve(links)
 
 
-def _identity(loop: Looping) -> object:
+def _identity(loop: ScanStage) -> object:
     """Equal for scans whose recipes can be exchanged."""
     stages = tuple(
         (
             s.start,
             tuple(s.values),
-            s.content.work if isinstance(s.content, Joint) else _identity(s.content),
+            s.content.passes if isinstance(s.content, Differentiated) else _identity(s.content),
         )
         for s in loop.body.stages
     )
@@ -58,15 +58,15 @@ def _choice(stage: Stage, cost: Cost, recipe: Recipe) -> Choice:
     return Choice(*placed(stage, cost)[:3], recipe)
 
 
-def _straight(stage: Stage, joint: Joint, plain: Cost) -> list[Choice]:
+def _straight(stage: Stage, content: Differentiated, plain: Cost) -> list[Choice]:
     choices = [_choice(stage, plain, ())]
-    for indices, cost in () if joint.failure else joint.work.choices:
+    for indices, cost in () if content.failure else content.passes.choices:
         keep = tuple(stage.values[i] for i in indices)
         choices.append(_choice(stage, cost, (Span(stage.start, stage.stop, keep),)))
     return _undominated(choices)
 
 
-def _looped(loop: Looping) -> Iterator[tuple[tuple[Run, ...], Cost]]:
+def _looped(loop: ScanStage) -> Iterator[tuple[tuple[Run, ...], Cost]]:
     for body in dict.fromkeys([(), *_flat_bodies(loop.body), *_nested_bodies(loop.body)]):
         plans: list[tuple[Run, ...]] = [(Run(loop.length, body),)]
         held = price(loop.body, body, in_scan=True).held + 2 * loop.scanned
@@ -79,8 +79,8 @@ def _flat_bodies(body: Chain) -> list[Recipe]:
     combined = [Choice(0, 0, 0.0, ())]
     for stage in body.stages:
         content = stage.content
-        if isinstance(content, Joint):
-            choices = _straight(stage, content, content.work.stacked)
+        if isinstance(content, Differentiated):
+            choices = _straight(stage, content, content.passes.stacked)
         else:
             choices = [
                 _choice(stage, cost, (Loop(stage.start, r),)) for r, cost in _looped(content)
@@ -107,7 +107,7 @@ def _nested_bodies(body: Chain) -> list[Recipe]:
     return [(Span(0, body.stages[-1].stop, inner=inner),) for inner in inners]
 
 
-def _chunk_sizes(loop: Looping, held: int) -> list[int]:
+def _chunk_sizes(loop: ScanStage, held: int) -> list[int]:
     """Sizes near the one at which the stacked carries weigh as much as one chunk's residuals."""
     ideal = math.sqrt(loop.length * loop.carry / max(held, 1))
     ideal = min(max(ideal, 1.0), loop.length)

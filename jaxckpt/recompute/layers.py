@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jaxckpt.cost.operations import is_product
 from jaxckpt.errors import ConfigError
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Frame, Node, Program
 from jaxckpt.models.marks import parse_mark
 
@@ -179,9 +180,11 @@ def _grow(root: Scope, program: Program, taken: Counter[str]) -> None:
 
 def _inside_checkpoint(node: Node) -> tuple[list[Frame], bool]:
     """The scopes that fill a checkpoint of the user's own, and whether they have scopes in turn."""
-    if node.name == "cond" and all([n.name for n in b.nodes] == ["remat2"] for b in node.bodies):
+    if node.is_a(Op.COND) and all(
+        [n.is_a(Op.CHECKPOINT) for n in body.nodes] == [True] for body in node.bodies
+    ):
         node = node.bodies[0].nodes[0]  # On a CPU, `remat` may put its checkpoint in a branch.
-    if node.name != "remat2":
+    if not node.is_a(Op.CHECKPOINT):
         return [], False
     stacks = [
         [frame for frame in inner.frames if not _is_incidental(frame)]

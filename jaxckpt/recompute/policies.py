@@ -6,8 +6,10 @@ from typing import Any
 import jax
 
 from jaxckpt.errors import ConfigError
+from jaxckpt.ir import params
+from jaxckpt.ir.lines import names_in
 from jaxckpt.ir.recipe import Policy
-from jaxckpt.recompute.analysis import Subject
+from jaxckpt.recompute.analysis import Analysis
 
 _READY_MADE = (
     "nothing_saveable",
@@ -33,7 +35,7 @@ def policy_name(policy: Policy) -> str:
     for name in _READY_MADE:
         if policy is getattr(jax.checkpoint_policies, name):
             return name
-    names = ", ".join(sorted(_names_in(policy)))
+    names = ", ".join(sorted(names_in(policy)))
     return f"a policy on {names}" if names else "a policy"
 
 
@@ -48,14 +50,14 @@ def stored_name(policy: Policy) -> str:
     return name
 
 
-def check_names(subject: Subject, policies: Iterable[Policy | None]) -> None:
+def check_names(analysis: Analysis, policies: Iterable[Policy | None]) -> None:
     """Refuses a policy that names a value which the call lacks, as it would silently do nothing."""
-    wanted = {name for policy in policies for name in _names_in(policy)}
+    wanted = {name for policy in policies for name in names_in(policy)}
     if not wanted:
         return
-    known = {node.params["name"] for node in subject.program.walk() if node.name == "name"}
+    known = set(map(params.given_name, analysis.program.walk())) - {""}
     if not wanted <= known:  # Some names appear only once a custom rule is differentiated.
-        known |= subject.chain().names()
+        known |= analysis.chain().names()
     if missing := sorted(wanted - known):
         listed = (
             ", ".join(sorted(known)) or "none; tag values with jax.ad_checkpoint.checkpoint_name"
@@ -64,17 +66,3 @@ def check_names(subject: Subject, policies: Iterable[Policy | None]) -> None:
             f"The policy names {missing[0]!r}, which matches nothing in this call. "
             f"The names that it has: {listed}."
         )
-
-
-def _names_in(policy: Any) -> set[str]:
-    """The names that one of JAX's policies holds. JAX offers no way to ask for them."""
-    if not str(getattr(policy, "__module__", "")).startswith("jax."):
-        return set()
-    cells = [cell.cell_contents for cell in getattr(policy, "__closure__", None) or ()]
-    names: set[str] = set()
-    for held in (*cells, *getattr(policy, "__dict__", {}).values()):
-        if isinstance(held, set | frozenset):
-            names.update(name for name in held if isinstance(name, str))
-        elif callable(held):
-            names |= _names_in(held)
-    return names

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 
+from jaxckpt.ir.evaluate import Values, evaluate, naming, run_node
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, Scan, is_float
 from jaxckpt.ir.recipe import Loop, Recipe, Run, Span
 from jaxckpt.recompute.scans import Body, Sink, run_scan, shielded
@@ -18,7 +19,7 @@ KEPT = "jaxckpt_kept"
 
 
 @dataclasses.dataclass(frozen=True)
-class Runner:
+class Recomputer:
     """Evaluates `program` in the current trace.
 
     Attributes:
@@ -40,65 +41,57 @@ class Runner:
     ) -> list[Any]:
         """The program's results, followed by the `sinks` of those inputs that have one."""
         program = self.program
-        env = program.closed_over | dict(zip(program.inputs, args, strict=True))
+        env = Values(program, zip(program.inputs, args, strict=True))
         # The sink of value `v` is kept under `~v`.
-        tapped = {~v: sink for v, sink in (sinks or {}).items()}
-        env |= tapped
+        with_sinks = {~v: sink for v, sink in (sinks or {}).items()}
+        env |= with_sinks
         whole = [(0, len(program.nodes))]
         if in_scan and [(item.start, item.stop) for item in recipe] == whole:
             # The loop itself keeps this recomputation apart from the forward pass.
             self._item(env, recipe[0], barrier=False)
         else:
             self.run(env, 0, len(program.nodes), recipe)
-        results = [self._read(env, v) for v in (*program.outputs, *tapped)]
-        pairs = zip(results, (*program.outputs, *tapped), strict=True)
-        return [jnp.asarray(x) if v in program.literals else x for x, v in pairs]
+        outputs = (*program.outputs, *with_sinks)
+        return [jnp.asarray(env[v]) if v in program.literals else env[v] for v in outputs]
 
     def run(
         self,
-        env: dict[int, Any],
+        env: Values,
         start: int,
         stop: int,
-        recipe: Recipe = (),
-        names: dict[int, str] | None = None,
+        recipe: Recipe,
+        keep: Collection[int] | None = None,
     ) -> None:
-        """Evaluates a range of nodes into `env`, and tags the values in `names`."""
+        """Evaluates a range of nodes into `env`. Inside a checkpoint, it names those to `keep`."""
         items = {item.start: item for item in self._repeatable(recipe)}
-        position = start
-        while position < stop:
+
+        def block(position: int) -> int | None:
             node = self.program.nodes[position]
             if node.scan and any(~v in env for v in node.inputs):
                 items.setdefault(position, Loop(position, (Run(node.scan.length),)))
             if position in items:
                 self._item(env, items[position], barrier=True)
-                end = items[position].stop
-            else:
-                end = position + 1
-                if names is None:
-                    end, node = self._whole_call(env, position, stop, items) or (end, node)
-                results = self._apply(node, [self._read(env, v) for v in node.inputs])
-                for v, result in zip(node.outputs, results, strict=True):
-                    env[v] = checkpoint_name(result, names[v]) if names and v in names else result
-            for node in self.program.nodes[position:end]:
-                for v in node.inputs:
-                    if self.program.last_use[v] < end:
-                        env.pop(v, None)
-            position = end
+                return items[position].stop
+            return self._whole_call(env, position, stop, items) if keep is None else None
+
+        apply = naming(dict.fromkeys(keep or (), KEPT), self._apply)
+        evaluate(self.program, env, start, stop, apply=apply, block=block, forget=True)
 
     def _whole_call(
-        self, env: dict[int, Any], start: int, limit: int, items: Collection[int]
-    ) -> tuple[int, Node] | None:
-        """A jitted function that starts here and that the recipe leaves alone, and its end.
+        self, env: Values, start: int, limit: int, items: Collection[int]
+    ) -> int | None:
+        """Runs a jitted function that starts here and that the recipe leaves alone, as one node.
 
         Inlined, its gradients would join a residual stream term by term. XLA then fuses that whole
         stream into each layer, and takes a time that grows with the square of the depth.
         """
         for stop, call in self.program.calls_at.get(start, ()):
             ready = all(
-                (v in env or v in self.program.literals) and ~v not in env for v in call.inputs
+                (v in env or v in self.program.given) and ~v not in env for v in call.inputs
             )
             if ready and stop <= limit and not any(start <= i < stop for i in items):
-                return stop, call
+                run_node(call, env)
+                return stop
         return None
 
     def _apply(self, node: Node, args: list[Any]) -> list[Any]:
@@ -108,16 +101,13 @@ class Runner:
         if node.scan:
             runs = [Run(node.scan.length)]
             return run_scan(node.scan, args, runs, self._body(node.scan), {}, self.shield)
-        if node.name == "cond":
-            branches = [functools.partial(Runner(body), recipe=()) for body in node.bodies]
+        if node.is_a(Op.COND):
+            branches = [functools.partial(Recomputer(body), recipe=()) for body in node.bodies]
             return lax.switch(args[0], branches, args[1:])
         if node.outputs:
             return node.apply(args)
         _forward_only(node, args)
         return []
-
-    def _read(self, env: dict[int, Any], v: int) -> Any:
-        return self.program.literals[v] if v in self.program.literals else env[v]
 
     def _repeatable(self, recipe: Recipe) -> Iterator[Span | Loop]:
         """Cuts spans around the nodes whose effects must not stand inside a checkpoint."""
@@ -134,11 +124,11 @@ class Runner:
                     if start < stop:
                         yield dataclasses.replace(item, start=start, stop=stop)
 
-    def _item(self, env: dict[int, Any], item: Span | Loop, *, barrier: bool) -> None:
+    def _item(self, env: Values, item: Span | Loop, *, barrier: bool) -> None:
         if isinstance(item, Loop):
             node = self.program.nodes[item.start]
             assert node.scan is not None
-            args = [self._read(env, v) for v in node.inputs]
+            args = [env[v] for v in node.inputs]
             sinks = {i: env[~v] for i, v in enumerate(node.inputs) if ~v in env}
             results = run_scan(
                 node.scan, args, item.runs, self._body(node.scan), sinks, self.shield
@@ -149,14 +139,18 @@ class Runner:
             return
         taken, handed_on = self.program.boundary(item.start, item.stop)
         args = self._keys_wait(taken, [env[v] for v in taken])
-        tapped = [~v for v in taken if ~v in env]
-        taken, handed_on, args = taken + tapped, handed_on + tapped, args + [env[v] for v in tapped]
+        with_sinks = [~v for v in taken if ~v in env]
+        taken, handed_on, args = (
+            taken + with_sinks,
+            handed_on + with_sinks,
+            args + [env[v] for v in with_sinks],
+        )
         branched = barrier and (self.shield or self._loops_would_start_early(item))
         inside = dataclasses.replace(self, eager=False) if branched else self
 
         def segment(*args: Any) -> list[Any]:
-            inner = dict(zip(taken, args, strict=True))
-            inside.run(inner, item.start, item.stop, item.inner, dict.fromkeys(item.keep, KEPT))
+            inner = Values(self.program, zip(taken, args, strict=True))
+            inside.run(inner, item.start, item.stop, item.inner, item.keep)
             return [inner[v] for v in handed_on]
 
         policy = jax.checkpoint_policies.save_only_these_names(KEPT) if item.keep else item.policy
@@ -172,7 +166,7 @@ class Runner:
         """
         nodes = self.program.nodes
         has_scan = self.eager and any(node.scan for node in nodes[span.start : span.stop])
-        return has_scan and sum(node.name == "scan" for node in nodes) > 2
+        return has_scan and sum(node.is_a(Op.SCAN) for node in nodes) > 2
 
     def _keys_wait(self, taken: Sequence[int], args: list[Any]) -> list[Any]:
         """Makes a span's random keys wait for its input.
@@ -191,7 +185,7 @@ class Runner:
         return args
 
     def _body(self, scan: Scan) -> Body:
-        return functools.partial(Runner(scan.body, self.shield), in_scan=True)
+        return functools.partial(Recomputer(scan.body, self.shield), in_scan=True)
 
 
 def _is_key(aval: Any) -> bool:

@@ -16,7 +16,7 @@ Body = Callable[[Sequence[Any], Recipe], list[Any]]
 class Sink(Protocol):
     """A pytree that a scan carries, and that takes the gradient of one of its scanned inputs."""
 
-    def tap(self, index: jax.Array, weight: jax.Array) -> tuple[Self, jax.Array]: ...
+    def attach(self, index: jax.Array, weight: jax.Array) -> tuple[Self, jax.Array]: ...
 
 
 def run_scan(
@@ -36,11 +36,11 @@ def run_scan(
     def iterator(recipe: Recipe) -> Callable[..., Any]:
         def iteration(state: Any, row: Any) -> tuple[Any, list[Any]]:
             (carry, sinks), (x, index) = state, row
-            inputs, tapped = [*consts, *carry, *x], {}
+            inputs, with_sinks = [*consts, *carry, *x], {}
             for i, sink in sinks.items():
-                tapped[i], inputs[i] = sink.tap(index, inputs[i])
+                with_sinks[i], inputs[i] = sink.attach(index, inputs[i])
             results = body(inputs, recipe)
-            return (results[: scan.carry], tapped), results[scan.carry :]
+            return (results[: scan.carry], with_sinks), results[scan.carry :]
 
         return iteration
 

@@ -15,8 +15,9 @@ from jaxckpt import checks
 from jaxckpt.cost.pricing import price
 from jaxckpt.dicts import Alternative
 from jaxckpt.errors import BudgetError, ConfigError
+from jaxckpt.ir import params
 from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span, chunked
-from jaxckpt.recompute.analysis import Subject
+from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import Layer
 from jaxckpt.recompute.policies import check_names, checked_policy, stored_name
 from jaxckpt.recompute.report import tiling_advice
@@ -34,7 +35,7 @@ class CheckpointStrategy(Alternative, abc.ABC):
         return values | ({"policy": stored_name(values["policy"])} if "policy" in values else {})
 
     @abc.abstractmethod
-    def _recipe(self, subject: Subject) -> Recipe: ...
+    def _recipe(self, analysis: Analysis) -> Recipe: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +59,9 @@ class Uniform(CheckpointStrategy):
         object.__setattr__(self, "policy", checked_policy(self.policy))
         checks.flag("nested", self.nested)
 
-    def _recipe(self, subject: Subject) -> Recipe:
-        check_names(subject, [self.policy])
-        sections = _sections(subject.required_layers("Uniform"))
+    def _recipe(self, analysis: Analysis) -> Recipe:
+        check_names(analysis, [self.policy])
+        sections = _sections(analysis.required_layers("Uniform"))
         return tuple(
             i for s in sections for i in _segments(s, self.every, self.nested, self.policy)
         )
@@ -83,11 +84,11 @@ class SqrtStrategy(CheckpointStrategy):
         object.__setattr__(self, "policy", checked_policy(self.policy))
         checks.flag("nested", self.nested)
 
-    def _recipe(self, subject: Subject) -> Recipe:
-        check_names(subject, [self.policy])
+    def _recipe(self, analysis: Analysis) -> Recipe:
+        check_names(analysis, [self.policy])
         return tuple(
             item
-            for section in _sections(subject.required_layers("SqrtStrategy"))
+            for section in _sections(analysis.required_layers("SqrtStrategy"))
             for item in _segments(section, _root(section), self.nested, self.policy)
         )
 
@@ -147,17 +148,17 @@ class Custom(CheckpointStrategy):
                 data = {**data, "layers": dict(pairs) or layers}
         return super()._build(data)
 
-    def _recipe(self, subject: Subject) -> Recipe:
-        check_names(subject, [self.policy, *self._policies])
+    def _recipe(self, analysis: Analysis) -> Recipe:
+        check_names(analysis, [self.policy, *self._policies])
         chosen: dict[tuple[int, int | None], list[Span]] = {}
         for selector, own in zip(self.layers, self._policies, strict=True):
-            for layer in _select(subject, selector):
+            for layer in _select(analysis, selector):
                 key = (-1, None) if layer.iteration is None else (layer.start, layer.iteration)
                 for bounds in layer.parts or [(layer.start, layer.stop)]:
                     chosen.setdefault(key, []).append(Span(*bounds, policy=own or self.policy))
         items: list[Span | Loop] = list(chosen.pop((-1, None), []))
         for start in sorted({start for start, _ in chosen}):
-            length = subject.program.nodes[start].params["length"]
+            length = params.iterations(analysis.program.nodes[start])
             bodies = (_outermost(chosen.get((start, i), [])) for i in range(length))
             runs = (Run(len(list(same)), body) for body, same in itertools.groupby(bodies))
             items.append(Loop(start, tuple(runs)))
@@ -183,18 +184,18 @@ class MemoryBased(CheckpointStrategy):
         if not self.max_bytes:
             raise ConfigError('max_bytes must be more than 0. Give a size such as "2GiB".')
 
-    def _recipe(self, subject: Subject) -> Recipe:
+    def _recipe(self, analysis: Analysis) -> Recipe:
         budget = int(self.max_bytes)
-        if price(subject.chain(), ()).peak <= budget:
+        if price(analysis.chain(), ()).peak <= budget:
             return ()
-        index = subject.front.fastest_within(budget)
+        index = analysis.front.fastest_within(budget)
         if index is not None:
-            return subject.front.recipe(index)
-        least = int(subject.front.peaks[0])
+            return analysis.front.recipe(index)
+        least = int(analysis.front.peaks[0])
         raise BudgetError(
             f"No recomputation fits max_bytes={format_size(budget)}. The least that does is "
             f"{format_size(least)} ({least} bytes). Raise max_bytes, or use a smaller batch. "
-            f"{tiling_advice(largest_tensors(subject), least)}".strip(),
+            f"{tiling_advice(largest_tensors(analysis), least)}".strip(),
             least,
         )
 
@@ -203,10 +204,10 @@ class MemoryBased(CheckpointStrategy):
 class WholeCall(CheckpointStrategy):
     """What no strategy means: one segment."""
 
-    def _recipe(self, subject: Subject) -> Recipe:
-        if subject.selectors is not None:
-            return Uniform()._recipe(subject)
-        return (Span(0, len(subject.program.nodes)),) if subject.program.nodes else ()
+    def _recipe(self, analysis: Analysis) -> Recipe:
+        if analysis.selectors is not None:
+            return Uniform()._recipe(analysis)
+        return (Span(0, len(analysis.program.nodes)),) if analysis.program.nodes else ()
 
 
 def as_strategy(strategy: object) -> CheckpointStrategy:
@@ -274,18 +275,18 @@ def _segments(section: Sequence[Layer], every: int, nested: bool, policy: Policy
     return tuple(spans)
 
 
-def _select(subject: Subject, selector: int | str) -> Sequence[Layer]:
+def _select(analysis: Analysis, selector: int | str) -> Sequence[Layer]:
     if isinstance(selector, int):
-        layers = subject.required_layers("Custom with an index")
+        layers = analysis.required_layers("Custom with an index")
         if -len(layers) <= selector < len(layers):
             return [layers[selector]]
         raise ConfigError(
             f"Index {selector} in Custom matches nothing in this call. It has {len(layers)} "
             f"layers, from 0 ({layers[0].path}) to {len(layers) - 1} ({layers[-1].path})."
         )
-    found = subject.outline.glob(selector, subject.layers)
+    found = analysis.outline.glob(selector, analysis.layers)
     if not found:
-        raise ConfigError(subject.outline.no_match("Custom", selector, subject.layers))
+        raise ConfigError(analysis.outline.no_match("Custom", selector, analysis.layers))
     return found
 
 

@@ -8,12 +8,13 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-from jaxckpt.cost.kernels import Kind
+from jaxckpt.cost.kernels import Fusion
 from jaxckpt.cost.operations import is_product, kind_of
 from jaxckpt.cost.pricing import price
-from jaxckpt.ir.program import Node, Program
+from jaxckpt.ir import params
+from jaxckpt.ir.program import Program
 from jaxckpt.ir.recipe import Loop, Policy, Recipe, Span
-from jaxckpt.recompute.analysis import Subject
+from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import TILED_SCOPE, Layer, Scope
 from jaxckpt.recompute.policies import policy_name
 from jaxckpt.recompute.report import RematPlan, Segment, Tensor
@@ -21,26 +22,26 @@ from jaxckpt.recompute.report import RematPlan, Segment, Tensor
 _LARGEST = 4
 
 
-def summarize(subject: Subject, recipe: Recipe) -> RematPlan:
-    cost, plain = price(subject.chain(recipe), recipe), price(subject.chain(), ())
-    place = _Place(subject.program, subject.outline.root, subject.layers)
+def summarize(analysis: Analysis, recipe: Recipe) -> RematPlan:
+    cost, plain = price(analysis.chain(recipe), recipe), price(analysis.chain(), ())
+    place = _Place(analysis.program, analysis.outline.root, analysis.layers)
     return RematPlan(
-        layers=tuple(layer.path for layer in subject.layers),
+        layers=tuple(layer.path for layer in analysis.layers),
         segments=tuple(place.segments(recipe)),
         peak_bytes=cost.peak,
         recompute_flops=round(cost.flops),
         plain_peak_bytes=plain.peak,
         extra_time=max(cost.seconds / plain.seconds - 1, 0.0) if plain.seconds else 0.0,
-        largest=largest_tensors(subject),
+        largest=largest_tensors(analysis),
         _recipe=recipe,
     )
 
 
-def largest_tensors(subject: Subject) -> tuple[Tensor, ...]:
+def largest_tensors(analysis: Analysis) -> tuple[Tensor, ...]:
     """Tensors of one shape from one module count once, as do those of numbered layers."""
-    layers = {layer.path for layer in subject.layers}
+    layers = {layer.path for layer in analysis.layers}
     alike: dict[object, dict[str, Tensor]] = {}
-    for path, tensor in _Place(subject.program, subject.outline.root, ()).stored():
+    for path, tensor in _Place(analysis.program, analysis.outline.root, ()).stored():
         layer = next((p for p in _prefixes(path) if p in layers), "")
         key = (re.sub(r"\d+", "", layer), path.removeprefix(layer), tensor.shape, tensor.dtype)
         alike.setdefault(key, {}).setdefault(path, tensor)
@@ -72,7 +73,7 @@ class _Place:
             if node.scan:
                 for path, tensor in self._body(position).stored():
                     yield path, dataclasses.replace(tensor, count=tensor.count * node.scan.length)
-            elif node.outputs and kind_of(node, self.program) >= Kind.COSTLY:
+            elif node.outputs and kind_of(node, self.program) >= Fusion.COSTLY:
                 yield self._path(position, ""), self._tensor(position, node.outputs[0], "")
 
     def _span(self, span: Span) -> Segment:
@@ -130,7 +131,7 @@ class _Place:
         first, last = (self._path(i, base) for i in (products[0], products[-1]))
         shared = posixpath.commonpath([first.lstrip("/"), last.lstrip("/")])
         if first == last:
-            ends = (_operation(self.program.nodes[i]) for i in (positions[0], positions[-1]))
+            ends = (params.label(self.program.nodes[i]) for i in (positions[0], positions[-1]))
             return first or " to ".join(dict.fromkeys(ends))
         return shared or f"{first or 'start'} to {last or 'end'}"
 
@@ -143,20 +144,9 @@ class _Place:
     def _tensor(self, position: int, v: int, base: str) -> Tensor:
         aval, node = self.program.avals[v], self.program.nodes[position]
         dtype = str(getattr(aval, "dtype", ""))
-        operation = "mask" if dtype == "bool" else _operation(node)
+        operation = "mask" if dtype == "bool" else params.label(node)
         name = f"{self._path(position, base)} {operation}".strip()
         return Tensor(name, tuple(getattr(aval, "shape", ())), dtype, self.program.sizes[v])
-
-
-_OPERATIONS = {"dot_general": "matmul", "conv_general_dilated": "conv"}
-
-
-def _operation(node: Node) -> str:
-    """A function with a derivative of its own, such as `relu`, goes by its name."""
-    inner = node.bodies[0].nodes if node.name.startswith("custom_") and node.bodies else ()
-    if inner:
-        return inner[0].frames[0].name if inner[0].frames else _operation(inner[-1])
-    return _OPERATIONS.get(node.name, node.name)
 
 
 def _name(policy: Policy | None) -> str | None:

@@ -12,7 +12,7 @@ from jaxckpt import checks
 from jaxckpt.errors import ConfigError
 from jaxckpt.models.calls import trace_call
 from jaxckpt.recompute.layers import TILED_SCOPE
-from jaxckpt.recompute.rebuild import Runner
+from jaxckpt.recompute.rebuild import Recomputer
 
 
 def tiled(
@@ -70,7 +70,7 @@ def tiled(
                     "tiled's function changes a module's state, such as a dropout stream, which "
                     "all tiles would share. Apply that layer outside, or tile an array of keys."
                 )
-            return call.finish(Runner(call.program)(call.arrays, ()))
+            return call.finish(Recomputer(call.program)(call.arrays, ()))
 
         if length <= size:
             return tile([leaves[i] for i in cut])

@@ -10,15 +10,16 @@ from typing import Any, TypeVar, overload
 import jax
 from flax import linen
 
-from jaxckpt.devices.rates import default_device, drops_barriers, hardware_of
+from jaxckpt.devices.rates import default_device, hardware_of
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.frameworks import is_nnx
+from jaxckpt.ir.lines import drops_barriers
 from jaxckpt.ir.recipe import Recipe
 from jaxckpt.models import adapters
 from jaxckpt.models.calls import Call, trace_call
-from jaxckpt.recompute.analysis import Subject
+from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import Selector
-from jaxckpt.recompute.rebuild import Runner
+from jaxckpt.recompute.rebuild import Recomputer
 from jaxckpt.recompute.report import RematPlan
 from jaxckpt.recompute.strategies import CheckpointStrategy, MemoryBased, as_strategy
 from jaxckpt.recompute.summary import summarize
@@ -115,8 +116,8 @@ def explain(
     if isinstance(fn, type) or not callable(fn):
         raise ConfigError(f"explain takes a function or a module instance, not {fn!r}.")
     fn, leading, fixed = _unbound(fn.apply if isinstance(fn, linen.Module) else fn)
-    _, subject = invoke.trace(fn, (*leading, *args), fixed | kwargs)
-    return summarize(subject, invoke.strategy._recipe(subject))
+    _, analysis = invoke.trace(fn, (*leading, *args), fixed | kwargs)
+    return summarize(analysis, invoke.strategy._recipe(analysis))
 
 
 def as_selectors(layers: Layers) -> tuple[Selector, ...] | None:
@@ -142,42 +143,44 @@ class _Recomputing:
 
     def trace(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Call, Subject]:
+    ) -> tuple[Call, Analysis]:
         call = trace_call(fn, args, kwargs)
-        return call, Subject(call.program, hardware_of(default_device()), self.selectors)
+        return call, Analysis(call.program, hardware_of(default_device()), self.selectors)
 
     def __call__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.method:
-            call, subject = self._trace_method(fn, args, kwargs)
-            recipe = self._method_recipe(subject)
+            call, analysis = self._trace_method(fn, args, kwargs)
+            recipe = self._method_recipe(analysis)
         else:
-            call, subject = self.trace(fn, args, kwargs)
-            recipe = self.strategy._recipe(subject)
+            call, analysis = self.trace(fn, args, kwargs)
+            recipe = self.strategy._recipe(analysis)
         device = default_device()
-        runner = Runner(call.program, drops_barriers(device), eager=device.platform == "cpu")
+        runner = Recomputer(
+            call.program, drops_barriers(device.platform), eager=device.platform == "cpu"
+        )
         return call.finish(runner(call.arrays, recipe))
 
     def _trace_method(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Call, Subject]:
+    ) -> tuple[Call, Analysis]:
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
             raise adapters.Declined("nothing is differentiated")
         try:
-            call, subject = self.trace(fn, args, kwargs)
+            call, analysis = self.trace(fn, args, kwargs)
         except Exception as error:  # If the fault is the method's own, it is raised again.
             raise adapters.Declined(f"it cannot be traced: {error}") from error
         if not (call.complete and call.program.nodes):
             raise adapters.Declined("it does not only compute arrays")
-        return call, subject
+        return call, analysis
 
-    def _method_recipe(self, subject: Subject) -> Recipe:
+    def _method_recipe(self, analysis: Analysis) -> Recipe:
         try:
-            return self.strategy._recipe(subject)
+            return self.strategy._recipe(analysis)
         except BudgetError as error:
             warnings.warn(f"{self.method} recomputes all that it can. {error}", stacklevel=2)
-            return MemoryBased(error.minimum_bytes)._recipe(subject)
+            return MemoryBased(error.minimum_bytes)._recipe(analysis)
         except ConfigError as error:
-            if subject.outline.layers():
+            if analysis.outline.layers():
                 warnings.warn(f"{self.method} recomputes nothing. {error}", stacklevel=2)
             return ()
 

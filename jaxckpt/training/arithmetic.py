@@ -13,7 +13,8 @@ from jaxckpt.devices.shardings import constrain
 from jaxckpt.numerics import scaling
 from jaxckpt.numerics.compression import compress_state
 from jaxckpt.optimizers import with_extra_args
-from jaxckpt.rewrites.half.rewrite import autocast, half_type
+from jaxckpt.rewrites.half.casting import HalfPrecision, half_type
+from jaxckpt.rewrites.rewrite import Rewrite
 
 _STEPS_BETWEEN_LOOKS = 16
 
@@ -36,8 +37,9 @@ class Arithmetic:
         optimizer = compress_state(optimizer) if self.compress else optimizer
         return scaling.with_loss_scaling(optimizer) if self.scales_loss else optimizer
 
-    def objective(self, objective: Callable[..., Any]) -> Callable[..., Any]:
-        return autocast(objective, self.precision) if self.precision else objective
+    @property
+    def rewrites(self) -> tuple[Rewrite, ...]:
+        return (HalfPrecision(half_type(self.precision)),) if self.precision else ()
 
     def scaled(self, objective: Callable[..., Any], opt_state: Any) -> Callable[..., Any]:
         """`objective`, with the gradient that the optimizer takes in this state."""

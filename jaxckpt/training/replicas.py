@@ -20,9 +20,11 @@ from jaxckpt.accumulation.batches import Split, batch_length
 from jaxckpt.accumulation.loop import BatchResult, run_microbatches
 from jaxckpt.accumulation.objective import Objective, Summary
 from jaxckpt.devices.shardings import axes_of, constrain, constrain_like, spec_of, without
+from jaxckpt.ir.params import mapped_specs
 from jaxckpt.ir.program import Program
-from jaxckpt.models.calls import Call, trace_call
+from jaxckpt.models.calls import Call
 from jaxckpt.models.paths import lookup, named_leaves, nest
+from jaxckpt.types import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,18 +45,17 @@ class Replicas:
 
     def are_mapped_in(self, program: Program) -> bool:
         """Whether the program has a `shard_map` over these axes, which may count on their size."""
-        maps = (node for node in program.walk() if node.name == "shard_map")
-        specs = (s for node in maps for s in (*node.params["in_specs"], *node.params["out_specs"]))
+        specs = mapped_specs(program)
         return any(without(spec, self.axes) != without(spec, ()) for spec in specs)
 
-    def trace(self, fn: Callable[..., Any], args: Any) -> Call:
-        """`fn` as one replica runs it. `args` are abstract, with the rows of one replica."""
+    def trace(self, tracer: Callable[[PyTree], Call], args: PyTree) -> Call:
+        """A trace as one replica runs it. `args` are abstract, with the rows of one replica."""
         mesh = self._outer_mesh
         if self._explicit:
             mesh = mesh.update_axis_types(dict.fromkeys(self._mapped, AxisType.Manual))
         seen = jax.tree.map(lambda x: x.update(sharding=NamedSharding(mesh, self._spec(x))), args)
         with jax.sharding.use_abstract_mesh(mesh):
-            call = trace_call(fn, seen, {})
+            call = tracer(seen)
 
         def struck(value: Any) -> Any:
             if isinstance(value, NamedSharding) and not self._explicit:

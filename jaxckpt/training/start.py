@@ -7,37 +7,39 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.errors import ConfigError
-from jaxckpt.training.problem import Problem
-from jaxckpt.training.state import TrainState
+from jaxckpt.training.state import TrainState, assemble, join
+from jaxckpt.training.traces import Traces
 
 
-def first_state(problem: Problem, params: Any, rest: Any, key: Any, *, donate: bool) -> TrainState:
-    shardings = jax.tree.map(lambda x: x.sharding, problem.state)
+def first_state(traces: Traces, params: Any, rest: Any, key: Any, *, donate: bool) -> TrainState:
+    spec = traces.spec
+    shardings = jax.tree.map(lambda x: x.sharding, spec.state)
 
-    def fresh(*args: Any) -> TrainState:
-        state = problem.initial_state(*args)
+    def fresh(params: Any, rest: Any, key: Any) -> TrainState:
+        model, opt_state = join(spec.layout, params, rest), spec.updater.init(params)
+        state = assemble(spec.layout, (jnp.zeros((), jnp.int32), model, opt_state, key))
         # Even where the optimizer starts from the weights, each leaf gets a buffer of its own.
-        return jax.tree.map(lambda x, like: jnp.array(x, like.dtype), state, problem.state)
+        return jax.tree.map(lambda x, like: jnp.array(x, like.dtype), state, spec.state)
 
-    key = _typed(key, problem.key)
+    key = _typed(key, spec.key)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, rest, key))):
-        mesh = problem.placement.mesh
+        mesh = spec.placement.mesh
         is_automatic = mesh is not None and not mesh.abstract_mesh.explicit_axes
         place = jax.lax.with_sharding_constraint if is_automatic else jax.device_put
         return place(fresh(params, rest, key), shardings)
     with jax.set_mesh(None):
-        model, key = (params, rest), _placed(key, problem.key)
-        like = (problem.params, problem.rest)
-        model = _taken(model, like, problem) if donate else jax.tree.map(_placed, model, like)
-    with problem.placement.context():
+        model, key = (params, rest), _placed(key, spec.key)
+        like = (spec.params, spec.rest)
+        model = _taken(model, like, traces) if donate else jax.tree.map(_placed, model, like)
+    with spec.placement.context():
         donated = (0, 1) if donate else ()
         return jax.jit(fresh, out_shardings=shardings, donate_argnums=donated)(*model, key)
 
 
-def _taken(model: Any, like: Any, problem: Problem) -> Any:
+def _taken(model: Any, like: Any, traces: Traces) -> Any:
     """The model's arrays on their devices, free to be donated. Each that moves is deleted."""
     leaves = jax.tree.leaves(model)
-    closed_over = {id(x) for x in problem.call(problem.length).program.constants()}
+    closed_over = {id(x) for x in traces.program(traces.spec.length).constants()}
     last_use = {id(x): i for i, x in enumerate(leaves)}
 
     def take(i: int, x: Any, like: Any) -> Any:

@@ -66,10 +66,10 @@ def test_abstract_and_concrete_models_have_one_layout():
 def test_layout_splits_another_model_and_names_a_difference():
     layout = split_model(nnx.eval_shape(Tied))[0]
     model = Tied()
-    assert layout.split(model)[0]["embed"]["embedding"] is model.head.get_raw_value()
+    assert layout.adopt(model)[1]["embed"]["embedding"] is model.head.get_raw_value()
     model.more = nnx.Param(jnp.ones(1))
     with pytest.raises(ConfigError, match="unexpected leaf more"):
-        layout.split(model)
+        layout.adopt(model)
 
 
 def test_bare_array_lost_by_eval_shape_is_named():

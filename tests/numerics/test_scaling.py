@@ -9,7 +9,7 @@ import pytest
 from jaxckpt import ConfigError, compress_state
 from jaxckpt.numerics import scaling
 from jaxckpt.numerics.scaling import scale_gradient, unscale, with_loss_scaling
-from jaxckpt.rewrites.half.rewrite import autocast
+from jaxckpt.rewrites.half.casting import autocast
 
 W = np.random.default_rng(0).standard_normal((64, 64), np.float32)
 ADAMW = optax.chain(optax.clip_by_global_norm(100.0), optax.adamw(0.1, weight_decay=0.1))

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxckpt.cost import passes as work_module
+from jaxckpt.cost import passes
 from jaxckpt.cost.pricing import price
 from jaxckpt.devices.rates import CPU
 from jaxckpt.ir.program import trace
 from jaxckpt.ir.recipe import Span
-from jaxckpt.recompute.analysis import Subject
+from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.solver import Choice, Link, solve
 from tests import zoo
 
@@ -71,9 +71,9 @@ def test_a_long_chain_stays_near_the_optimum():
         assert seconds == pytest.approx(1800 - kept, rel=0.01)
 
 
-def subject_of(loss, *args):
+def analysis_of(loss, *args):
     leaves, treedef = jax.tree.flatten(args)
-    return Subject(trace(lambda *xs: [loss(*treedef.unflatten(xs))], *leaves), CPU)
+    return Analysis(trace(lambda *xs: [loss(*treedef.unflatten(xs))], *leaves), CPU)
 
 
 def attention_layers(weights, x):
@@ -91,22 +91,22 @@ ATTENTION = (attention_layers, [[jnp.zeros((128, 128))] * 3] * 6, jnp.zeros((256
     "case", [ATTENTION, (zoo.scanned_mlp, zoo.stacked(zoo.mlp_weights(9)), jnp.zeros((64, 16)))]
 )
 def test_each_recipe_costs_what_the_solver_says(case):
-    subject = subject_of(*case)
-    front = subject.front
+    analysis = analysis_of(*case)
+    front = analysis.front
     for index in range(0, len(front), max(len(front) // 12, 1)):
         recipe = front.recipe(index)
-        cost = price(subject.chain(recipe), recipe)
+        cost = price(analysis.chain(recipe), recipe)
         assert cost.peak == front.peaks[index]
         assert cost.seconds == pytest.approx(front.seconds[index], rel=1e-6)
 
 
 def test_the_choice_of_tensors_against_brute_force():
     work = max(
-        (s.content.work for s in subject_of(*ATTENTION).chain().stages),
+        (s.content.passes for s in analysis_of(*ATTENTION).chain().stages),
         key=lambda w: len(w.keepable),
     )
     tensors = [i for i in work.keepable if work.kept_bytes({work.keepable[i]})]
-    assert len(tensors) > work_module._EXHAUSTIVE
+    assert len(tensors) > passes._EXHAUSTIVE
     sets = (c for n in range(len(tensors) + 1) for c in itertools.combinations(tensors, n))
     for cost in map(work.keeping, sets):
         found = min(other.seconds for _, other in work.choices if other.held <= cost.held)
@@ -115,6 +115,6 @@ def test_the_choice_of_tensors_against_brute_force():
 
 def test_identical_layers_share_one_description():
     loss, weights, x = ATTENTION
-    few, many = (subject_of(loss, weights[:1] * n, x).chain() for n in (4, 40))
+    few, many = (analysis_of(loss, weights[:1] * n, x).chain() for n in (4, 40))
     assert len(many.stages) > 5 * len(few.stages)
-    assert {s.content.work for s in many.stages} == {s.content.work for s in few.stages}
+    assert {s.content.passes for s in many.stages} == {s.content.passes for s in few.stages}

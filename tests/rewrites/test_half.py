@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxckpt
 from jaxckpt.ir.program import byte_size, trace
-from jaxckpt.rewrites.half.rewrite import autocast
+from jaxckpt.rewrites.half.casting import autocast
 
 HALVES = ["bfloat16", "float16"]
 W, X = (np.random.default_rng(i).standard_normal((16, 16), np.float32) / 4 for i in range(2))

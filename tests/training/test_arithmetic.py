@@ -9,8 +9,8 @@ from flax import nnx
 
 import jaxckpt
 from jaxckpt import BudgetError, ConfigError, Loss, MemoryConfig, MemorySettings, make_train_step
+from jaxckpt.devices import placement
 from jaxckpt.devices import rates as hardware
-from jaxckpt.training import problem
 from tests import zoo
 
 KEY = jax.random.key(0)
@@ -144,7 +144,7 @@ def test_the_error_offers_8_bit_state_where_it_would_do():
 def gpu_rates(monkeypatch):
     """Prices work as on an H100, while the CPU's compiler still gives the peaks."""
     (h100,) = (h for h in hardware._ACCELERATORS if h.name == "H100")
-    monkeypatch.setattr(problem, "hardware_of", lambda device: h100)
+    monkeypatch.setattr(placement, "hardware_of", lambda device: h100)
 
 
 def test_half_precision_is_not_offered_on_a_cpu():

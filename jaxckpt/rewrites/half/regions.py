@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
 
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Frame, Node, Program
 from jaxckpt.rewrites.half import rules
 
@@ -17,7 +18,7 @@ def divide(
     a stretch of cheap ones.
     """
     nodes = program.nodes[start:stop]
-    products = Counter(f for node in nodes if _multiplies(node, program) for f in node.frames)
+    products = Counter(f for node in nodes if rules.multiplies(node, program) for f in node.frames)
     scoped = {f for node in nodes if _ends_in_scope(node, depth) for f in node.frames}
 
     def owner(node: Node) -> Frame | Node | None:
@@ -35,7 +36,7 @@ def divide(
 
 def normalizes(program: Program, start: int, stop: int, exempt: Collection[int]) -> bool:
     """Whether a stretch sums an array that is not `exempt`, and hands on one as large."""
-    sums = {node.inputs[0] for node in program.nodes[start:stop] if node.name == "reduce_sum"}
+    sums = {node.inputs[0] for node in program.nodes[start:stop] if node.is_a(Op.SUM)}
     summed = [
         program.sizes[v] for v in sums.difference(exempt) if rules.is_single(program.avals[v])
     ]
@@ -47,15 +48,8 @@ def _ends_in_scope(node: Node, depth: int) -> bool:
     return any(not frame.jitted for frame in node.frames[depth:])
 
 
-def _multiplies(node: Node, program: Program) -> bool:
-    return rules.is_product(node, program) or rules.holds_products(node)
-
-
 def _is_cheap(node: Node) -> bool:
     """Whether the backward pass may run the node again, unasked."""
-    if node.has_effects or node.name == "name" or node.name.startswith(("random_", "threefry")):
+    if node.has_effects or node.is_a(Op.NAME, Op.RANDOM, Op.LIBRARY):
         return False
-    if node.bodies:
-        return node.name in rules.CUSTOM and not rules.holds_products(node)
-    costly = ("dot_general", "conv_general", "ragged_dot", "sort", "top_k", "fft", "ffi", "pure_")
-    return not node.name.startswith(costly)
+    return not node.bodies or (node.is_a(Op.CUSTOM_DERIVATIVE) and not rules.holds_products(node))

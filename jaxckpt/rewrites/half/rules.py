@@ -1,24 +1,26 @@
 """Which operations may run in half precision.
 
 Layers have no names in a trace, so two questions tell them apart. What is a value made of (its
-`Kind`)? And does it lead to a product through harmless operations only (`leads_to_product`)? A bias
-or an activation function has a product on both sides. A softmax, a statistic and a loss do not.
+`Origin`)? And does it lead to a product through harmless operations only (`leads_to_product`)? A
+bias or an activation function has a product on both sides. A softmax, a statistic and a loss do
+not.
 """
 
 import enum
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxckpt.ir.program import PRODUCTS, Node, Program
+from jaxckpt.ir import params
+from jaxckpt.ir.flow import upstream
+from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.program import Node, Program
 
 
-class Kind(enum.IntEnum):
+class Origin(enum.IntEnum):
     """What a value is made of. A mixture is of the highest kind among its parts."""
 
     GIVEN = 0  # Weights, data, constants, and what is computed from those alone.
@@ -28,19 +30,7 @@ class Kind(enum.IntEnum):
     EXTREME = 4  # Holds a constant that half precision cannot.
 
 
-# These move or choose elements, and so round nothing.
-MOVES = frozenset(
-    {"broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "dynamic_update_slice", "gather"}
-    | {"name", "pad", "reshape", "reshard", "rev", "select_n", "sharding_constraint", "slice"}
-    | {"split", "squeeze", "stack", "stop_gradient", "tile", "transpose", "unstack"}
-    | {"abs", "clamp", "max", "min", "neg", "reduce_window_max", "reduce_window_min"}
-)
-ARITHMETIC = frozenset({"add", "add_any", "sub", "mul", "div"})
-# Whatever goes in, the result is small.
-BOUNDED = frozenset({"tanh", "logistic", "erf", "erfc"})
-POWERS = frozenset({"integer_pow", "square"})
-CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
-_HARMLESS = MOVES | ARITHMETIC | BOUNDED | POWERS | {"convert_element_type"}
+_HARMLESS = (Op.SELECTION, Op.ARITHMETIC, Op.BOUNDED, Op.POWER, Op.CAST)
 
 
 def is_single(aval: Any) -> bool:
@@ -49,109 +39,87 @@ def is_single(aval: Any) -> bool:
 
 def is_product(node: Node, program: Program) -> bool:
     """Whether `node` is a float32 product that gains from half precision, and has not opted out."""
-    if node.name not in PRODUCTS:
+    if not node.is_a(Op.PRODUCT) or params.asks_for_precision(node):
         return False
-    lhs, rhs, result = (program.avals[v] for v in (*node.inputs[:2], *node.outputs))
-    if not all(map(is_single, (lhs, rhs, result))):
-        return False
-    precision = node.params["precision"]
-    asked = precision if isinstance(precision, tuple) else (precision,)
-    if any(p not in (None, lax.Precision.DEFAULT, lax.Precision.HIGH) for p in asked):
-        return False
-    if node.name != "dot_general":
-        return True
+    single = all(is_single(program.avals[v]) for v in (*node.inputs[:2], *node.outputs))
     # An outer product makes position angles, and an inner product is a weighted sum, as in a loss.
-    (contracted, _), (batch, _) = node.params["dimension_numbers"]
-    depth, rows = (math.prod(lhs.shape[i] for i in axes) for axes in (contracted, batch))
-    return depth > 1 and result.size > rows
+    return single and not params.is_of_vectors(node, program)
 
 
 def holds_products(node: Node) -> bool:
-    return any(
-        is_product(inner, body) or holds_products(inner)
-        for body in node.bodies
-        for inner in body.nodes
-    )
+    return any(multiplies(inner, body) for body in node.bodies for inner in body.nodes)
+
+
+def multiplies(node: Node, program: Program) -> bool:
+    return is_product(node, program) or holds_products(node)
 
 
 def is_solver(node: Node) -> bool:
     """Whether the node iterates to a tolerance, which half precision might never meet."""
-    loops = (inner.name == "while" for body in node.bodies for inner in body.walk())
-    return node.name == "custom_linear_solve" or (node.name in CUSTOM and any(loops))
-
-
-def repeats(node: Node, program: Program, v: int) -> bool:
-    """Whether the node may read an element of `v` many times. Its gradient is then a sum."""
-    if node.name == "gather":
-        return not node.params["unique_indices"]
-    if node.name in ("reduce_window_max", "reduce_window_min"):
-        windows = zip(node.params["window_dimensions"], node.params["window_strides"], strict=True)
-        return any(size > stride for size, stride in windows)
-    joins = node.name in ("concatenate", "dynamic_update_slice", "pad", "stack")
-    return not joins and program.avals[v].size < program.avals[node.outputs[0]].size
+    loops = (inner.is_a(Op.WHILE) for body in node.bodies for inner in body.walk())
+    return node.is_a(Op.LINEAR_SOLVE) or (node.is_a(Op.CUSTOM_DERIVATIVE) and any(loops))
 
 
 def is_harmless(node: Node, program: Program) -> bool:
     """Whether rounding the node's operands or results to half precision does no more than round."""
-    if node.name in CUSTOM:
+    if node.is_a(Op.CUSTOM_DERIVATIVE):
         body = node.bodies[0]
         return all(is_harmless(inner, body) for inner in body.nodes)
-    return node.name in _HARMLESS or not any(is_single(program.avals[v]) for v in node.outputs)
+    return node.is_a(*_HARMLESS) or not any(is_single(program.avals[v]) for v in node.outputs)
 
 
 def leads_to_product(program: Program, seeds: Iterable[int]) -> set[int]:
     """The values from which harmless operations lead to a product, or to one of `seeds`."""
-    leading = set(seeds)
-    for node in reversed(program.nodes):
+
+    def operands(node: Node, leading: set[int]) -> list[int]:
         wanted = [v in leading for v in node.outputs]
-        found: Iterable[int] = ()
-        if is_product(node, program):
-            found = node.inputs
-        elif node.name in ("remat2", "jit"):
+        found: Sequence[int] = ()
+        if node.is_a(Op.CHECKPOINT, Op.CALL):
             (body,) = node.bodies
             inside = leads_to_product(body, chosen(body.outputs, wanted))
-            found = chosen(node.inputs, [v in inside for v in body.inputs])
-        elif holds_products(node) or (any(wanted) and is_harmless(node, program)):
+            found = [v for v, inner in node.entering(body) if inner in inside]
+        elif multiplies(node, program) or (any(wanted) and is_harmless(node, program)):
             found = node.inputs
-        leading.update(v for v in found if is_single(program.avals[v]))
-    return leading
+        return [v for v in found if is_single(program.avals[v])]
+
+    return upstream(program.nodes, seeds, operands)
 
 
 def chosen(values: Sequence[int], flags: Sequence[bool]) -> list[int]:
     return [v for v, flag in zip(values, flags, strict=True) if flag]
 
 
-def constant_kind(value: Any, aval: Any, dtype: Any) -> Kind:
+def constant_kind(value: Any, aval: Any, dtype: np.dtype) -> Origin:
     """`EXTREME` for a constant that overflows `dtype`, or a scalar that vanishes in it."""
     if isinstance(value, jax.core.Tracer) or not is_single(aval):
-        return Kind.GIVEN
+        return Origin.GIVEN
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
-        return Kind.GIVEN
+        return Origin.GIVEN
     sizes, limits = np.abs(np.asarray(value, np.float32)), jnp.finfo(dtype)
     overflows = np.any(np.isfinite(sizes) & (sizes > float(limits.max)))
     vanishes = sizes.size == 1 and 0 < sizes.item() < float(limits.tiny)
-    return Kind.EXTREME if overflows or vanishes else Kind.GIVEN
+    return Origin.EXTREME if overflows or vanishes else Origin.GIVEN
 
 
-def result_kind(node: Node, kinds: Sequence[Kind], *, harmless: bool, dtype: Any) -> Kind:
+def result_kind(node: Node, kinds: Sequence[Origin], *, harmless: bool, dtype: np.dtype) -> Origin:
     """The kind of the results of a node that is no product, from those of its float32 operands."""
-    top = max(kinds, default=Kind.GIVEN)
-    activations = sum(kind != Kind.GIVEN for kind in kinds)
+    top = max(kinds, default=Origin.GIVEN)
+    activations = sum(kind != Origin.GIVEN for kind in kinds)
     if not harmless:
-        return Kind.WIDE if activations or node.name.startswith("reduce") else Kind.GIVEN
-    if top == Kind.GIVEN:
+        return Origin.WIDE if activations or node.is_a(Op.REDUCTION) else Origin.GIVEN
+    if top == Origin.GIVEN:
         return top
-    if node.name in BOUNDED:
-        return Kind.HALF
-    if top == Kind.EXTREME:
+    if node.is_a(Op.BOUNDED):
+        return Origin.HALF
+    if top == Origin.EXTREME:
         return top
-    if node.name in POWERS and dtype == jnp.float16:
-        return Kind.WIDE  # The cube in a GELU overflows from 41 on.
-    if node.name == "div" and kinds[-1] != Kind.GIVEN:
-        return Kind.NORMALIZED if activations > 1 else Kind.WIDE
-    if node.name == "mul" and top == Kind.WIDE and activations > 1:
-        return Kind.NORMALIZED
+    if node.is_a(Op.POWER) and dtype == jnp.float16:
+        return Origin.WIDE  # The cube in a GELU overflows from 41 on.
+    if node.is_a(Op.DIV) and kinds[-1] != Origin.GIVEN:
+        return Origin.NORMALIZED if activations > 1 else Origin.WIDE
+    if node.is_a(Op.MUL) and top == Origin.WIDE and activations > 1:
+        return Origin.NORMALIZED
     # A normalization's own gain and bias stay with it. Whatever comes next may round.
-    if top == Kind.NORMALIZED and (node.name not in ARITHMETIC or activations > 1):
-        return top if len(kinds) == 1 and node.name in MOVES else Kind.HALF
+    if top == Origin.NORMALIZED and (not node.is_a(Op.ARITHMETIC) or activations > 1):
+        return top if len(kinds) == 1 and node.is_a(Op.SELECTION) else Origin.HALF
     return top

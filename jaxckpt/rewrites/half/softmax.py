@@ -4,19 +4,22 @@ The next product keeps that array anyway, so a softmax then costs no memory of i
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxckpt.ir import params
+from jaxckpt.ir.flow import upstream
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.rewrites.half import rules
 
 # What dropout and changes of layout are made of.
-_ON_THE_WAY = rules.MOVES | {"mul", "div", "convert_element_type"}
+_ON_THE_WAY = (Op.SELECTION, Op.MUL, Op.DIV, Op.CAST)
 
 
 class Softmax(NamedTuple):
@@ -31,15 +34,17 @@ def find_softmaxes(program: Program) -> dict[int, Softmax]:
     """The float32 softmaxes that nothing but products read in the end, by their result."""
     found = dict(_written_out(program))
     for node in program.nodes:
-        if node.name == "custom_jvp_call" and node.is_jax_function and len(node.inputs) == 1:
+        if node.is_a(Op.CUSTOM_JVP) and params.is_jax_function(node) and len(node.inputs) == 1:
             (body,) = node.bodies
             if inner := dict(_written_out(body)).get(body.outputs[0]):
                 found[node.outputs[0]] = Softmax(node.inputs[0], node.inputs[0], inner.axes)
-    absorbed = _absorbed(program) if found else set()
-    return {v: softmax for v, softmax in found.items() if v in absorbed}
+    escaping = _escaping(program) if found else set()
+    return {v: softmax for v, softmax in found.items() if v not in escaping}
 
 
-def rounded(logits: jax.Array, result: jax.Array, axes: tuple[int, ...], half: Any) -> jax.Array:
+def rounded(
+    logits: jax.Array, result: jax.Array, axes: tuple[int, ...], half: np.dtype
+) -> jax.Array:
     """`result`, which is the softmax of `logits`, in half precision."""
     return _softmax(axes, logits, lax.stop_gradient(result).astype(half))
 
@@ -65,28 +70,27 @@ def _written_out(program: Program) -> Iterator[tuple[int, Softmax]]:
     """Each `exp(z) / exp(z).sum(axes, keepdims=True)`."""
     makers = {v: node for node in program.nodes for v in node.outputs}
 
-    def made_by(name: str, v: int) -> Node | None:
-        return makers[v] if v in makers and makers[v].name == name else None
+    def made_by(op: Op, v: int) -> Node | None:
+        return makers[v] if v in makers and makers[v].is_a(op) else None
 
     for node in program.nodes:
-        if node.name != "div" or not rules.is_single(program.avals[node.outputs[0]]):
+        if not node.is_a(Op.DIV) or not rules.is_single(program.avals[node.outputs[0]]):
             continue
         terms, divisor = node.inputs
-        power, spread = made_by("exp", terms), made_by("broadcast_in_dim", divisor)
-        total = made_by("reduce_sum", spread.inputs[0]) if spread else None
+        power, spread = made_by(Op.EXP, terms), made_by(Op.BROADCAST, divisor)
+        total = made_by(Op.SUM, spread.inputs[0]) if spread else None
         if power and spread and total and total.inputs == (terms,):
-            axes, shape = tuple(total.params["axes"]), program.avals[terms].shape
-            others = tuple(axis for axis in range(len(shape)) if axis not in axes)
-            in_place = tuple(spread.params["broadcast_dimensions"]) == others
-            if in_place and program.avals[node.outputs[0]].shape == shape:
+            shape = program.shape(terms)
+            axes = params.axes_restored(total, spread, len(shape))
+            if axes is not None and program.shape(node.outputs[0]) == shape:
                 yield node.outputs[0], Softmax(power.inputs[0], terms, axes)
 
 
-def _absorbed(program: Program) -> set[int]:
-    """The values whose every use ends in a half-precision product."""
-    verdicts: dict[int, bool] = defaultdict(lambda: True, dict.fromkeys(program.outputs, False))
-    for node in reversed(program.nodes):
-        passes = node.name in _ON_THE_WAY and all(verdicts.get(v, True) for v in node.outputs)
-        for v in node.inputs:
-            verdicts[v] &= passes or rules.is_product(node, program)
-    return {v for v, verdict in verdicts.items() if verdict}
+def _escaping(program: Program) -> set[int]:
+    """The values with a use that does not end in a half-precision product."""
+
+    def operands(node: Node, found: set[int]) -> tuple[int, ...]:
+        passes = node.is_a(*_ON_THE_WAY) and found.isdisjoint(node.outputs)
+        return () if passes or rules.is_product(node, program) else node.inputs
+
+    return upstream(program.nodes, program.outputs, operands)

@@ -1,0 +1,65 @@
+"""The one evaluator of programs."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxckpt.ir.program import Node, Program
+from jaxckpt.types import Value
+
+Apply = Callable[[Node, list[Value]], Sequence[Value]]
+
+
+class Values(dict[int, Value]):
+    """The values so far, by number. The program's constants are there without being put in."""
+
+    def __init__(self, program: Program, given: Iterable[tuple[int, Value]] = ()) -> None:
+        super().__init__(given)
+        self._constants = program.given
+
+    def __missing__(self, v: int) -> Value:
+        return self._constants[v]
+
+
+def evaluate(
+    program: Program,
+    values: dict[int, Value],
+    start: int = 0,
+    stop: int | None = None,
+    *,
+    apply: Apply = Node.apply,
+    block: Callable[[int], int | None] = lambda position: None,
+    forget: bool = False,
+) -> None:
+    """Runs a range of nodes in the current trace, and puts their results into `values`.
+
+    Args:
+        apply: Runs one node.
+        block: May run the nodes from a position on in its own way, and then says where they end.
+        forget: Drop each value after its last use, which outside `jit` frees its memory.
+    """
+    position, stop = start, len(program.nodes) if stop is None else stop
+    while position < stop:
+        end = block(position)
+        if end is None:
+            end = position + 1
+            run_node(program.nodes[position], values, apply)
+        for node in program.nodes[position:end] if forget else ():
+            for v in node.inputs:
+                if program.last_use[v] < end:
+                    values.pop(v, None)
+        position = end
+
+
+def run_node(node: Node, values: dict[int, Value], apply: Apply = Node.apply) -> None:
+    values.update(zip(node.outputs, apply(node, [values[v] for v in node.inputs]), strict=True))
+
+
+def naming(names: dict[int, str], apply: Apply = Node.apply) -> Apply:
+    """`apply`, with a `checkpoint_name` on each of the values in `names`."""
+
+    def named(node: Node, args: list[Value]) -> list[Value]:
+        results = zip(node.outputs, apply(node, args), strict=True)
+        return [checkpoint_name(x, names[v]) if v in names else x for v, x in results]
+
+    return named

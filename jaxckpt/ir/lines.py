@@ -1,0 +1,92 @@
+"""What differs between JAX's lines, and what JAX has no public name for.
+
+Each of the latter is found by probing JAX where that can be done, and has a test of its own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+from jaxckpt.types import Policy
+
+Params = dict[str, Any]
+
+# A GPU's pool starts with 75% of the card on every line. On these it takes more when it must.
+POOL_GROWS = jax.__version_info__ >= (0, 12, 1)
+# The type of a name stack's entry for `jax.named_scope`.
+Scope: Any = type(source_info_util.new_name_stack().extend("probe").stack[0])
+
+
+def drops_barriers(platform: str) -> bool:
+    """Whether the compiler removes `jax.checkpoint`'s barrier before it schedules the program.
+
+    It then merges each recomputation with the forward pass, and nothing is saved.
+    """
+    return platform == "cpu" and jax.__version_info__ < (0, 12)
+
+
+def constants_are_arguments() -> bool:
+    """They are since JAX 0.12. Before, each device has them whole and uncounted, in its code."""
+    return bool(jax.config.values["jax_use_simplified_jaxpr_constants"])
+
+
+def spelling(eqn: core.JaxprEqn) -> tuple[str, Params]:
+    """An equation's name and parameters, the same with and without `jax_remat3`.
+
+    In that mode a checkpoint and a name are objects of private classes, held by one primitive.
+    """
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name, eqn.params
+    held = eqn.params["_prim"]
+    if {"jaxpr", "policy"} <= held.params.keys():
+        return "remat2", {"prevent_cse": True, "differentiated": False} | held.params
+    return "name" if held.params.keys() == {"name"} else type(held).__name__, held.params
+
+
+def scan_counts(params: Params) -> tuple[int, int]:
+    """How many constants and carries a scan has."""
+    if "ft_in" in params:
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def is_printing(effect: core.Effect) -> bool:
+    return type(effect) in _effects_of(_print)
+
+
+def is_repeatable(effect: core.Effect) -> bool:
+    """`jax.checkpoint` refuses to differentiate through any other effect."""
+    return is_printing(effect) or type(effect) in _effects_of(_use_an_axis)
+
+
+def names_in(policy: Policy | None) -> set[str]:
+    """The names that one of JAX's policies holds. JAX offers no way to ask, so this reads it."""
+    if not str(getattr(policy, "__module__", "")).startswith("jax."):
+        return set()
+    cells = [cell.cell_contents for cell in getattr(policy, "__closure__", None) or ()]
+    names: set[str] = set()
+    for held in (*cells, *getattr(policy, "__dict__", {}).values()):
+        if isinstance(held, set | frozenset):
+            names.update(name for name in held if isinstance(name, str))
+        elif callable(held):
+            names |= names_in(held)
+    return names
+
+
+@functools.cache
+def _effects_of(fn: Callable[[], object]) -> set[type]:
+    eqns = jax.make_jaxpr(fn, axis_env=[("probe", 2)])().eqns
+    return {type(effect) for eqn in eqns for effect in eqn.effects}
+
+
+def _print() -> None:
+    for ordered in (False, True):
+        jax.debug.callback(lambda: None, ordered=ordered)
+
+
+def _use_an_axis() -> jax.Array:
+    return jax.lax.axis_index("probe")

@@ -1,0 +1,135 @@
+"""Answers the questions about a node that its parameters decide."""
+
+import dataclasses
+import math
+import pathlib
+from collections.abc import Iterator
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.program import Node, Program
+
+_LABELS = {"dot_general": "matmul", "conv_general_dilated": "conv"}
+
+
+def label(node: Node) -> str:
+    """What users call it. A function with a derivative of its own, like `relu`, has its name."""
+    inner = node.bodies[0].nodes if node.name.startswith("custom_") and node.bodies else ()
+    if inner:
+        return inner[0].frames[0].name if inner[0].frames else label(inner[-1])
+    return _LABELS.get(node.name, node.name)
+
+
+def given_name(node: Node) -> str:
+    """The name, if the node is a `checkpoint_name`."""
+    return str(node.params["name"]) if node.is_a(Op.NAME) else ""
+
+
+def iterations(node: Node) -> int:
+    """How often the node runs its body. A `while` counts as one iteration."""
+    return node.params["length"] if node.is_a(Op.SCAN) else 1
+
+
+def is_jax_function(node: Node) -> bool:
+    """Whether a node with a custom derivative is one of JAX's own, and so has the true one."""
+    source = node.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+    return pathlib.Path(source).is_relative_to(jax.__path__[0])
+
+
+def sets_type(node: Node) -> bool:
+    return node.is_a(Op.CAST) or node.params.get("out_dtype") is not None
+
+
+def axes_restored(total: Node, spread: Node, rank: int) -> tuple[int, ...] | None:
+    """The axes of a sum, if the broadcast `spread` puts them back as `keepdims` does."""
+    axes = tuple(total.params["axes"])
+    others = tuple(axis for axis in range(rank) if axis not in axes)
+    return axes if tuple(spread.params["broadcast_dimensions"]) == others else None
+
+
+def repeats(node: Node, program: Program, v: int) -> bool:
+    """Whether the node may read an element of `v` many times. Its gradient is then a sum."""
+    if node.name == "gather":
+        return not node.params["unique_indices"]
+    if node.name in ("reduce_window_max", "reduce_window_min"):
+        windows = zip(node.params["window_dimensions"], node.params["window_strides"], strict=True)
+        return any(size > stride for size, stride in windows)
+    joins = node.name in ("concatenate", "dynamic_update_slice", "pad", "stack")
+    return not joins and program.avals[v].size < program.avals[node.outputs[0]].size
+
+
+def scatters_within_rows(node: Node) -> bool:
+    return bool(node.params["dimension_numbers"].operand_batching_dims)
+
+
+def declared_flops(node: Node) -> float | None:
+    """A kernel's own estimate."""
+    estimate = node.params.get("cost_estimate")
+    return None if estimate is None else float(estimate.flops)
+
+
+def mapped_specs(program: Program) -> Iterator[PartitionSpec]:
+    """Those of the arguments and results of every `shard_map`."""
+    for node in program.walk():
+        if node.name == "shard_map":
+            yield from (*node.params["in_specs"], *node.params["out_specs"])
+
+
+def asks_for_precision(product: Node) -> bool:
+    precision = product.params["precision"]
+    asked = precision if isinstance(precision, tuple) else (precision,)
+    return any(p not in (None, lax.Precision.DEFAULT, lax.Precision.HIGH) for p in asked)
+
+
+def with_result_type(product: Node, dtype: DTypeLike) -> Node:
+    params = product.params | {"preferred_element_type": dtype, "precision": None}
+    return dataclasses.replace(product, eqn=product.eqn.replace(params=params))
+
+
+def is_of_vectors(product: Node, program: Program) -> bool:
+    """Whether it is an outer product, or an inner product for each row."""
+    if product.name != "dot_general":
+        return False
+    lhs = program.shape(product.inputs[0])
+    (contracted, _), (batch, _) = product.params["dimension_numbers"]
+    depth, rows = (math.prod(lhs[i] for i in axes) for axes in (contracted, batch))
+    return depth <= 1 or program.avals[product.outputs[0]].size <= rows
+
+
+def product_flops(node: Node, program: Program) -> float:
+    lhs, rhs = (program.avals[v].shape for v in node.inputs[:2])
+    results = math.prod(program.avals[node.outputs[0]].shape)
+    if node.name == "dot_general":
+        (contracted, _), _ = node.params["dimension_numbers"]
+        return 2.0 * results * math.prod(lhs[axis] for axis in contracted)
+    if node.name == "conv_general_dilated":
+        features = rhs[node.params["dimension_numbers"].rhs_spec[0]]
+        taps = math.prod(rhs) / max(features, 1) / math.prod(node.params["lhs_dilation"])
+        return 2.0 * results * taps
+    return 2.0 * results * lhs[-1]
+
+
+def copied_operands(node: Node, program: Program) -> list[int]:
+    """The operands that a CPU first copies into the layout that its library routines take."""
+    if node.name == "conv_general_dilated":
+        numbers = node.params["dimension_numbers"]
+        rank = len(numbers.lhs_spec)
+        channels_last = (0, rank - 1, *range(1, rank - 1))
+        return [] if tuple(numbers.lhs_spec) == channels_last else [0]
+    if node.name != "dot_general":
+        return []
+    contracted, batch = node.params["dimension_numbers"]
+    copied = []
+    for side in (0, 1):
+        axes = list(range(len(program.avals[node.inputs[side]].shape)))
+        rest = [a for a in axes if a not in (*batch[side], *contracted[side])]
+        layouts = [[*batch[side], *rest, *contracted[side]]]
+        if side == 1:
+            layouts.append([*batch[side], *contracted[side], *rest])
+        if axes not in layouts:
+            copied.append(side)
+    return copied

@@ -1,0 +1,77 @@
+"""The one table of JAX's primitives. Other folders ask which family a node is of, not its name."""
+
+import enum
+import fnmatch
+import functools
+
+
+@enum.unique
+class Op(enum.Enum):
+    """A family of primitives, as globs of their names. A primitive may be in several."""
+
+    # Those that hold programs.
+    CALL = "jit closed_call core_call"
+    CHECKPOINT = "remat2"
+    SCAN = "scan"
+    COND = "cond"
+    WHILE = "while"
+    CUSTOM_DERIVATIVE = "custom_jvp_call custom_vjp_call"
+    CUSTOM_JVP = "custom_jvp_call"
+    LINEAR_SOLVE = "custom_linear_solve"
+    KERNEL = "pallas_call"
+
+    # Single operations.
+    BARRIER = "optimization_barrier"
+    BROADCAST = "broadcast_in_dim"
+    CAST = "convert_element_type"
+    CONVOLUTION = "conv_general_dilated"
+    DIV = "div"
+    EXP = "exp"
+    MUL = "mul"
+    NAME = "name"
+    RANDOM_BITS = "random_bits"
+    SCATTER_ADD = "scatter-add"
+    STOP_GRADIENT = "stop_gradient"
+    SUM = "reduce_sum"
+    THREEFRY = "threefry2x32"
+
+    # By what they do to numbers.
+    PRODUCT = "dot_general conv_general_dilated ragged_dot_general"
+    ARITHMETIC = "add add_any sub mul div"
+    BOUNDED = "tanh logistic erf erfc"  # Whatever goes in, the result is small.
+    POWER = "integer_pow square"
+    PERIODIC = "sin cos tan"
+    REDUCTION = "reduce*"
+    RANDOM = "random_*"
+    # These move or choose elements, and so round nothing.
+    SELECTION = """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather name
+        pad reshape reshard rev select_n sharding_constraint slice split squeeze stack stop_gradient
+        tile transpose unstack abs clamp max min neg reduce_window_max reduce_window_min"""
+
+    # By how XLA fuses them, and what they cost.
+    VIEW = """name stop_gradient copy copy_p reshape squeeze expand_dims sharding_constraint reshard
+        pvary random_wrap random_unwrap reduce_precision"""
+    CHEAP = """add add_any sub mul neg abs sign max min clamp and or xor not eq ne lt le gt ge
+        select_n convert_element_type bitcast_convert_type integer_pow square floor ceil round
+        is_finite shift_left shift_right_logical shift_right_arithmetic real imag complex conj
+        one_minus_square"""
+    MOVE = """broadcast_in_dim iota transpose slice dynamic_slice pad concatenate rev split gather
+        stack unstack tile"""
+    COSTLY = """exp exp2 expm1 log log1p tanh logistic div rem pow sqrt rsqrt cbrt sin cos tan asin
+        acos atan atan2 sinh cosh asinh acosh atanh erf erfc erf_inv lgamma digamma"""
+    CHEAP_ON_A_GPU = "exp exp2 div sqrt rsqrt"
+    FUSES_OPERANDS = """reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax
+        argmin dynamic_update_slice"""
+    LIBRARY = "dot_general conv_general* ragged_dot* sort top_k fft ffi* pure_* threefry*"
+    # These cost about as much as a pass over their operands.
+    ONE_PASS = """scatter* cum* reduce* select_and_* random_* threefry* rng_* sort top_k fft
+        approx_top_k igamma* bessel* polygamma regularized* zeta nextafter population_count clz
+        device_put layout_constraint empty* debug_* psum* pmax pmin ppermute pbroadcast all_*
+        axis_index platform_index new_ref get swap addupdate freeze unvmap* nonbatchable nondiff*"""
+
+
+@functools.cache
+def families(name: str) -> frozenset[Op]:
+    return frozenset(
+        op for op in Op if any(fnmatch.fnmatchcase(name, glob) for glob in op.value.split())
+    )

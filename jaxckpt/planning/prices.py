@@ -1,0 +1,77 @@
+"""The third stage: estimates the memory and time of a step's plans."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+
+from jaxckpt.cost.chain import Gradients
+from jaxckpt.cost.pricing import price
+from jaxckpt.ir.program import trace
+from jaxckpt.recompute.analysis import Analysis
+from jaxckpt.recompute.layers import Selector
+from jaxckpt.training.build import Executable
+from jaxckpt.training.memory import ledger_of
+from jaxckpt.training.traces import Traces
+from jaxckpt.types import PyTree
+
+
+class Prices:
+    """`selectors` are the caller's `layers=`."""
+
+    def __init__(self, traces: Traces, selectors: Sequence[Selector] | None = None) -> None:
+        self.traces, self.spec, self.selectors = traces, traces.spec, selectors
+        self.ledger = functools.cache(functools.partial(ledger_of, traces))
+        self.analysis = functools.cache(self._analyse)
+
+    def seconds(self, size: int, peak: int, seconds: float) -> float:
+        """The time of all microbatches of `size`, if one has this peak and takes these seconds."""
+        hardware, accumulator = self.spec.placement.hardware, self.ledger(size).accumulator
+        count = math.ceil(self.spec.length / size)
+        if count > 1:
+            seconds += self.analysis(size).looping_seconds
+        # Each microbatch reads its gradients and the accumulator, and writes the accumulator.
+        adding = 3 * accumulator / hardware.bandwidth
+        allocating = hardware.allocation_seconds(peak + accumulator)
+        return self.spec.length / size * seconds + count * adding + allocating
+
+    def breakdown(self, executable: Executable) -> dict[str, int]:
+        """The compiled peak by use. What passes is divided by estimate."""
+        uses, recipe = executable.ledger.by_use(), executable.plan.recipe
+        passing = executable.peak - sum(uses.values())
+        analysis = self.analysis(executable.plan.microbatch_size)
+        counted, uncounted = (
+            price(a.chain(recipe), recipe).peak
+            for a in (analysis, dataclasses.replace(analysis, gradients="results"))
+        )
+        activations = passing * uncounted // counted if uncounted < counted else passing
+        gradients = uses["gradients"] + passing - activations
+        return uses | {"gradients": gradients, "activations": activations}
+
+    def _analyse(self, rows: int) -> Analysis:
+        program, spec = self.traces.sharded(rows), self.spec
+        trained = program.inputs[: len(jax.tree.leaves(spec.params))]
+        gradients: Gradients = "consumed"
+        with_sinks = []
+        if rows < spec.length:
+            with_sinks = [trained[i] for i in self.traces.stacked([rows])]
+        elif spec.return_gradients:
+            gradients = "results"
+        elif self._update_waits_for_all():
+            gradients = "held"
+        hardware = spec.placement.hardware
+        return Analysis(program, hardware, self.selectors, trained, gradients, with_sinks)
+
+    def _update_waits_for_all(self) -> bool:
+        """Whether one weight's update reads the gradients of others, as global clipping does."""
+        spec = self.spec
+
+        def updated(*args: PyTree) -> list[jax.Array]:
+            return jax.tree.leaves(spec.updater.rehearse(*args)[0])[-1:]
+
+        with spec.placement.context():
+            program = trace(updated, spec.params, spec.state.opt_state, spec.params)
+        gradients = program.inputs[: len(jax.tree.leaves(spec.params))]
+        return sum(v in program.last_use for v in gradients) > 1

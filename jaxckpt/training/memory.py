@@ -1,0 +1,40 @@
+"""Counts what a step holds whatever it recomputes."""
+
+import jax
+
+from jaxckpt.cost.ledger import Ledger
+from jaxckpt.devices.shardings import tree_bytes
+from jaxckpt.ir.lines import constants_are_arguments
+from jaxckpt.ir.program import Program, byte_size
+from jaxckpt.training.traces import Traces
+
+
+def ledger_of(traces: Traces, rows: int) -> Ledger:
+    spec, shards = traces.spec, traces.reduction.shards
+    aux = sum(
+        byte_size(x) // (shards if x.shape[:1] == (spec.length,) else 1)
+        for x in jax.tree.leaves(traces.summary.aux)
+    )
+    return Ledger(
+        parameters=tree_bytes(spec.params),
+        model_state=tree_bytes(spec.rest),
+        optimizer_state=tree_bytes(spec.state.opt_state),
+        second_state=0 if spec.donate else tree_bytes(spec.state),
+        constants=constant_bytes(traces.program(rows)),
+        batch=tree_bytes(spec.batch),
+        gradients=tree_bytes(spec.params) if spec.return_gradients else 0,
+        small=tree_bytes((spec.state.step, spec.key)) + aux,
+        accumulator=tree_bytes(traces.reduction.accumulator) if rows < spec.length else 0,
+    )
+
+
+def constant_bytes(program: Program) -> int:
+    """What the arrays that it closes over, such as a teacher's weights, take of one device."""
+    arrays = program.constants()
+    return tree_bytes(arrays) if constants_are_arguments() else sum(map(byte_size, arrays))
+
+
+def given_bytes(traces: Traces) -> int:
+    """The caller's arrays that are on the device already, and are part of the step's peak."""
+    constants = traces.program(traces.spec.length).constants() if constants_are_arguments() else ()
+    return traces.spec.given_bytes + traces.spec.placement.bytes_in(constants)

@@ -1,0 +1,50 @@
+"""Works out how an optimizer's state is sharded."""
+
+import math
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from jaxckpt.devices.shardings import Axes, axes_of, spec_of
+from jaxckpt.models.paths import Path, named_leaves
+
+
+def following(opt_state: Any, params: Any) -> Any:
+    """The abstract `opt_state`, with each array sharded like the parameter that it belongs to.
+
+    Optax stores whatever it keeps for a parameter under that parameter's own path.
+    """
+    owners = {path: x for path, x, _ in named_leaves(params)}
+    sharding = next(iter(owners.values())).sharding
+
+    def placed(path: Path, x: Any) -> Any:
+        if not isinstance(sharding, NamedSharding):
+            return x.update(sharding=sharding, weak_type=False)
+        if sharding.mesh.are_all_axes_explicit:  # The optimizer's own types say it already.
+            axes = axes_of(x)
+        else:
+            axes = _inherited(x.shape, _owner(path, owners))
+        named = NamedSharding(sharding.mesh, spec_of(axes))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=named)
+
+    leaves = (placed(path, x) for path, x, _ in named_leaves(opt_state))
+    return jax.tree.unflatten(jax.tree.structure(opt_state), leaves)
+
+
+def _owner(path: Path, owners: dict[Path, Any]) -> Any:
+    """The parameter whose path `path` ends in. One more name may follow, as in `kernel/codes`."""
+    endings = (ending[i:] for i in range(len(path) + 1) for ending in (path, path[:-1]))
+    return next((owners[ending] for ending in endings if ending in owners), None)
+
+
+def _inherited(shape: tuple[int, ...], owner: Any) -> Axes:
+    """A history adds dimensions in front, and 8-bit scales shorten one. A factor is replicated."""
+    extra = -1 if owner is None else len(shape) - len(owner.shape)
+    if extra < 0:
+        return ()
+    sizes = owner.sharding.mesh.shape
+    return ((),) * extra + tuple(
+        names if n % math.prod(sizes[name] for name in names) == 0 else ()
+        for n, names in zip(shape[extra:], axes_of(owner), strict=True)
+    )

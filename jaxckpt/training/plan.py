@@ -1,0 +1,27 @@
+"""`StepPlan`: all that planning decides."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from jaxckpt.ir.recipe import Recipe
+from jaxckpt.rewrites.rewrite import Rewrite
+
+
+@dataclasses.dataclass(frozen=True)
+class StepPlan:
+    """The step, its report and its JSON all come from this.
+
+    Attributes:
+        microbatch_size: The examples in a microbatch, on all devices together.
+        rewrites: What is done to the loss's trace, in order.
+        recipes: What is recomputed in the result, for each size that occurs: a last microbatch may
+            be shorter.
+    """
+
+    microbatch_size: int
+    rewrites: tuple[Rewrite, ...]
+    recipes: Mapping[int, Recipe]
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.recipes[self.microbatch_size]

@@ -1,0 +1,91 @@
+"""`StepSpec`: what the caller asked to train, as shapes."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxckpt import checks
+from jaxckpt.accumulation.batches import batch_length
+from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.targets import find_target
+from jaxckpt.models.partition import Layout, refuse_optimizer_state, split_model
+from jaxckpt.training.arithmetic import Arithmetic
+from jaxckpt.training.optimizer_state import following
+from jaxckpt.training.state import TrainState, assemble, join
+from jaxckpt.training.update import Updater
+from jaxckpt.types import Arrays, Batch, Key, LossFn, Model
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StepSpec:
+    """Its arrays are abstract, with their shardings. It keeps none of the caller's.
+
+    Attributes:
+        given_bytes: What the caller's model and batch take of the device already.
+        lazy: Whether replicas reduce their gradients once a step.
+    """
+
+    loss_fn: LossFn
+    optimizer: optax.GradientTransformation
+    layout: Layout
+    params: Arrays
+    rest: Arrays
+    batch: Batch
+    length: int
+    placement: Placement
+    given_bytes: int
+    arithmetic: Arithmetic = dataclasses.field(default_factory=Arithmetic)
+    donate: bool = True
+    return_gradients: bool = False
+    lazy: bool = True
+
+    @functools.cached_property
+    def key(self) -> jax.ShapeDtypeStruct:
+        return self.placement.abstract(jax.eval_shape(jax.random.key, 0))
+
+    @property
+    def args(self) -> tuple[Arrays, Arrays, Batch, Key]:
+        """Those of the objective."""
+        return self.params, self.rest, self.batch, self.key
+
+    @functools.cached_property
+    def updater(self) -> Updater:
+        return Updater(self.arithmetic.optimizer(self.optimizer), self.layout)
+
+    @functools.cached_property
+    def state(self) -> TrainState:
+        with self.placement.context():
+            first = jax.eval_shape(self.updater.init, self.params)
+            _, opt_state = jax.eval_shape(self.updater.rehearse, self.params, first, self.params)
+        count = self.placement.abstract(jax.ShapeDtypeStruct((), jnp.int32))
+        model = join(self.layout, self.params, self.rest)
+        return assemble(self.layout, (count, model, following(opt_state, self.params), self.key))
+
+    def in_half(self) -> "StepSpec":
+        """The same in the half precision that the device is quick in."""
+        arithmetic = dataclasses.replace(self.arithmetic, precision=self.placement.hardware.half)
+        return dataclasses.replace(self, arithmetic=arithmetic)
+
+
+def specify(
+    loss_fn: LossFn,
+    optimizer: optax.GradientTransformation,
+    model: Model,
+    batch: Batch,
+    wrt: object = None,
+    target: str | None = None,
+) -> StepSpec:
+    checks.loss_function(loss_fn)
+    length = batch_length(batch)
+    layout, params, rest = split_model(model, wrt)
+    refuse_optimizer_state(model, layout, wrt)
+    placement = Placement.of(
+        params, rest, batch, target=None if target is None else find_target(target)
+    )
+    given = placement.bytes_in((params, rest, batch))
+    params, rest = placement.abstract((params, rest))
+    batch = placement.abstract(batch, is_batch=True)
+    return StepSpec(loss_fn, optimizer, layout, params, rest, batch, length, placement, given)

@@ -1,0 +1,166 @@
+"""The first two stages: traces the loss at each microbatch size, and rewrites it."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+
+import jax
+
+from jaxckpt.accumulation.batches import batch_length
+from jaxckpt.accumulation.objective import Extras, Objective, Summary, make_objective, summarize
+from jaxckpt.accumulation.sinks import Sink
+from jaxckpt.devices.shardings import axes_of, without
+from jaxckpt.errors import ConfigError, JaxckptError
+from jaxckpt.ir.identity import same_results
+from jaxckpt.ir.program import Program, Split, trace
+from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.sharding import divided, split_of
+from jaxckpt.models.calls import Call, trace_call
+from jaxckpt.models.marks import marking
+from jaxckpt.recompute.rebuild import Recomputer
+from jaxckpt.rewrites.rewrite import Rewrite
+from jaxckpt.training.reduction import Reduction
+from jaxckpt.training.replicas import Replicas
+from jaxckpt.training.spec import StepSpec
+from jaxckpt.types import Arrays, Batch, Key, Model, PyTree
+
+logger = logging.getLogger(__name__)
+
+
+class Traces:
+    """Each size is traced when it is first asked for. The rewrites are by default the caller's."""
+
+    def __init__(self, spec: StepSpec, rewrites: tuple[Rewrite, ...] | None = None) -> None:
+        self.spec, self.rewrites = spec, spec.arithmetic.rewrites if rewrites is None else rewrites
+        self.reduction = Reduction(
+            spec.placement, spec.params, spec.batch, spec.lazy, self._obstacle
+        )
+        self.call = functools.cache(lambda rows: self._trace(rows, self.replicas_at(rows)))
+
+    def program(self, rows: int) -> Program:
+        """The loss on a microbatch of `rows`, or on a replica's share if they accumulate apart."""
+        return self.call(rows).program
+
+    def replicas_at(self, rows: int) -> Replicas | None:
+        return self.reduction.replicas if rows < self.spec.length else None
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        with self.spec.placement.context():
+            return summarize(self.objective({self.spec.length: ()}), *self.spec.args)
+
+    @property
+    def unsplittable(self) -> str:
+        """Why splitting the batch would change the result, or nothing if it would not."""
+        if self.summary.statistics:
+            return f"the model updates statistics of the batch ({self.summary.statistics[0]})"
+        return "" if self.summary.weighted else "the loss declares no weight"
+
+    def sharded(self, rows: int) -> Program:
+        """The program, with the shardings that follow from those of the arguments."""
+        program, replicas = self.program(rows), self.replicas_at(rows)
+        if self.spec.placement.mesh is None:
+            return program
+        known: dict[int, Split] = {}
+        for position, part in enumerate(self.spec.args):
+            for x in jax.tree.leaves(part):
+                spec = without(x.sharding.spec, replicas.axes if replicas else ())
+                leading = axes_of(x)[0] if position == 2 and x.shape else ()
+                known[program.inputs[len(known)]] = split_of(
+                    x.sharding.update(spec=spec), x.ndim, leading
+                )
+        return divided(program, known)
+
+    def stacked(self, sizes: Iterable[int]) -> list[int]:
+        """The parameters whose gradients a scan can add to the accumulator a layer at a time."""
+        programs = list(map(self.program, sizes))
+        trees = (self.spec.params, self.reduction.accumulator)
+        return [
+            i
+            for i, (weight, total) in enumerate(zip(*map(jax.tree.leaves, trees), strict=True))
+            if all(program.inputs[i] in program.only_scanned for program in programs)
+            and axes_of(total) == axes_of(weight)
+            and not axes_of(weight)[0]
+        ]
+
+    def objective(self, recipes: Mapping[int, Recipe], replicas: int = 1) -> Objective:
+        """The objective, run from its trace with a recipe."""
+        stacked, eager = self.stacked(recipes), self.spec.placement.device.platform == "cpu"
+
+        def run(
+            params: Arrays, rest: Arrays, batch: Batch, key: Key, *sinks: Sink
+        ) -> tuple[jax.Array, Extras]:
+            rows = batch_length(batch) * replicas
+            call, arrays = self.call(rows), jax.tree.leaves((params, rest, batch, key))
+            attached = {call.program.inputs[i]: s for i, s in zip(stacked, sinks, strict=False)}
+            results = Recomputer(call.program, eager=eager)(arrays, recipes[rows], sinks=attached)
+            count = len(call.program.outputs)
+            value, extras = call.finish(results[:count])
+            return value, dataclasses.replace(extras, sinks=tuple(results[count:]))
+
+        return run
+
+    def _trace(self, rows: int, replicas: Replicas | None) -> Call:
+        spec = self.spec
+
+        def marked(model: Model, batch: Batch, key: Key) -> object:
+            with marking(((model,), {})):
+                return spec.loss_fn(model, batch, key)
+
+        def traced(args: PyTree) -> Call:
+            call = trace_call(make_objective(marked, spec.layout), args, {})
+            for rewrite in self.rewrites:
+                call = dataclasses.replace(call, program=rewrite(call.program))
+            return call
+
+        share = rows // replicas.count if replicas else rows
+        batch = jax.tree.map(
+            lambda x: x.update(shape=(share, *x.shape[1:])) if x.shape else x, spec.batch
+        )
+        args = (spec.params, spec.rest, batch, spec.key)
+        try:
+            with spec.placement.context():
+                return replicas.trace(traced, args) if replicas else traced(args)
+        except NameError as error:
+            if "unbound axis name" not in str(error):
+                raise
+            raise ConfigError(
+                f"The loss uses a named axis outside any map over it: {error} The step maps over "
+                "no axis, as it shards under jit, where a mean covers the whole batch. Leave "
+                "axis_name out of BatchNorm and the like, or call them inside jax.vmap(axis_name=)."
+            ) from error
+
+    def _obstacle(self, replicas: Replicas) -> str:
+        if self.unsplittable:
+            return self.unsplittable
+        if replicas.are_mapped_in(self.program(self.spec.length)):
+            return "the loss has a shard_map over them"
+        size, summary, like = self.reduction.shards, self.summary, self.spec.args
+
+        def objective(*args: PyTree) -> tuple[jax.Array, Extras]:
+            return call.finish(Recomputer(call.program)(jax.tree.leaves(args), ()))
+
+        rehearse = functools.partial(replicas.run, like=like, microbatch_size=size, summary=summary)
+        try:
+            call = self._trace(size, replicas)
+            with self.spec.placement.context():
+                jax.eval_shape(functools.partial(rehearse, objective), like)
+        except JaxckptError:
+            raise
+        except Exception:  # JAX refuses with errors of many types, some of them private.
+            logger.debug("The replicas cannot run the loss apart.", exc_info=True)
+            return "the loss ties its arrays to the whole mesh"
+        return ""
+
+
+def same_loss(one: Traces, other: Traces) -> bool:
+    """Whether both have the very same results and gradients."""
+
+    def differentiated(traces: Traces) -> Program:
+        spec = traces.spec
+        fn = jax.value_and_grad(traces.objective({spec.length: ()}), has_aux=True)
+        with spec.placement.context():
+            return trace(lambda *args: jax.tree.leaves(fn(*args)), *spec.args, expand=True)
+
+    return one.summary == other.summary and same_results(differentiated(one), differentiated(other))
