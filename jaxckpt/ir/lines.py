@@ -33,6 +33,11 @@ def constants_are_arguments() -> bool:
     return bool(jax.config.values["jax_use_simplified_jaxpr_constants"])
 
 
+def transposes_checkpoints() -> bool:
+    """Whether a derivative's rule may put a checkpoint around its tangents."""
+    return not jax.config.values["jax_remat3"]
+
+
 def spelling(eqn: core.JaxprEqn) -> tuple[str, Params]:
     """An equation's name and parameters, the same with and without `jax_remat3`.
 

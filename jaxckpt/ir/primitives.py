@@ -32,8 +32,10 @@ class Op(enum.Enum):
     RANDOM_BITS = "random_bits"
     SCATTER_ADD = "scatter-add"
     STOP_GRADIENT = "stop_gradient"
+    SUB = "sub"
     SUM = "reduce_sum"
     THREEFRY = "threefry2x32"
+    TRANSPOSE = "transpose"
 
     # By what they do to numbers.
     PRODUCT = "dot_general conv_general_dilated ragged_dot_general"

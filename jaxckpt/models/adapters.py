@@ -13,6 +13,7 @@ from flax import linen
 from flax.core import lift
 
 from jaxckpt.frameworks import derives
+from jaxckpt.models.trial import Declined
 
 _BASES = (("flax.linen", "Module"), ("flax.nnx", "Module"), ("equinox", "Module"))
 # The modules whose wrapped methods are running, outermost first.
@@ -30,10 +31,6 @@ class Invoke(Protocol):
 
     def for_method(self, name: str) -> "Invoke":
         """The same for a method that the user did not single out. It may raise `Declined`."""
-
-
-class Declined(Exception):
-    """The call cannot be transformed, and nothing was changed."""
 
 
 def is_module_class(cls: type) -> bool:
@@ -81,9 +78,13 @@ def wrap_class(cls: type, invoke: Invoke) -> type:
             # A method that another calls is part of that one's trace already.
             if any(m is self if is_call else type(m) is type(self) for m in _running.get()):
                 return method(self, *args, **kwargs)
+            scope = self.scope if isinstance(self, linen.Module) else None
+            counters = scope.root.rng_counters if scope else {}
+            before = {} if is_call else _copied(counters)
             try:
                 return transformed(self, *args, **kwargs)
             except Declined as reason:
+                _rewind(counters, before)
                 logger.debug("%s.%s runs as it is: %s", cls.__name__, name, reason)
             return method(self, *args, **kwargs)
 
@@ -125,7 +126,16 @@ class WrappedTree:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        member = getattr(self.__wrapped__, name)
+        if not inspect.ismethod(member):
+            return member
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = member(*args, **kwargs)  # One like `replace` gives another such tree.
+            is_alike = type(result) is type(self.__wrapped__)
+            return WrappedTree(result, self._invoke) if is_alike else result
+
+        return method
 
     def __repr__(self) -> str:
         return f"remat({self.__wrapped__!r})"
@@ -150,6 +160,19 @@ def _is_librarys(cls: type) -> bool:
 def _is_method(member: object) -> bool:
     plain = inspect.isfunction(member) and not inspect.isgeneratorfunction(inspect.unwrap(member))
     return plain and not hasattr(member, "nowrap")
+
+
+def _copied(counters: dict[Any, Any]) -> dict[Any, Any]:
+    return {name: _copied(x) if isinstance(x, dict) else x for name, x in counters.items()}
+
+
+def _rewind(counters: dict[Any, Any], before: dict[Any, Any]) -> None:
+    """Takes back linen's draws of random keys. Its scopes hold the nested dicts, so those stay."""
+    for name, x in counters.items():
+        if isinstance(x, dict):
+            _rewind(x, before.get(name, {}))
+        else:
+            counters[name] = before.get(name, 0)
 
 
 def _noted(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,22 +12,18 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.frameworks import is_nnx, nnx
 from jaxckpt.ir.program import Program, is_float, trace
 from jaxckpt.models.marks import marking
+from jaxckpt.models.trial import Declined, Watch
+from jaxckpt.types import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A traced call. `finish` takes the results of running `program` on `arrays`.
-
-    Attributes:
-        complete: Whether that has all of the call's effects. It has not if the call set a static
-            attribute, changed a list or dict that it was given, or returned a module.
-    """
+    """A traced call. `finish` takes the results of running `program` on `arrays`."""
 
     program: Program
     arrays: list[Any]
     finish: Callable[[Sequence[Any]], Any]
     changes_state: bool
-    complete: bool
 
 
 class _Parted:
@@ -46,10 +42,13 @@ class _Parted:
         return jax.tree.unflatten(self._treedef, leaves)
 
 
-def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+def trace_call(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], *, trial: bool = False
+) -> Call:
     """Traces `fn` on copies of the NNX objects among its arguments.
 
-    Only `finish` changes the originals, and only the variables that the call changed.
+    Only `finish` changes the originals, and only the variables that the call changed. With
+    `trial`, a call that fails or does more, such as set an attribute, raises `Declined`.
     """
     treedef: Any
     leaves, treedef = jax.tree.flatten((tuple(args), kwargs), is_leaf=is_nnx)
@@ -58,10 +57,10 @@ def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     graphdef, state = nnx().split(objects, graph=True) if objects else (None, None)
     inputs = _Parted((state, [None if is_nnx(leaf) else leaf for leaf in leaves]))
     traced: list[_Parted] = []
-    changes_state = complete = False
+    changes_state = False
 
     def flat(*arrays: Any) -> list[Any]:
-        nonlocal changes_state, complete
+        nonlocal changes_state
         inner_state, others = inputs.rebuild(arrays)
         before = {path: jax.tree.leaves(value) for path, value in _variables(inner_state)}
         copies = nnx().merge(graphdef, inner_state) if objects else []
@@ -70,16 +69,11 @@ def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
             next(remaining) if is_nnx(leaf) else other
             for leaf, other in zip(leaves, others, strict=True)
         )
-        fixed = _fixed_parts(given, copies)
         with marking(given):
-            result = fn(*given[0], **given[1])
+            result = _tried(fn, given, copies) if trial else fn(*given[0], **given[1])
         after = _variables(nnx().state(copies, graph=True) if objects else None)
         changed = [(path, value) for path, value in after if _differs(value, before.get(path))]
         changes_state = bool(changed)
-        complete = not _differs(_fixed_parts(given, copies), fixed) and all(
-            isinstance(x, jax.Array | np.ndarray | np.generic | int | float | str)
-            for x in jax.tree.leaves(result, is_nnx)
-        )
         traced.append(_Parted((result, nnx().from_flat_state(changed) if changed else {})))
         return traced[-1].arrays
 
@@ -97,19 +91,26 @@ def trace_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
             "stream or batch statistics. Pass the module as an argument, or apply remat to the "
             "module itself."
         ) from error
-    return Call(program, inputs.arrays, finish, changes_state, complete)
+    return Call(program, inputs.arrays, finish, changes_state)
 
 
 def _variables(state: Any) -> Any:
     return () if state is None else nnx().to_flat_state(state)
 
 
-def _fixed_parts(arguments: Any, objects: list[Any]) -> list[object]:
-    """What the arguments hold besides NNX variables."""
-    found = nnx().iter_graph(objects, graph=True) if objects else ()
-    own = (x for path, x in found if path and not str(path[-1]).startswith("_pytree__"))
-    static = [x for x in own if jax.tree_util.all_leaves([x]) and not is_nnx(x)]
-    return [*(x for x in jax.tree.leaves(arguments, is_nnx) if not is_nnx(x)), *static]
+def _tried(fn: Callable[..., Any], given: PyTree, objects: list[object]) -> PyTree:
+    watch = Watch(given, objects)
+    try:
+        result = fn(*given[0], **given[1])
+        plain = jax.Array | np.ndarray | np.generic | int | float | str
+        if watch.saw_changes() or not all(
+            isinstance(x, plain) for x in jax.tree.leaves(result, is_nnx)
+        ):
+            raise Declined("it does not only compute arrays")
+    except Exception as error:  # If the fault is the function's own, it is raised again.
+        watch.undo()
+        raise Declined(str(error)) from error
+    return result
 
 
 def _is_traced(leaf: Any) -> bool:

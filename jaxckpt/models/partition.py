@@ -57,10 +57,15 @@ class Layout:
     def description(self) -> str:
         """The static part as it printed when first asked, less the addresses of objects."""
         attributes = getattr(self.graphdef, "attributes", ())
-        own = [pair for pair in attributes if not str(pair[0]).startswith("_pytree__")]
+        own = [
+            (name, _contents(getattr(attribute, "value", None)))
+            for name, attribute in attributes
+            if not str(name).startswith("_pytree__")
+        ]
+        own += [(slot.path, _contents(slot.constant)) for slot in self.slots]
         # NNX lists a variable's metadata in no fixed order.
         nodes = sorted(re.split(r"[,\n]", repr(getattr(self.graphdef, "nodes", self.treedef))))
-        return re.sub(r" at 0x\w+", "", repr((self.slots, own, [x for x in nodes if x])))
+        return re.sub(r" at 0x\w+", "", repr((own, [x for x in nodes if x])))
 
     def adopt(self, model: Any) -> tuple["Layout", Any, Any]:
         """As `split_model`, for a model with the same arrays, which take the same roles.
@@ -186,6 +191,13 @@ def refuse_optimizer_state(model: Any, layout: Layout, wrt: Any) -> None:
                 "step keeps its own. Pass the weights alone, such as state.params of a Flax "
                 "TrainState, state.model of ours, or the NNX module without its Optimizer."
             )
+
+
+def _contents(value: object, depth: int = 4) -> object:
+    """`value`, or the attributes of an object that does not print them."""
+    if depth and type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):
+        return type(value), {name: _contents(x, depth - 1) for name, x in vars(value).items()}
+    return value
 
 
 def _opened(model: Any, kind: Kind) -> tuple[Any, Any]:

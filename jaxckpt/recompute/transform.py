@@ -17,6 +17,7 @@ from jaxckpt.ir.lines import drops_barriers
 from jaxckpt.ir.recipe import Recipe
 from jaxckpt.models import adapters
 from jaxckpt.models.calls import Call, trace_call
+from jaxckpt.models.trial import Declined
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import Selector
 from jaxckpt.recompute.rebuild import Recomputer
@@ -144,34 +145,21 @@ class _Recomputing:
     def trace(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Call, Analysis]:
-        call = trace_call(fn, args, kwargs)
+        call = trace_call(fn, args, kwargs, trial=bool(self.method))
         return call, Analysis(call.program, hardware_of(default_device()), self.selectors)
 
     def __call__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self.method:
-            call, analysis = self._trace_method(fn, args, kwargs)
-            recipe = self._method_recipe(analysis)
-        else:
-            call, analysis = self.trace(fn, args, kwargs)
-            recipe = self.strategy._recipe(analysis)
+        if self.method and not any(
+            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))
+        ):
+            raise Declined("nothing is differentiated")
+        call, analysis = self.trace(fn, args, kwargs)
+        recipe = self._method_recipe(analysis) if self.method else self.strategy._recipe(analysis)
         device = default_device()
         runner = Recomputer(
             call.program, drops_barriers(device.platform), eager=device.platform == "cpu"
         )
         return call.finish(runner(call.arrays, recipe))
-
-    def _trace_method(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Call, Analysis]:
-        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
-            raise adapters.Declined("nothing is differentiated")
-        try:
-            call, analysis = self.trace(fn, args, kwargs)
-        except Exception as error:  # If the fault is the method's own, it is raised again.
-            raise adapters.Declined(f"it cannot be traced: {error}") from error
-        if not (call.complete and call.program.nodes):
-            raise adapters.Declined("it does not only compute arrays")
-        return call, analysis
 
     def _method_recipe(self, analysis: Analysis) -> Recipe:
         try:

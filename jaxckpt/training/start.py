@@ -21,29 +21,30 @@ def first_state(traces: Traces, params: Any, rest: Any, key: Any, *, donate: boo
         # Even where the optimizer starts from the weights, each leaf gets a buffer of its own.
         return jax.tree.map(lambda x, like: jnp.array(x, like.dtype), state, spec.state)
 
-    key = _typed(key, spec.key)
+    given, key = key, _typed(key, spec.key)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, rest, key))):
         mesh = spec.placement.mesh
         is_automatic = mesh is not None and not mesh.abstract_mesh.explicit_axes
         place = jax.lax.with_sharding_constraint if is_automatic else jax.device_put
         return place(fresh(params, rest, key), shardings)
     with jax.set_mesh(None):
-        model, key = (params, rest), _placed(key, spec.key)
+        model, key = (params, rest), jnp.copy(_placed(key, spec.key))
+        spared = [given, *traces.program(spec.length).constants()]
         like = (spec.params, spec.rest)
-        model = _taken(model, like, traces) if donate else jax.tree.map(_placed, model, like)
+        model = _taken(model, like, spared) if donate else jax.tree.map(_placed, model, like)
     with spec.placement.context():
         donated = (0, 1) if donate else ()
         return jax.jit(fresh, out_shardings=shardings, donate_argnums=donated)(*model, key)
 
 
-def _taken(model: Any, like: Any, traces: Traces) -> Any:
-    """The model's arrays on their devices, free to be donated. Each that moves is deleted."""
+def _taken(model: Any, like: Any, spared: list[Any]) -> Any:
+    """The model's arrays on their devices, free to be donated. One that moves is deleted."""
     leaves = jax.tree.leaves(model)
-    closed_over = {id(x) for x in traces.program(traces.spec.length).constants()}
+    in_use = set(map(id, spared))
     last_use = {id(x): i for i, x in enumerate(leaves)}
 
     def take(i: int, x: Any, like: Any) -> Any:
-        is_free = isinstance(x, jax.Array) and id(x) not in closed_over and last_use[id(x)] == i
+        is_free = isinstance(x, jax.Array) and id(x) not in in_use and last_use[id(x)] == i
         if is_free and x.sharding.is_equivalent_to(like.sharding, x.ndim):
             return x
         moved = jax.block_until_ready(jnp.copy(_placed(x, like)))

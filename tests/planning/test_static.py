@@ -1,6 +1,5 @@
 """The model that is passed is the model that runs."""
 
-import dataclasses
 import logging
 
 import equinox as eqx
@@ -42,9 +41,9 @@ def test_eval_is_honoured_before_init_and_in_mid_run(caplog):
     assert step.compiled is training and state.step == 2
 
 
-@dataclasses.dataclass(eq=False)
 class Settings:
-    scale: float = 1.0
+    def __init__(self):
+        self.scale = 1.0
 
 
 class Scaled(nnx.Module):

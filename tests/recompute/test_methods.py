@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
+from flax import nnx, struct
 
 from jaxckpt import remat
 from jaxckpt.ir.program import byte_size
@@ -153,3 +153,84 @@ def test_helpers_keep_all_of_their_effects():
 def test_a_method_that_the_strategy_does_not_reach_says_so():
     with pytest.warns(UserWarning, match="NnxCoder.encode recomputes nothing.*'dec\\*'"):
         nnx.eval_shape(lambda m: m.encode(X), remat(NnxCoder(2), "custom:dec*"))
+
+
+class Stateful(eqx.Module):
+    w: jax.Array
+    index: eqx.nn.StateIndex
+
+    def __call__(self, x, state):
+        return jnp.tanh(x @ self.w).sum() * state.get(self.index), state.set(self.index, x.sum())
+
+    encode = __call__
+
+
+@pytest.mark.parametrize("method", ["__call__", "encode"])
+def test_equinox_state_goes_in_and_comes_out(method):
+    model = Stateful(jnp.eye(8), eqx.nn.StateIndex(jnp.ones(())))
+    state = eqx.nn.State(model)
+    run = eqx.filter_jit(eqx.filter_grad(lambda m, s: getattr(m, method)(X, s), has_aux=True))
+    zoo.assert_close(run(remat(model), state), run(model, state))
+
+
+class Opaque:
+    def __init__(self, mean):
+        self.mean = mean
+
+
+class Variational(nn.Module):
+    def setup(self):
+        self.block = zoo.LinenBlock(False)
+
+    def encode(self, x):
+        return Opaque(self.block(x))
+
+    def decode(self, x):
+        return self.block(x)
+
+
+def test_a_linen_method_that_runs_as_it_is_draws_the_original_masks():
+    def coded(m, x):
+        return m.decode(m.encode(m.decode(m.encode(x).mean)).mean)
+
+    variables = jax.jit(lambda: Variational().init(KEY, X, method=coded))()
+    runs = (
+        jax.jit(lambda v, m=m: m.apply(v, X, method=coded, rngs={"dropout": KEY}))(variables)
+        for m in (remat(Variational()), Variational())
+    )
+    zoo.assert_close(*runs)
+
+
+class Caching(nnx.Module):
+    def __init__(self):
+        self.w, self.cache, self.log = nnx.Param(jnp.eye(8)), nnx.data(None), []
+
+    def fill(self, x):
+        self.cache = nnx.Cache(x @ self.w)
+
+    def reset(self):
+        self.cache = None
+        return self.w.sum()
+
+    def note(self, x):
+        self.log.append(1)
+        return x @ self.w
+
+
+def test_nnx_methods_that_change_the_structure_do_so_once():
+    def use(model):
+        model.fill(X)
+        total = model.cache.sum() + model.reset() + model.note(X).sum()
+        assert (model.cache, model.log) == (None, [1])
+        return total
+
+    zoo.assert_close(*(jax.jit(lambda c=c: use(c()))() for c in (remat(Caching), Caching)))
+
+
+def test_replacing_a_field_keeps_a_pytree_wrapped():
+    @struct.dataclass
+    class Struct(Registered):
+        weights: list
+
+    lean = remat(Struct(WEIGHTS), "uniform")
+    assert jax.tree.structure(lean.replace(weights=WEIGHTS)) == jax.tree.structure(lean)

@@ -357,3 +357,25 @@ def test_checkpoints_and_names_are_read_under_remat3(remat3):
     assert {"remat2", "name"} <= {node.name for node in trace(lambda w: [loss(w)], W).walk()}
     assert types(cast, W) == {"bfloat16"}
     assert_close(jax.jit(cast)(W), jax.grad(loss)(W))
+
+
+SOFTMAXES = {
+    "mapped": lambda q: jax.vmap(lambda x: jax.nn.softmax(x @ W[:4, :4]) @ W[:4], 1, 1)(
+        q[..., 0, :]
+    ),
+    "heads": lambda q: jax.nn.dot_product_attention(q, 2 * q, q),
+    "grouped": lambda q: jax.nn.dot_product_attention(q, q[:, :, :1], q[:, :, 1:]),
+}
+
+
+@pytest.mark.parametrize("name", SOFTMAXES)
+@pytest.mark.parametrize("coming", [False, True])
+def test_a_softmax_under_vmap_keeps_its_layout(name, coming, request):
+    if coming:
+        request.getfixturevalue("remat3")
+
+    def loss(q):
+        return (SOFTMAXES[name](q) ** 2).sum()
+
+    q = np.random.default_rng(3).standard_normal((5, 5, 2, 4), np.float32)
+    assert_close(jax.jit(jax.grad(autocast(loss, "float16")))(q), jax.jit(jax.grad(loss))(q), 0.01)

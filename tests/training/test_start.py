@@ -37,7 +37,7 @@ def test_a_donated_model_moves_into_the_state_and_a_resumed_one_replaces_it(tmp_
 
 def test_donating_spares_what_the_loss_closes_over_and_takes_repeated_arrays():
     anchor, twice = jnp.eye(16), jnp.eye(16) / 2
-    model = [anchor, twice, twice]
+    model = [anchor, twice, twice, KEY]
 
     def anchored(w, x, key):
         return jnp.sum((x @ w[0] @ w[1] @ w[2] - x @ anchor) ** 2)
@@ -45,7 +45,7 @@ def test_donating_spares_what_the_loss_closes_over_and_takes_repeated_arrays():
     want = anchored(model, X, None)
     step = make_train_step(anchored, optax.sgd(0.1), model, X)
     zoo.assert_close(step(step.init(model, KEY, donate=True), X)[1]["loss"], want)
-    assert twice.is_deleted() and not anchor.is_deleted()
+    assert twice.is_deleted() and not anchor.is_deleted() and not KEY.is_deleted()
 
 
 @pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])

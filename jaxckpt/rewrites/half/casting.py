@@ -209,6 +209,8 @@ class _Run:
         if node.outputs and (found := self.softmaxes.get(node.outputs[0])):
             (result,) = node.apply(self.wide(node))
             logits = _as(self.values[found.logits].array, jnp.float32)
+            for transpose in found.transposes:
+                (logits,) = transpose.unscoped().apply([logits])
             return [_Value(softmax.rounded(logits, result, found.axes, self.half), Origin.HALF)]
         if node.is_a(Op.CHECKPOINT) or (node.is_a(Op.CALL) and rules.holds_products(node)):
             return self.call(node)

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxckpt.ir import params
 from jaxckpt.ir.flow import upstream
+from jaxckpt.ir.lines import transposes_checkpoints
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.rewrites.half import rules
@@ -23,11 +24,15 @@ _ON_THE_WAY = (Op.SELECTION, Op.MUL, Op.DIV, Op.CAST)
 
 
 class Softmax(NamedTuple):
-    """`terms` is the array that is summed, and `logits` the one that the derivative is for."""
+    """`terms` is the array that is summed, and `logits` the one that the derivative is for.
+
+    Under `vmap`, `transposes` are what brings that into the layout of the result.
+    """
 
     logits: int
     terms: int
     axes: tuple[int, ...]
+    transposes: tuple[Node, ...] = ()
 
 
 def find_softmaxes(program: Program) -> dict[int, Softmax]:
@@ -36,8 +41,11 @@ def find_softmaxes(program: Program) -> dict[int, Softmax]:
     for node in program.nodes:
         if node.is_a(Op.CUSTOM_JVP) and params.is_jax_function(node) and len(node.inputs) == 1:
             (body,) = node.bodies
-            if inner := dict(_written_out(body)).get(body.outputs[0]):
-                found[node.outputs[0]] = Softmax(node.inputs[0], node.inputs[0], inner.axes)
+            inner = dict(_written_out(body)).get(body.outputs[0])
+            if inner and (transposes := _transposes_to(inner.logits, body)) is not None:
+                found[node.outputs[0]] = Softmax(
+                    node.inputs[0], node.inputs[0], inner.axes, transposes
+                )
     escaping = _escaping(program) if found else set()
     return {v: softmax for v, softmax in found.items() if v not in escaping}
 
@@ -56,14 +64,26 @@ def _softmax(axes: tuple[int, ...], logits: jax.Array, result: jax.Array) -> jax
 
 @_softmax.defjvp
 def _softmax_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # The checkpoint keeps JAX, and the compiler, from storing the widened copy.
-    @jax.checkpoint
     def change(result: jax.Array, tangent: jax.Array) -> jax.Array:
         wide = result.astype(jnp.float32)
         return (wide * (tangent - (wide * tangent).sum(axes, keepdims=True))).astype(result.dtype)
 
     result = _softmax(axes, *primals)
-    return result, change(result, tangents[0])
+    # The checkpoint keeps JAX, and the compiler, from storing the widened copy.
+    return result, (jax.checkpoint(change) if transposes_checkpoints() else change)(
+        result, tangents[0]
+    )
+
+
+def _transposes_to(v: int, body: Program) -> tuple[Node, ...] | None:
+    """Those between the body's input and `v`, or None if more than a shift lies there too."""
+    found: tuple[Node, ...] = ()
+    for node in reversed(body.nodes):
+        if v in node.outputs:
+            if not node.is_a(Op.TRANSPOSE, Op.SUB):
+                return None
+            found, v = (node, *found) if node.is_a(Op.TRANSPOSE) else found, node.inputs[0]
+    return found if v in body.inputs else None
 
 
 def _written_out(program: Program) -> Iterator[tuple[int, Softmax]]:
