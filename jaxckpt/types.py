@@ -20,3 +20,5 @@ Aval: TypeAlias = Any
 # One of `jax.checkpoint_policies`.
 Policy: TypeAlias = Callable[..., Any]
 LossFn: TypeAlias = Callable[[Model, Batch, Key], Any]
+# What to train: an NNX filter, a function of `(path, leaf)`, a tree of bools, or None.
+Wrt: TypeAlias = Any

@@ -14,6 +14,7 @@ from jaxckpt.accumulation import modes, reducers
 from jaxckpt.accumulation.modes import GcAccumulationMode, Mean
 from jaxckpt.errors import ConfigError, JaxckptError
 from jaxckpt.models.paths import Path, is_array, named_leaves, plain, show
+from jaxckpt.types import PyTree, Value
 
 _MEAN = Mean()
 
@@ -60,7 +61,7 @@ class GradientAccumulator:
         self._layers: dict[Path, _Layer] = {}
         self._outline: Any = None  # The union of the trees added, with 0 for each leaf.
 
-    def add(self, grads: Any, weight: Any = None) -> None:
+    def add(self, grads: PyTree, weight: Value = None) -> None:
         """Adds a pytree of gradients. If it is refused, nothing changes.
 
         Args:
@@ -133,7 +134,7 @@ class GradientAccumulator:
         norms = jax.device_get([reducers.norm(layer.total) for layer in layers])
         return [float(n) / abs(self._divisor(x)) for n, x in zip(norms, layers, strict=True)]
 
-    def _checked(self, path: Path, leaf: Any) -> Any:
+    def _checked(self, path: Path, leaf: Value) -> Any:
         name = show(path)
         is_floating = is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
         if not is_floating and not isinstance(leaf, float):
@@ -159,7 +160,7 @@ class GradientAccumulator:
         return leaf
 
 
-def _union(old: Any, new: Any, path: Path) -> Any:
+def _union(old: Value, new: Value, path: Path) -> Any:
     """One tree with the leaves of both: mappings get all keys, and None gives way."""
     if old is None or new is None:
         return new if old is None else old
@@ -183,7 +184,7 @@ def _union(old: Any, new: Any, path: Path) -> Any:
     return mapping({name: child for (name,), child in merged.items()})
 
 
-def _children(node: Any) -> tuple[dict[Path, Any], Any]:
+def _children(node: PyTree) -> tuple[dict[Path, Any], Any]:
     """A node's direct children by name, and the structure of the node alone."""
     children, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
     return {plain(keys): child for keys, child in children}, treedef

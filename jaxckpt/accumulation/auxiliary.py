@@ -10,6 +10,7 @@ from jaxckpt.accumulation import reducers
 from jaxckpt.accumulation.batches import Split
 from jaxckpt.errors import ConfigError
 from jaxckpt.models.paths import named_leaves, show
+from jaxckpt.types import PyTree, Value
 
 Rule = Literal["rows", "like_loss", "add", "any"]
 
@@ -27,7 +28,7 @@ class AuxCombiner:
     rules: tuple[Rule, ...]
 
     @classmethod
-    def of(cls, micro: Any, whole: Any, split: Split) -> "AuxCombiner":
+    def of(cls, micro: PyTree, whole: Any, split: Split) -> "AuxCombiner":
         """Chooses rules from the abstract `aux` of a microbatch and of the whole batch.
 
         It takes both to tell a row per example from an array that just happens to be as long as
@@ -57,10 +58,10 @@ class AuxCombiner:
             for rule, leaf in self._pairs(self.shapes)
         ]
 
-    def add(self, totals: list[Any], aux: Any, coefficient: Any, counts: Any) -> list[Any]:
+    def add(self, totals: list[Any], aux: PyTree, coefficient: Value, counts: Value) -> list[Any]:
         """The totals with one more microbatch, which is left out unless it `counts`."""
 
-        def add_leaf(rule: Rule, leaf: Any, total: Any) -> Any:
+        def add_leaf(rule: Rule, leaf: Value, total: PyTree) -> Any:
             if rule == "rows":
                 return None
             if rule == "like_loss":
@@ -70,12 +71,12 @@ class AuxCombiner:
 
         return [add_leaf(*pair, x) for pair, x in zip(self._pairs(aux), totals, strict=True)]
 
-    def rows(self, aux: Any) -> list[Any]:
+    def rows(self, aux: PyTree) -> list[Any]:
         """The leaves of one microbatch's `aux` that are to be joined."""
         return [leaf if rule == "rows" else None for rule, leaf in self._pairs(aux)]
 
     def finish(
-        self, totals: list[Any], divisor: Any, split: Split, stacked: list[Any], short: Any
+        self, totals: list[Any], divisor: Value, split: Split, stacked: list[Any], short: Any
     ) -> Any:
         """The batch's `aux`, from the totals and the full and short microbatches' `rows`."""
         leaves = []
@@ -88,7 +89,7 @@ class AuxCombiner:
                 leaves.append(totals[index])
         return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
-    def _pairs(self, aux: Any) -> list[tuple[Rule, Any]]:
+    def _pairs(self, aux: PyTree) -> list[tuple[Rule, Any]]:
         return list(zip(self.rules, jax.tree.leaves(aux), strict=True))
 
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from jaxckpt.errors import ConfigError
 from jaxckpt.models.paths import is_array, plain, show
+from jaxckpt.types import Batch, PyTree, Value
 
 
-def batch_length(batch: Any) -> int:
+def batch_length(batch: Batch) -> int:
     """The number of examples in `batch`, whose arrays may be abstract. Scalars have no say."""
 
-    def is_list_of_numbers(node: Any) -> bool:
+    def is_list_of_numbers(node: PyTree) -> bool:
         return isinstance(node, list) and bool(node) and all(map(_is_number, node))
 
     lengths: dict[int, str] = {}
@@ -40,7 +41,7 @@ def batch_length(batch: Any) -> int:
     return next(iter(lengths))
 
 
-def _is_number(leaf: Any) -> bool:
+def _is_number(leaf: Value) -> bool:
     return isinstance(leaf, int | float | complex)
 
 
@@ -70,10 +71,10 @@ class Split:
     def groups(self) -> int:
         return math.gcd(self.length, self.size) if self.interleave else 1
 
-    def take(self, batch: Any, index: Any, rows: int) -> Any:
+    def take(self, batch: Batch, index: Value, rows: int) -> Any:
         """Microbatch `index`, which has `rows` examples. Scalars go to every microbatch."""
 
-        def take_rows(x: Any) -> Any:
+        def take_rows(x: Value) -> Any:
             if jnp.ndim(x) == 0:
                 return x
             start = index * (self.size // self.groups)
@@ -92,5 +93,5 @@ class Split:
             runs = jnp.concatenate([runs, self._runs(short)], axis=1)
         return runs.reshape(self.length, *row)
 
-    def _runs(self, x: Any) -> jax.Array:
+    def _runs(self, x: Value) -> jax.Array:
         return jnp.reshape(x, (self.groups, x.shape[0] // self.groups, *x.shape[1:]))

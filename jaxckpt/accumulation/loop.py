@@ -17,6 +17,7 @@ from jaxckpt.accumulation.objective import Extras, Objective, Summary, summarize
 from jaxckpt.accumulation.sinks import Sink
 from jaxckpt.errors import ConfigError
 from jaxckpt.models.paths import lookup, named_leaves, nest, overlay
+from jaxckpt.types import Arrays, Batch, Key, PyTree, Value
 
 _EXACT = WeightedMean()
 
@@ -35,9 +36,9 @@ class BatchResult(NamedTuple):
 
     value: jax.Array
     weight: jax.Array
-    aux: Any
-    grads: Any
-    rest: Any
+    aux: PyTree
+    grads: Arrays
+    rest: Arrays
     extras: Extras
 
 
@@ -53,10 +54,10 @@ class _Carry(NamedTuple):
 
 def run_microbatches(
     objective: Objective,
-    params: Any,
-    rest: Any,
-    batch: Any,
-    key: Any,
+    params: Arrays,
+    rest: Arrays,
+    batch: Batch,
+    key: Key,
     *,
     microbatch_size: int,
     mode: GcAccumulationMode = _EXACT,
@@ -98,7 +99,7 @@ def run_microbatches(
     # Jitted so that finding the shapes and building the loop share one trace.
     add_gradient = jax.jit(functools.partial(_add_gradient, objective, mode, stacked, place))
 
-    def evaluate(accumulator: Any, state: Any, index: jax.Array, rows: int) -> Any:
+    def evaluate(accumulator: Arrays, state: PyTree, index: jax.Array, rows: int) -> Any:
         micro = split.take(batch, index, rows)
         return add_gradient(accumulator, index, params, state, micro, _fold(key, index))
 
@@ -153,9 +154,9 @@ def _add_gradient(
     mode: GcAccumulationMode,
     stacked: Sequence[int],
     place: Callable[[Any], Any],
-    accumulator: Any,
+    accumulator: Arrays,
     index: jax.Array,
-    params: Any,
+    params: Arrays,
     *args: Any,
 ) -> tuple[Any, jax.Array, Extras]:
     """The accumulator after one more microbatch, with that one's value and extras."""
@@ -164,7 +165,7 @@ def _add_gradient(
     def sinks(coefficient: jax.Array) -> tuple[Sink, ...]:
         return tuple(Sink(totals[i], coefficient) for i in stacked)
 
-    def forward(params: Any, sinks: tuple[Sink, ...]) -> Any:
+    def forward(params: Arrays, sinks: tuple[Sink, ...]) -> Any:
         value, extras = objective(params, *args, *sinks)
         return (value, extras.sinks), dataclasses.replace(extras, sinks=())
 
@@ -180,10 +181,10 @@ def _add_gradient(
 
 def _run_once(
     objective: Objective,
-    params: Any,
-    rest: Any,
-    batch: Any,
-    key: Any,
+    params: Arrays,
+    rest: Arrays,
+    batch: Batch,
+    key: Key,
     mode: GcAccumulationMode,
     length: int,
 ) -> BatchResult:
@@ -200,12 +201,12 @@ def _run_once(
     return _result(value.astype(reducers.wide(value.dtype)), grads, rest, extras)
 
 
-def _result(value: jax.Array, grads: Any, rest: Any, extras: Extras) -> BatchResult:
+def _result(value: jax.Array, grads: Arrays, rest: Arrays, extras: Extras) -> BatchResult:
     return BatchResult(value, extras.weight, extras.aux, grads, extras.apply(rest), extras)
 
 
 def _weigh(
-    mode: GcAccumulationMode, extras: Extras, index: Any, rows: int
+    mode: GcAccumulationMode, extras: Extras, index: Value, rows: int
 ) -> tuple[jax.Array, jax.Array]:
     """A microbatch's weight, and the coefficient with which it is added."""
     weight = reducers.as_weight(rows if extras.weight is None else extras.weight)
@@ -213,7 +214,7 @@ def _weigh(
     return weight, jnp.where(weight == 0, 0, coefficient)
 
 
-def _statistics_after(rest: Any, extras: Extras) -> Any:
+def _statistics_after(rest: Arrays, extras: Extras) -> Any:
     """The statistics to keep. Those of nothing but padding are meaningless, and often NaN."""
     if extras.weight is None:
         return extras.statistics
@@ -222,11 +223,11 @@ def _statistics_after(rest: Any, extras: Extras) -> Any:
     return jax.tree.map(lambda old, new: jnp.where(is_empty, old, new), before, extras.statistics)
 
 
-def _part_of(rest: Any, like: Any) -> Any:
+def _part_of(rest: Arrays, like: PyTree) -> Any:
     return nest((path, lookup(rest, path)) for path, _, _ in named_leaves(like))
 
 
-def _fold(key: Any, index: jax.Array) -> Any:
+def _fold(key: Key, index: jax.Array) -> Any:
     try:
         return jax.tree.map(lambda one: jax.random.fold_in(one, index), key)
     except (TypeError, ValueError) as error:

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxckpt.types import PyTree, Value
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,6 @@ class Loss:
     """
 
     value: Any
-    weight: Any = None
-    aux: Any = None
-    updates: Any = None
+    weight: Value = None
+    aux: PyTree = None
+    updates: PyTree = None

@@ -14,16 +14,17 @@ from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean, parse_m
 from jaxckpt.accumulation.objective import Extras, make_objective
 from jaxckpt.models.partition import Layout, split_model
 from jaxckpt.models.paths import named_leaves
+from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, Wrt
 
 _EXACT = WeightedMean()
 
 
 def microbatch_value_and_grad(
-    loss_fn: Callable[[Any, Any, Any], Any],
+    loss_fn: LossFn,
     *,
     microbatch_size: int,
     mode: GcAccumulationMode | str = _EXACT,
-    wrt: Any = None,
+    wrt: Wrt = None,
 ) -> Callable[..., tuple[Loss, Any]]:
     """Differentiates `loss_fn` one microbatch at a time, in one compiled loop.
 
@@ -58,7 +59,7 @@ def microbatch_value_and_grad(
 
     @functools.partial(jax.jit, static_argnums=0)
     def microbatched(
-        layout: Layout, params: Any, rest: Any, batch: Any, key: Any
+        layout: Layout, params: Arrays, rest: Arrays, batch: Batch, key: Key
     ) -> tuple[jax.Array, Extras, Any]:
         objective = make_objective(loss_fn, layout)
         result = run_microbatches(
@@ -66,7 +67,7 @@ def microbatch_value_and_grad(
         )
         return result.value, result.extras, result.grads
 
-    def value_and_grad(model: Any, batch: Any, key: Any = None) -> tuple[Loss, Any]:
+    def value_and_grad(model: Model, batch: Batch, key: Key = None) -> tuple[Loss, Any]:
         batch_length(batch)
         layout, params, rest = split_model(model, wrt)
         value, extras, grads = microbatched(layout, params, rest, batch, key)

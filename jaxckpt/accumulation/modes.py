@@ -14,6 +14,7 @@ import numpy as np
 from jaxckpt import checks
 from jaxckpt.dicts import Alternative
 from jaxckpt.errors import ConfigError
+from jaxckpt.types import Value
 
 
 class GcAccumulationMode(Alternative, abc.ABC):
@@ -25,7 +26,7 @@ class GcAccumulationMode(Alternative, abc.ABC):
     _averages: ClassVar[bool] = True
 
     @abc.abstractmethod
-    def _coefficient(self, index: Any, weight: Any) -> Any:
+    def _coefficient(self, index: Value, weight: Value) -> Any:
         """The c of the gradient that arrives at `index` with `weight`."""
 
 
@@ -36,7 +37,7 @@ class Sum(GcAccumulationMode):
     _kind: ClassVar[str] = "sum"
     _averages: ClassVar[bool] = False
 
-    def _coefficient(self, index: Any, weight: Any) -> Any:
+    def _coefficient(self, index: Value, weight: Value) -> Any:
         return 1.0
 
 
@@ -46,7 +47,7 @@ class Mean(GcAccumulationMode):
 
     _kind: ClassVar[str] = "mean"
 
-    def _coefficient(self, index: Any, weight: Any) -> Any:
+    def _coefficient(self, index: Value, weight: Value) -> Any:
         return 1.0
 
 
@@ -70,7 +71,7 @@ class WeightedMean(GcAccumulationMode):
         if self.weights is not None:
             object.__setattr__(self, "weights", _checked_weights(self.weights))
 
-    def _coefficient(self, index: Any, weight: Any) -> Any:
+    def _coefficient(self, index: Value, weight: Value) -> Any:
         if self.weights is None:
             return weight
         if isinstance(index, int):
@@ -110,7 +111,7 @@ def takes_weight(mode: GcAccumulationMode) -> bool:
     return isinstance(mode, WeightedMean) and mode.weights is None
 
 
-def check_weight(mode: GcAccumulationMode, weight: Any) -> None:
+def check_weight(mode: GcAccumulationMode, weight: Value) -> None:
     """Refuses a call's `weight=` if it is missing, would go unused, or is not a count."""
     wanted = takes_weight(mode)
     if weight is None:

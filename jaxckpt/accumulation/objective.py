@@ -13,6 +13,7 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.ir import forwarding as passthrough
 from jaxckpt.models.partition import Layout, tree_of
 from jaxckpt.models.paths import Path, is_array, lookup, named_leaves, nest, overlay, show
+from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, PyTree, Value
 
 
 @jax.tree_util.register_dataclass
@@ -29,14 +30,14 @@ class Extras:
         sinks: The sinks that the call was given, after they went through its scans.
     """
 
-    weight: Any
-    aux: Any
+    weight: Value
+    aux: PyTree
     streams: Any
     statistics: Any
     updates_form: Any = dataclasses.field(default=None, metadata={"static": True})
     sinks: tuple[Any, ...] = ()
 
-    def apply(self, rest: Any) -> Any:
+    def apply(self, rest: Arrays) -> Any:
         """`rest` after the call."""
         return overlay(overlay(rest, self.streams), self.statistics)
 
@@ -56,10 +57,10 @@ class Summary:
 
     weighted: bool
     statistics: tuple[str, ...]
-    aux: Any
+    aux: PyTree
 
 
-def make_objective(loss_fn: Callable[..., Any], layout: Layout) -> Objective:
+def make_objective(loss_fn: LossFn, layout: Layout) -> Objective:
     """Returns the pure function `objective(params, rest, batch, key) -> (value, Extras)`.
 
     It can be traced, wrapped in rematerialization and differentiated with `has_aux=True`.
@@ -68,13 +69,13 @@ def make_objective(loss_fn: Callable[..., Any], layout: Layout) -> Objective:
     """
     checks.loss_function(loss_fn)
 
-    def call(params: Any, rest: Any, batch: Any, key: Any) -> tuple[Loss, dict[Path, Any]]:
+    def call(params: Arrays, rest: Arrays, batch: Batch, key: Key) -> tuple[Loss, dict[Path, Any]]:
         model = layout.merge(params, rest)
         loss = _checked(loss_fn(model, batch, key))
         state = _mutated(layout, model) | _declared(layout, params, loss.updates)
         return loss, {path: x for path, x in state.items() if x is not lookup(rest, path)}
 
-    def objective(params: Any, rest: Any, batch: Any, key: Any) -> tuple[jax.Array, Extras]:
+    def objective(params: Arrays, rest: Arrays, batch: Batch, key: Key) -> tuple[jax.Array, Extras]:
         loss, changed = call(params, rest, batch, key)
         suspects = [path for path in changed if layout.roles[path] == "state"]
 
@@ -105,7 +106,9 @@ def make_objective(loss_fn: Callable[..., Any], layout: Layout) -> Objective:
     return objective
 
 
-def summarize(objective: Objective, params: Any, rest: Any, batch: Any, key: Any) -> Summary:
+def summarize(
+    objective: Objective, params: Arrays, rest: Arrays, batch: Batch, key: Key
+) -> Summary:
     """Describes `objective` without running it. The arguments may be abstract."""
     _, extras = jax.eval_shape(objective, params, rest, batch, key)
     statistics = tuple(show(path) for path, _, _ in named_leaves(extras.statistics))
@@ -144,11 +147,11 @@ def _checked(result: Any) -> Loss:
     return Loss(value, weight, jax.tree.map(jnp.asarray, loss.aux), loss.updates)
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: Value) -> bool:
     return is_array(leaf) or isinstance(leaf, int | float | complex)
 
 
-def _mutated(layout: Layout, model: Any) -> dict[Path, Any]:
+def _mutated(layout: Layout, model: Model) -> dict[Path, Any]:
     """The untrained arrays of an NNX model, after the loss has had it."""
     if layout.kind != "nnx":
         return {}
@@ -166,7 +169,7 @@ def _mutated(layout: Layout, model: Any) -> dict[Path, Any]:
     return {path: x for path, x in leaves.items() if layout.roles[path] in ("state", "random")}
 
 
-def _declared(layout: Layout, params: Any, updates: Any) -> dict[Path, Any]:
+def _declared(layout: Layout, params: Arrays, updates: PyTree) -> dict[Path, Any]:
     """The untrained arrays that `Loss.updates` names."""
     state = {}
     for path, leaf, _ in named_leaves(updates):
@@ -186,7 +189,7 @@ def _declared(layout: Layout, params: Any, updates: Any) -> dict[Path, Any]:
     return state
 
 
-def _conform(path: Path, new: Any, old: Any) -> Any:
+def _conform(path: Path, new: Value, old: Value) -> Any:
     new = jnp.asarray(new)
     if new.shape != old.shape:
         raise ConfigError(

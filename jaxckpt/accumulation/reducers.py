@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt.types import PyTree, Value
+
 
 def wide(dtype: Any) -> np.dtype:
     """The type in which values of `dtype` are added up."""
@@ -19,17 +21,17 @@ def wide(dtype: Any) -> np.dtype:
     return np.dtype(dtype if is_wide else np.float32)
 
 
-def as_weight(weight: Any) -> jax.Array:
+def as_weight(weight: Value) -> jax.Array:
     """A weight or coefficient in the widest float type that is enabled."""
     return jnp.asarray(weight, jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def zeros(tree: Any) -> Any:
+def zeros(tree: PyTree) -> Any:
     """An empty total for `tree`. Not jitted, as that would lose the leaves' sharding."""
     return jax.tree.map(lambda x: jnp.zeros_like(x, wide(jnp.result_type(x))), tree)
 
 
-def _add(total: Any, tree: Any, coefficient: Any, restart: Any = False) -> Any:
+def _add(total: PyTree, tree: PyTree, coefficient: Value, restart: Value = False) -> Any:
     """`total + coefficient * tree`. With `restart`, whatever `total` held counts as zero."""
 
     def add_leaf(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -45,13 +47,13 @@ add_in_place = jax.jit(_add, donate_argnums=0)
 
 
 @jax.jit
-def divide(total: Any, divisor: Any) -> Any:
+def divide(total: PyTree, divisor: Value) -> Any:
     """`total / divisor`. A divisor of 0 means that nothing was added, and leaves the zeros."""
     divisor = jnp.where(divisor == 0, 1, divisor)
     return jax.tree.map(lambda x: x / divisor.astype(x.dtype), total)
 
 
-def cast_like(tree: Any, like: Any) -> Any:
+def cast_like(tree: PyTree, like: PyTree) -> Any:
     """`tree` in the types of `like`, which may be abstract."""
     return jax.tree.map(
         lambda x, y: x if jnp.result_type(x) == y.dtype else jnp.asarray(x, y.dtype), tree, like
@@ -59,13 +61,13 @@ def cast_like(tree: Any, like: Any) -> Any:
 
 
 @jax.jit
-def keep_if(condition: Any, tree: Any) -> Any:
+def keep_if(condition: Value, tree: PyTree) -> Any:
     """`tree` if `condition` holds, and otherwise zeros."""
     return jax.tree.map(lambda x: jnp.where(condition, x, jnp.zeros_like(x)), tree)
 
 
 @jax.jit
-def all_finite(tree: Any) -> jax.Array:
+def all_finite(tree: PyTree) -> jax.Array:
     """Whether `tree` is free of NaN and infinity."""
     flags = (jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
     return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))

@@ -15,6 +15,7 @@ from jaxckpt.accumulation.modes import GcAccumulationMode, Mean
 from jaxckpt.errors import ConfigError
 from jaxckpt.models.paths import is_array, named_leaves, show
 from jaxckpt.optimizers import with_extra_args
+from jaxckpt.types import PyTree, Value
 
 _MEAN = Mean()
 
@@ -45,7 +46,7 @@ class AccumulateState(NamedTuple):
 class OfferedWeight(NamedTuple):
     """A `weight=` from a caller that cannot see the mode. It is dropped where it has no effect."""
 
-    weight: Any
+    weight: Value
 
 
 def accumulate(
@@ -82,7 +83,7 @@ def accumulate(
     parsed = modes.parse_mode(mode)
     window_length = _read_every(every, parsed)
 
-    def init(params: Any) -> AccumulateState:
+    def init(params: PyTree) -> AccumulateState:
         return AccumulateState(
             # Separate arrays, as one buffer cannot be donated twice.
             mini_step=jnp.zeros((), jnp.int32),
@@ -97,7 +98,12 @@ def accumulate(
     # Jitted because outside `jax.jit` each call would compile its branches anew.
     @functools.partial(jax.jit, static_argnums=0)
     def step(
-        static: Any, arrays: list[Any], grads: Any, state: AccumulateState, weight: Any, flush: Any
+        static: Any,
+        arrays: list[Any],
+        grads: PyTree,
+        state: AccumulateState,
+        weight: Value,
+        flush: Value,
     ) -> tuple[Any, AccumulateState]:
         params, extra = _join(static, arrays)
         if grads is not None:
@@ -113,12 +119,12 @@ def accumulate(
         )
 
     def update(
-        updates: Any,
+        updates: PyTree,
         state: AccumulateState,
-        params: Any = None,
+        params: PyTree = None,
         *,
-        weight: Any = None,
-        flush: Any = False,
+        weight: Value = None,
+        flush: Value = False,
         **extra: Any,
     ) -> tuple[Any, AccumulateState]:
         if isinstance(weight, OfferedWeight):
@@ -158,7 +164,7 @@ def _read_every(every: Any, mode: GcAccumulationMode) -> Callable[[jax.Array], A
     return lambda updates: jnp.round(every(updates)).astype(jnp.int32)
 
 
-def _check_shapes(grads: Any, total: Any) -> None:
+def _check_shapes(grads: PyTree, total: PyTree) -> None:
     """Refuses gradients that would be broadcast into the total, or miss a part of it."""
     if total is None:
         return
@@ -173,7 +179,7 @@ def _check_shapes(grads: Any, total: Any) -> None:
             )
 
 
-def _receive(state: AccumulateState, grads: Any, coefficient: Any) -> AccumulateState:
+def _receive(state: AccumulateState, grads: PyTree, coefficient: Value) -> AccumulateState:
     """The state with one more gradient in its window."""
     coefficient = jnp.asarray(coefficient, state.acc_weight.dtype)
     total = state.acc_grads
@@ -191,7 +197,7 @@ def _close(
     state: AccumulateState,
     closes: jax.Array,
     *,
-    like: Any,
+    like: PyTree,
     divides: bool,
     run: Callable[[Any, Any], tuple[Any, Any]],
 ) -> tuple[Any, AccumulateState]:
@@ -204,17 +210,17 @@ def _close(
     has_total = state.acc_grads is not None
     buffer = state.acc_grads if has_total else like
 
-    def combined(total: Any) -> Any:
+    def combined(total: PyTree) -> Any:
         mean = reducers.divide(total, state.acc_weight) if divides else total
         return reducers.cast_like(mean, like)
 
-    def is_sound(total: Any) -> jax.Array:
+    def is_sound(total: PyTree) -> jax.Array:
         has_weight = jnp.isfinite(state.acc_weight) & (state.acc_weight != 0)
         return has_weight & reducers.all_finite(combined(total))
 
     update_shapes = []
 
-    def apply(total: Any, inner_state: Any) -> tuple[Any, Any]:
+    def apply(total: PyTree, inner_state: PyTree) -> tuple[Any, Any]:
         updates, new_state = run(combined(total), inner_state)
         update_shapes.append(jax.tree.map(jax.typeof, updates))
         return reducers.cast_like(updates, total), reducers.cast_like(new_state, inner_state)
@@ -238,7 +244,7 @@ def _count_if(condition: jax.Array, count: jax.Array) -> jax.Array:
     return jnp.where(condition, optax.safe_increment(count), count)
 
 
-def _separate(tree: Any) -> tuple[Any, list[Any]]:
+def _separate(tree: PyTree) -> tuple[Any, list[Any]]:
     """Parts `tree` into arrays and numbers, which are traced, and all else, such as functions."""
     leaves, treedef = jax.tree.flatten(tree)
     traced = [is_array(leaf) or type(leaf) in (int, float) for leaf in leaves]

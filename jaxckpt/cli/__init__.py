@@ -1,4 +1,4 @@
-"""The `jaxckpt` command.
+"""In: the arguments of the `jaxckpt` command. Out: a report, as text or JSON, and an exit code.
 
 A subcommand is a module in `_COMMANDS`. Its docstring is its help, `add_arguments(parser)` declares
 its arguments, and `run(arguments)` returns a `Report`. It imports JAX only inside `run`, so that

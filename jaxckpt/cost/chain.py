@@ -7,7 +7,7 @@ import hashlib
 import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 
@@ -20,6 +20,7 @@ from jaxckpt.ir.identity import outline
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_float
 from jaxckpt.ir.recipe import Loop, Recipe
+from jaxckpt.types import Aval
 
 # What becomes of the gradients of the program's inputs: they are the caller's results, or each is
 # used up as soon as it is whole, or all stay until the backward pass ends.
@@ -234,7 +235,7 @@ def _remembered(
     return found
 
 
-def _is_single(aval: Any) -> bool:
+def _is_single(aval: Aval) -> bool:
     return is_float(aval) and aval.dtype.itemsize == 4
 
 

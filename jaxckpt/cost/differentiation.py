@@ -16,7 +16,7 @@ from jaxckpt.ir.evaluate import Values, evaluate, naming
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_ref, trace
 from jaxckpt.ir.sharding import divided
-from jaxckpt.types import Policy
+from jaxckpt.types import Policy, Value
 
 _BACKWARD = "jaxckpt.backward"
 _TAG = "jaxckpt.value."
@@ -93,7 +93,7 @@ def differentiate(
         def forward_and_back(args: list[Any], cotangents: list[Any]) -> list[Any]:
             given = dict(zip(taken, args, strict=True))
 
-            def forward(*varied: Any) -> tuple[list[Any], list[Any]]:
+            def forward(*varied: Value) -> tuple[list[Any], list[Any]]:
                 env = Values(program, [*given.items(), *zip(wrt, varied, strict=True)])
                 env |= {v: jax.new_ref(jax.numpy.zeros(a.shape, a.dtype)) for v, a in refs.items()}
                 evaluate(program, env, start, stop, apply=naming(names))

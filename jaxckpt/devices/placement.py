@@ -13,6 +13,7 @@ from jaxckpt.devices.rates import Hardware, default_device, hardware_of
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.devices.targets import Target, target_mesh
 from jaxckpt.errors import ConfigError
+from jaxckpt.types import PyTree, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Placement:
     batch_spec: PartitionSpec = dataclasses.field(default_factory=PartitionSpec)
 
     @classmethod
-    def of(cls, *trees: Any, target: Target | None = None) -> "Placement":
+    def of(cls, *trees: PyTree, target: Target | None = None) -> "Placement":
         shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(trees)]
         mesh = _one_mesh(shardings)
         if target is not None:
@@ -83,16 +84,16 @@ class Placement:
             return make_single_device_sharding(self.device)
         return NamedSharding(self.mesh, spec)
 
-    def abstract(self, tree: Any, *, is_batch: bool = False) -> Any:
+    def abstract(self, tree: PyTree, *, is_batch: bool = False) -> Any:
         """Stand-ins for the arrays in `tree`, with the types that JAX gives them.
 
         One that is on no mesh is replicated.
         """
 
-        def bare(x: Any) -> Any:
+        def bare(x: Value) -> Any:
             return jax.ShapeDtypeStruct(x.shape, x.dtype) if hasattr(x, "sharding") else x
 
-        def placed(given: Any, x: Any) -> Any:
+        def placed(given: PyTree, x: Value) -> Any:
             spec = self.batch_spec if is_batch and x.shape else PartitionSpec()
             if _is_on_mesh(getattr(given, "sharding", None)):
                 spec = given.sharding.spec
@@ -112,7 +113,7 @@ class Placement:
     def hardware(self) -> Hardware:
         return hardware_of(self.device)
 
-    def bytes_in(self, tree: Any) -> int:
+    def bytes_in(self, tree: PyTree) -> int:
         """What the concrete arrays in `tree` take of the device's memory."""
         concrete = (x for x in jax.tree.leaves(tree) if not isinstance(x, jax.core.Tracer))
         arrays = {id(x): x for x in concrete if isinstance(x, jax.Array)}.values()

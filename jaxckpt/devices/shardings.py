@@ -7,11 +7,13 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxckpt.types import PyTree, Value
+
 # The mesh axes of each of an array's dimensions.
 Axes = tuple[tuple[str, ...], ...]
 
 
-def axes_of(x: Any) -> Axes:
+def axes_of(x: Value) -> Axes:
     spec = x.sharding.spec if isinstance(x.sharding, NamedSharding) else ()
     return _padded(spec, len(x.shape))
 
@@ -29,22 +31,22 @@ def without(spec: PartitionSpec, dropped: Collection[str]) -> PartitionSpec:
     return PartitionSpec(*map(entry, spec))
 
 
-def axes_in(tree: Any) -> set[str]:
+def axes_in(tree: PyTree) -> set[str]:
     return {name for x in jax.tree.leaves(tree) for names in axes_of(x) for name in names}
 
 
-def shard_size(x: Any) -> int:
+def shard_size(x: Value) -> int:
     """The number of elements of an abstract array that one device holds."""
     sharding = getattr(x, "sharding", None)
     return math.prod(x.shape if sharding is None else sharding.shard_shape(x.shape))
 
 
-def tree_bytes(tree: Any) -> int:
+def tree_bytes(tree: PyTree) -> int:
     """The bytes on one device."""
     return sum(shard_size(x) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def constrain(x: Any, spec: PartitionSpec) -> Any:
+def constrain(x: Value, spec: PartitionSpec) -> Any:
     """`x`, sharded as `spec` says on the current mesh, whatever the types of its axes."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.explicit_axes:
@@ -54,11 +56,11 @@ def constrain(x: Any, spec: PartitionSpec) -> Any:
     return x
 
 
-def constrain_like(tree: Any, like: Any) -> Any:
+def constrain_like(tree: PyTree, like: PyTree) -> Any:
     return jax.tree.map(lambda x, y: constrain(x, spec_of(axes_of(y))), tree, like)
 
 
-def spread(x: Any, names: Iterable[str]) -> Any:
+def spread(x: Value, names: Iterable[str]) -> Any:
     """The abstract `x`, sharded on these mesh axes too, as far as they divide a dimension."""
     for name in names:
         axes, shard = list(axes_of(x)), x.sharding.shard_shape(x.shape)

@@ -10,13 +10,14 @@ from jax.interpreters.ad import Zero, instantiate_zeros
 
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, is_float
+from jaxckpt.types import PyTree, Value
 
 Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def with_rule(
-    node: Node, args: Sequence[Any], primal: Callable[..., list[Any]], transform: Transform
-) -> list[Any]:
+    node: Node, args: Sequence[Value], primal: Callable[..., list[Value]], transform: Transform
+) -> list[Value]:
     """Calls `primal` in place of a `custom_jvp` or `custom_vjp` node.
 
     The derivative is `transform` of the node's own, which is reached by differentiating the node.
@@ -29,17 +30,19 @@ def with_rule(
         own = range(node.params["num_consts"], count)
         return [i for i, flag in enumerate(flags) if flag and i in own and is_float(types[i])]
 
-    def original(args: Sequence[Any], moving: list[int]) -> Callable[..., tuple[list[Any], Any]]:
-        def call(*varied: Any) -> tuple[list[Any], list[Any]]:
+    def original(
+        args: Sequence[Value], moving: list[int]
+    ) -> Callable[..., tuple[list[Value], Any]]:
+        def call(*varied: Value) -> tuple[list[Value], list[Value]]:
             results = node.apply(_replaced(args, moving, varied))
             return [results[i] for i in floats], results
 
         return call
 
-    def jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def jvp(args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         moving = varying(not isinstance(x, SymbolicZero) for x in tangents)
 
-        def pushed(args: Sequence[Any], tangents: list[Any]) -> Any:
+        def pushed(args: Sequence[Value], tangents: list[Value]) -> Any:
             varied = [args[i] for i in moving]
             return jax.jvp(original(args, moving), varied, tangents, has_aux=True)[1:]
 
@@ -47,10 +50,10 @@ def with_rule(
         zeros = [np.zeros(x.shape, jax.dtypes.float0) for x in results]
         return results, _replaced(zeros, floats, changes)
 
-    def forward(*primals: Any) -> tuple[list[Any], Any]:
+    def forward(*primals: PyTree) -> tuple[list[Value], Any]:
         moving = varying(x.perturbed for x in primals)
 
-        def run(*args: Any) -> tuple[list[Any], Any]:
+        def run(*args: Value) -> tuple[list[Value], Any]:
             varied = (args[i] for i in moving)
             _, pullback, results = jax.vjp(original(args, moving), *varied, has_aux=True)
             return results, pullback
@@ -58,7 +61,7 @@ def with_rule(
         results, pullback = transform(run)(*(x.value for x in primals))
         return results, (pullback, dict.fromkeys(moving))  # A dict's keys are not traced.
 
-    def backward(kept: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def backward(kept: Any, cotangents: Sequence[Value]) -> tuple[Any, ...]:
         pullback, moving = kept
         pulled = transform(lambda f, x: f(x))(pullback, [_dense(cotangents[i]) for i in floats])
         return tuple(_replaced([None] * count, sorted(moving), pulled))
@@ -72,10 +75,12 @@ def with_rule(
     return with_vjp(*args)
 
 
-def _dense(x: Any) -> Any:
+def _dense(x: Value) -> Any:
     return instantiate_zeros(Zero(x.aval)) if isinstance(x, SymbolicZero) else x
 
 
-def _replaced(values: Sequence[Any], places: Sequence[int], others: Sequence[Any]) -> list[Any]:
+def _replaced(
+    values: Sequence[Value], places: Sequence[int], others: Sequence[Value]
+) -> list[Value]:
     new = dict(zip(places, others, strict=True))
     return [new.get(i, value) for i, value in enumerate(values)]

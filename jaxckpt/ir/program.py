@@ -280,16 +280,16 @@ def trace(fn: Callable[..., Sequence[Value]], *args: PyTree, expand: bool = Fals
     return read(jax.make_jaxpr(fn)(*args), expand=expand)
 
 
-def byte_size(aval: Any) -> int:
+def byte_size(aval: Aval) -> int:
     itemsize = getattr(getattr(aval, "dtype", None), "itemsize", 0)
     return math.prod(getattr(aval, "shape", ())) * itemsize
 
 
-def is_float(aval: Any) -> bool:
+def is_float(aval: Aval) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def is_ref(aval: Any) -> bool:
+def is_ref(aval: Aval) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
 
@@ -323,7 +323,7 @@ class _Reader:
         self.nodes: list[Node] = []
         self.calls: dict[Frame, Node] = {}
 
-    def number(self, aval: Any) -> int:
+    def number(self, aval: Aval) -> int:
         self.avals.append(aval)
         return len(self.avals) - 1
 

@@ -14,6 +14,7 @@ from flax.core import lift
 
 from jaxckpt.frameworks import derives
 from jaxckpt.models.trial import Declined
+from jaxckpt.types import Model, PyTree
 
 _BASES = (("flax.linen", "Module"), ("flax.nnx", "Module"), ("equinox", "Module"))
 # The modules whose wrapped methods are running, outermost first.
@@ -96,7 +97,7 @@ def wrap_class(cls: type, invoke: Invoke) -> type:
     return metaclass(cls.__name__, (cls,), namespace)
 
 
-def recast(module: Any, cls: type) -> Any:
+def recast(module: Model, cls: type) -> Any:
     """An instance of `cls` with the very attributes of `module`: its variables and its children."""
     twin: Any = object.__new__(cls)
     vars(twin).update(vars(module))
@@ -109,7 +110,7 @@ def is_pytree(target: object) -> bool:
     return not jax.tree_util.all_leaves([target])
 
 
-def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_module(module: Model, /, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
@@ -117,7 +118,7 @@ def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 class WrappedTree:
     """Any other callable pytree under `invoke`. It has the same leaves, paths and attributes."""
 
-    def __init__(self, tree: Any, invoke: Invoke) -> None:
+    def __init__(self, tree: PyTree, invoke: Invoke) -> None:
         self.__wrapped__, self._invoke = tree, invoke
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -191,9 +192,9 @@ def _lifted(scope_fn: Callable[..., Any], invoke: Invoke) -> Callable[..., Any]:
     """Makes a linen scope's variables and keys into arguments, and its changes into results."""
 
     def packed(
-        make_scope: Any, repack: Any, variables: Any, rngs: Any, *args: Any, **kwargs: Any
+        make_scope: Any, repack: Any, variables: PyTree, rngs: PyTree, *args: Any, **kwargs: Any
     ) -> Any:
-        def pure(variables: Any, rngs: Any, args: Any, kwargs: Any) -> Any:
+        def pure(variables: PyTree, rngs: PyTree, args: Any, kwargs: Any) -> Any:
             scope = make_scope(variables, rngs)
             return scope_fn(scope, *args, **kwargs), repack(scope)
 

@@ -13,7 +13,7 @@ from jaxckpt.frameworks import is_nnx, nnx
 from jaxckpt.ir.program import Program, is_float, trace
 from jaxckpt.models.marks import marking
 from jaxckpt.models.trial import Declined, Watch
-from jaxckpt.types import PyTree
+from jaxckpt.types import PyTree, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Call:
 class _Parted:
     """A pytree as its arrays, and all else. Flags, strings and Python numbers stay as they are."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: PyTree) -> None:
         leaves, self._treedef = jax.tree.flatten(tree)
         self._positions = [i for i, leaf in enumerate(leaves) if _is_traced(leaf)]
         self.arrays = [leaves[i] for i in self._positions]
@@ -59,7 +59,7 @@ def trace_call(
     traced: list[_Parted] = []
     changes_state = False
 
-    def flat(*arrays: Any) -> list[Any]:
+    def flat(*arrays: Value) -> list[Any]:
         nonlocal changes_state
         inner_state, others = inputs.rebuild(arrays)
         before = {path: jax.tree.leaves(value) for path, value in _variables(inner_state)}
@@ -94,7 +94,7 @@ def trace_call(
     return Call(program, inputs.arrays, finish, changes_state)
 
 
-def _variables(state: Any) -> Any:
+def _variables(state: PyTree) -> Any:
     return () if state is None else nnx().to_flat_state(state)
 
 
@@ -113,7 +113,7 @@ def _tried(fn: Callable[..., Any], given: PyTree, objects: list[object]) -> PyTr
     return result
 
 
-def _is_traced(leaf: Any) -> bool:
+def _is_traced(leaf: Value) -> bool:
     """NumPy integers stay concrete, as they are often shapes or indices."""
     if isinstance(leaf, np.ndarray):
         return is_float(leaf)

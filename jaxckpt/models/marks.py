@@ -14,6 +14,7 @@ import jax
 from flax import linen
 
 from jaxckpt.frameworks import is_nnx, nnx
+from jaxckpt.types import PyTree
 
 _MARK = re.compile(r"(?P<path>.*)<(?P<kind>[^<>]+)>")
 # The paths of the modules in the call being traced, by `id`.
@@ -30,7 +31,7 @@ def parse_mark(name: str) -> tuple[str, str] | None:
 
 
 @contextlib.contextmanager
-def marking(arguments: Any) -> Iterator[None]:
+def marking(arguments: PyTree) -> Iterator[None]:
     """Marks calls of all linen modules, and of the NNX and Equinox modules among `arguments`."""
     modules = list(_modules_in(arguments))
     owners = {_owner_of_call(type(module)) for _, module in modules}
@@ -67,7 +68,7 @@ def _mark_linen(method: Callable[..., Any], args: Any, kwargs: Any, context: Any
         return method(*args, **kwargs)
 
 
-def _modules_in(arguments: Any) -> Iterator[tuple[str, Any]]:
+def _modules_in(arguments: PyTree) -> Iterator[tuple[str, Any]]:
     """Modules with their paths. A path starts at the argument that holds the module."""
     found: list[tuple[str, Any]] = []
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxckpt.errors import ConfigError
 from jaxckpt.frameworks import is_nnx, nnx
 from jaxckpt.models.paths import Path, is_array, lookup, named_leaves, nest, plain, show
+from jaxckpt.types import Arrays, Model, PyTree, Value, Wrt
 
 Kind = Literal["nnx", "linen", "pytree"]
 Role = Literal["trained", "state", "random", "static"]
@@ -48,7 +49,7 @@ class Layout:
         """The role of the leaf at each path."""
         return {slot.path: slot.role for slot in self.slots}
 
-    def merge(self, params: Any, rest: Any) -> Any:
+    def merge(self, params: Arrays, rest: Arrays) -> Any:
         """A new model around these arrays. Changing it leaves `params` and `rest` alone."""
         tree = self.tree(params, rest)
         return nnx().merge(self.graphdef, tree) if self.kind == "nnx" else tree
@@ -67,7 +68,7 @@ class Layout:
         nodes = sorted(re.split(r"[,\n]", repr(getattr(self.graphdef, "nodes", self.treedef))))
         return re.sub(r" at 0x\w+", "", repr((own, [x for x in nodes if x])))
 
-    def adopt(self, model: Any) -> tuple["Layout", Any, Any]:
+    def adopt(self, model: Model) -> tuple["Layout", Any, Any]:
         """As `split_model`, for a model with the same arrays, which take the same roles.
 
         The static part is that model's own.
@@ -85,7 +86,7 @@ class Layout:
         layout = Layout(self.kind, tuple(slots), jax.tree.structure(tree), graphdef)
         return layout, *layout._divide([leaf for _, leaf, _ in found])
 
-    def gradients(self, grads: Any) -> Any:
+    def gradients(self, grads: Arrays) -> Any:
         """`grads`, a tree like `params`, in the form that the model's own library gives them.
 
         That is an `nnx.State` of the trained variables, linen's trained collections, or the
@@ -102,12 +103,14 @@ class Layout:
             return type(tree)({name: tree[name] for name in tree if name in collections})
         return tree
 
-    def write_back(self, model: Any, params: Any, rest: Any, paths: Collection[Path]) -> None:
+    def write_back(
+        self, model: Model, params: Arrays, rest: Arrays, paths: Collection[Path]
+    ) -> None:
         """Sets the variables at `paths` of the NNX `model` to their values in `rest`."""
         if paths:
             nnx().update(model, _variables_at(self.tree(params, rest), paths))
 
-    def tree(self, params: Any, rest: Any) -> Any:
+    def tree(self, params: Arrays, rest: Arrays) -> Any:
         """The model as a pytree: for NNX, its `nnx.State`."""
         return self.treedef.unflatten(
             slot.constant
@@ -126,7 +129,7 @@ class Layout:
         return nest(params), nest(rest)
 
 
-def split_model(model: Any, wrt: Any = None) -> tuple[Layout, Any, Any]:
+def split_model(model: Model, wrt: Wrt = None) -> tuple[Layout, Any, Any]:
     """Returns `(layout, params, rest)`, such that `layout.merge(params, rest)` is the model.
 
     `params` holds the trained arrays, and `rest` the others: frozen weights, batch statistics,
@@ -167,15 +170,15 @@ def split_model(model: Any, wrt: Any = None) -> tuple[Layout, Any, Any]:
     return layout, *layout._divide([leaf for _, leaf, _ in found])
 
 
-def tree_of(model: Any, kind: Kind) -> Any:
+def tree_of(model: Model, kind: Kind) -> Any:
     """The pytree that holds the model's leaves, each shared variable once."""
     return _opened(model, kind)[1]
 
 
-def refuse_optimizer_state(model: Any, layout: Layout, wrt: Any) -> None:
+def refuse_optimizer_state(model: Model, layout: Layout, wrt: Wrt) -> None:
     """Moments would be trained as weights, unless the caller leaves them out with `wrt`."""
 
-    def is_state(node: Any) -> bool:
+    def is_state(node: PyTree) -> bool:
         home = type(node).__module__
         from_optax = home.startswith(("optax.", "jaxckpt.")) and type(node).__name__.endswith(
             "State"
@@ -200,11 +203,11 @@ def _contents(value: object, depth: int = 4) -> object:
     return value
 
 
-def _opened(model: Any, kind: Kind) -> tuple[Any, Any]:
+def _opened(model: Model, kind: Kind) -> tuple[Any, Any]:
     return nnx().split(model, graph=True) if kind == "nnx" else (None, model)
 
 
-def _kind_of(model: Any) -> Kind:
+def _kind_of(model: Model) -> Kind:
     if any(map(is_nnx, jax.tree.leaves(model, is_leaf=is_nnx))):
         return "nnx"
     has_params = isinstance(model, Mapping) and "params" in model
@@ -224,7 +227,7 @@ def _refuse_leaked_arrays(graphdef: Any) -> None:
             )
 
 
-def _floats_in_containers(tree: Any) -> set[int]:
+def _floats_in_containers(tree: PyTree) -> set[int]:
     return {
         index
         for index, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree))
@@ -233,7 +236,7 @@ def _floats_in_containers(tree: Any) -> set[int]:
     }
 
 
-def _static_slot(path: Path, leaf: Any) -> Slot:
+def _static_slot(path: Path, leaf: Value) -> Slot:
     try:
         hash(leaf)
     except TypeError:
@@ -244,7 +247,7 @@ def _static_slot(path: Path, leaf: Any) -> Slot:
     return Slot(path, "static", leaf, type(leaf))
 
 
-def _selector(kind: Kind, tree: Any, wrt: Any) -> Callable[[Path, Any, Any], bool]:
+def _selector(kind: Kind, tree: PyTree, wrt: Wrt) -> Callable[[Path, Any, Any], bool]:
     """Reads `wrt` as a predicate on a leaf's path, its value and its box."""
     if kind == "nnx":
         try:
@@ -272,7 +275,7 @@ def _selector(kind: Kind, tree: Any, wrt: Any) -> Callable[[Path, Any, Any], boo
     )
 
 
-def _nothing_to_train(model: Any, wrt: Any, slots: list[Slot]) -> str:
+def _nothing_to_train(model: Model, wrt: Wrt, slots: list[Slot]) -> str:
     arrays = [show(slot.path) for slot in slots if slot.role == "state"]
     if not arrays:
         return (
@@ -286,7 +289,7 @@ def _nothing_to_train(model: Any, wrt: Any, slots: list[Slot]) -> str:
     )
 
 
-def _variables_at(state: Any, paths: Collection[Path]) -> Any:
+def _variables_at(state: PyTree, paths: Collection[Path]) -> Any:
     """The part of an `nnx.State` whose variables hold the leaves at `paths`."""
     prefixes = {path[:length] for path in paths for length in range(len(path) + 1)}
     return nnx().filter_state(state, lambda path, _: path in prefixes)

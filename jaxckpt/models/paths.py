@@ -9,6 +9,7 @@ from flax.core import meta
 from jax import tree_util
 
 from jaxckpt.frameworks import is_nnx
+from jaxckpt.types import Key, PyTree
 
 Path = tuple[Any, ...]
 
@@ -28,7 +29,7 @@ def plain(key_path: Iterable[Any]) -> Path:
     return tuple(_name(key) for key in key_path)
 
 
-def _name(key: Any) -> Any:
+def _name(key: Key) -> Any:
     if isinstance(key, tree_util.GetAttrKey):
         return key.name
     if isinstance(key, tree_util.SequenceKey):
@@ -41,7 +42,7 @@ def show(path: Path) -> str:
     return "/".join(map(str, path)) or "(root)"
 
 
-def named_leaves(tree: Any) -> list[tuple[Path, Any, Any]]:
+def named_leaves(tree: PyTree) -> list[tuple[Path, Any, Any]]:
     """`(path, leaf, box)` for each leaf in flattening order, with `box` None if it has none.
 
     A box adds no name of its own, so an NNX weight is at `dense/kernel`, not
@@ -71,14 +72,14 @@ def nest(items: Iterable[tuple[Path, Any]]) -> Any:
     return root
 
 
-def lookup(tree: Any, path: Path) -> Any:
+def lookup(tree: PyTree, path: Path) -> Any:
     """The value at `path` in nested dicts."""
     for name in path:
         tree = tree[name]
     return tree
 
 
-def overlay(tree: Any, changes: Any) -> Any:
+def overlay(tree: PyTree, changes: Any) -> Any:
     """A copy of the nested dicts `tree`, with the leaves that `changes` holds replaced."""
     if not isinstance(changes, dict):
         return changes

@@ -14,6 +14,7 @@ from jaxckpt.ir.program import byte_size
 from jaxckpt.numerics.inplace import Leaf, update_and_store
 from jaxckpt.numerics.quantization import Quantized, at_least, decode, encode, scales_shape
 from jaxckpt.optimizers import with_extra_args
+from jaxckpt.types import PyTree, Value
 
 _SMALLEST = 4096
 # Where rounding is coarse, no step is longer than this many of Adam's on a steady gradient.
@@ -45,7 +46,7 @@ class CompressedState(NamedTuple):
     """
 
     rounding_step: jax.Array
-    inner_state: Any
+    inner_state: PyTree
 
 
 def compress_state(
@@ -70,7 +71,7 @@ def compress_state(
     """
     inner = with_extra_args(optimizer)
 
-    def init(params: Any) -> CompressedState:
+    def init(params: PyTree) -> CompressedState:
         state = _compress(inner.init(params))
         if not any(map(_is_quantized, jax.tree.leaves(state, _is_quantized))):
             warnings.warn(
@@ -82,7 +83,7 @@ def compress_state(
         return CompressedState(jnp.zeros((), jnp.uint32), state)
 
     def update(
-        updates: Any, state: CompressedState, params: Any = None, **extra: Any
+        updates: PyTree, state: CompressedState, params: PyTree = None, **extra: Any
     ) -> tuple[Any, CompressedState]:
         if not isinstance(state, CompressedState):
             raise ConfigError(
@@ -112,7 +113,7 @@ def compress_state(
             seen = decode(stored) if floor is None else at_least(stored, floor)
             return stored, seen.astype(new.value.dtype)
 
-        def run(moments: Any) -> tuple[Any, Any]:
+        def run(moments: PyTree) -> tuple[Any, Any]:
             return inner.update(updates, moments, params, **extra)
 
         decoded = [decode(x) if _is_quantized(x) else x for x in before]
@@ -122,7 +123,7 @@ def compress_state(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def saved_bytes(optimizer: optax.GradientTransformation, params: Any) -> int:
+def saved_bytes(optimizer: optax.GradientTransformation, params: PyTree) -> int:
     """How much smaller `compress_state` makes the moments for `params`, which may be abstract."""
     plain = jax.eval_shape(with_extra_args(optimizer).init, params)
     if any(map(_is_compressed, jax.tree.leaves(plain, _is_compressed))):
@@ -137,7 +138,7 @@ def saved_bytes(optimizer: optax.GradientTransformation, params: Any) -> int:
 def _pairs(structure: Any, leaves: list[Any]) -> dict[int, tuple[int, jax.Array]]:
     """For the index of each second moment, that of its first moment, and the updates so far."""
 
-    def has_both(node: Any) -> bool:
+    def has_both(node: PyTree) -> bool:
         return len(_MOMENTS.get(type(node), ())) == 2
 
     nodes = jax.tree.leaves(structure.unflatten(range(len(leaves))), has_both)
@@ -148,7 +149,7 @@ def _pairs(structure: Any, leaves: list[Any]) -> dict[int, tuple[int, jax.Array]
     }
 
 
-def _floor(first: Quantized, b1: Any, b2: Any, count: Any) -> jax.Array:
+def _floor(first: Quantized, b1: Value, b2: Value, count: Value) -> jax.Array:
     """The least second moment with which this first moment makes no overlong step.
 
     The two are rounded apart, and the errors of a slow average add up, so that the tiny moments of
@@ -170,19 +171,19 @@ def _computed_once(stored: Quantized, step: jax.Array) -> Quantized:
     return jax.lax.optimization_barrier(stored)
 
 
-def _is_compressed(node: Any) -> bool:
+def _is_compressed(node: PyTree) -> bool:
     return isinstance(node, CompressedState)
 
 
-def _is_quantized(node: Any) -> bool:
+def _is_quantized(node: PyTree) -> bool:
     return isinstance(node, Quantized)
 
 
-def _compress(state: Any) -> Any:
+def _compress(state: PyTree) -> Any:
     """`state` with its moments quantized."""
 
     def quantizer(signed: bool) -> Callable[[Any], Any]:
-        def quantize(x: Any) -> Any:
+        def quantize(x: Value) -> Any:
             if jnp.size(x) < _SMALLEST or x.dtype not in _DTYPES:
                 return x
             # Of a constant, XLA would work out the codes itself, which takes seconds an array.
@@ -191,7 +192,7 @@ def _compress(state: Any) -> Any:
 
         return quantize
 
-    def visit(node: Any) -> Any:
+    def visit(node: PyTree) -> Any:
         if _is_compressed(node):
             raise ConfigError(
                 "The optimizer's state is already compressed. Use one compress_state, or "

@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxckpt.types import Value
+
 _GOLDEN = np.uint32(0x9E3779B9)
 # Below this, a second moment's codes are more than 8% apart.
 _FINE_CODE = 96
@@ -44,7 +46,7 @@ def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @functools.partial(jax.jit, static_argnames=("signed", "blocks"))
 def encode(
-    x: jax.Array, step: Any, floor: Any = 0.0, *, signed: bool, blocks: tuple[int, ...]
+    x: jax.Array, step: Any, floor: Value = 0.0, *, signed: bool, blocks: tuple[int, ...]
 ) -> Quantized:
     """Rounds `x` up or down so that it is right on average over consecutive values of `step`.
 
@@ -131,7 +133,7 @@ def _split(x: jax.Array, axis: int, length: int, count: int) -> jax.Array:
 def _largest(x: jax.Array, axis: int) -> jax.Array:
     """`abs(x).max(axis)`, from two reductions in one: XLA's CPU back end fuses only that form."""
 
-    def larger(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
+    def larger(a: Value, b: Value) -> tuple[jax.Array, jax.Array]:
         return lax.max(a[0], b[0]), lax.min(a[1], b[1])
 
     zero = np.float32(0)

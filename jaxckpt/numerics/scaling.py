@@ -11,6 +11,7 @@ import optax
 from jaxckpt import checks
 from jaxckpt.numerics.inplace import Leaf, update_and_store
 from jaxckpt.optimizers import with_extra_args
+from jaxckpt.types import PyTree
 
 # Powers of two, so that scaling and unscaling round nothing. A summed loss can need less than 1.
 MIN_SCALE, INITIAL_SCALE, MAX_SCALE = 2.0**-14, 2.0**15, 2.0**24
@@ -33,7 +34,7 @@ class LossScaleState(NamedTuple):
     good_steps: jax.Array
     overflows: jax.Array
     skipped: jax.Array
-    inner_state: Any
+    inner_state: PyTree
 
 
 def with_loss_scaling(
@@ -47,19 +48,19 @@ def with_loss_scaling(
     inner = with_extra_args(optimizer)
     interval = checks.whole_number("growth_interval", growth_interval, minimum=1)
 
-    def init(params: Any) -> LossScaleState:
+    def init(params: PyTree) -> LossScaleState:
         # Separate arrays, as one buffer cannot be donated twice.
         good_steps, overflows, skipped = (jnp.zeros((), jnp.int32) for _ in range(3))
         scale = jnp.asarray(INITIAL_SCALE, jnp.float32)
         return LossScaleState(scale, good_steps, overflows, skipped, inner.init(params))
 
     def update(
-        updates: Any, state: LossScaleState, params: Any = None, **extra: Any
+        updates: PyTree, state: LossScaleState, params: PyTree = None, **extra: Any
     ) -> tuple[Any, LossScaleState]:
         finite = _all_finite(updates, state.loss_scale)
         before, structure = jax.tree.flatten(state.inner_state)
 
-        def run(inner_state: Any) -> tuple[Any, Any]:
+        def run(inner_state: PyTree) -> tuple[Any, Any]:
             return inner.update(unscale(updates, state), inner_state, params, **extra)
 
         def store(new: Leaf) -> tuple[Any, Any]:
@@ -105,13 +106,13 @@ def _steeper(value: jax.Array, scale: jax.Array) -> jax.Array:
 _steeper.defjvps(lambda tangent, _, value, scale: tangent * scale, None)
 
 
-def unscale(grads: Any, state: LossScaleState) -> Any:
+def unscale(grads: PyTree, state: LossScaleState) -> Any:
     """The true gradients, from those that were scaled for the next update of `state`."""
     inverse = 1 / state.loss_scale
     return jax.tree.map(lambda g: (g * inverse).astype(g.dtype), grads)
 
 
-def _all_finite(grads: Any, scale: jax.Array) -> jax.Array:
+def _all_finite(grads: PyTree, scale: jax.Array) -> jax.Array:
     """Tests sums, which any infinity or NaN spoils, and so needs no array of flags."""
     sums = (g.sum(dtype=jnp.promote_types(g.dtype, scale.dtype)) for g in jax.tree.leaves(grads))
     flags = (jnp.isfinite(total / scale) for total in sums)

@@ -27,15 +27,16 @@ from jaxckpt.training.build import Executable, build
 from jaxckpt.training.plan import StepPlan
 from jaxckpt.training.spec import specify
 from jaxckpt.training.traces import Traces
+from jaxckpt.types import Batch, LossFn, Model, Wrt
 
 _UNLIMITED = MemoryConfig()
 
 
 def make_train_step(
-    loss_fn: Callable[..., Any],
+    loss_fn: LossFn,
     optimizer: optax.GradientTransformation,
-    model: Any,
-    batch: Any,
+    model: Model,
+    batch: Batch,
     *,
     memory: MemoryConfig = _UNLIMITED,
     settings: MemorySettings | None = None,
@@ -44,7 +45,7 @@ def make_train_step(
     precision: str | None = None,
     target: str | None = None,
     return_gradients: bool = False,
-    wrt: Any = None,
+    wrt: Wrt = None,
     layers: Layers = None,
     plan: TrainPlan | str | os.PathLike[str] | None = None,
 ) -> TrainStep:

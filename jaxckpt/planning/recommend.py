@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import optax
 
@@ -16,20 +15,21 @@ from jaxckpt.planning.refusal import explained, may_gain_from_half, over_budget
 from jaxckpt.planning.search import Search, fastest_of
 from jaxckpt.training.spec import specify
 from jaxckpt.training.traces import Traces
+from jaxckpt.types import Batch, LossFn, Model, Wrt
 
 # The share of a step's time that half precision must save to be worth its rounding.
 _WORTH_ROUNDING = 0.1
 
 
 def recommend_settings(
-    loss_fn: Callable[..., Any],
+    loss_fn: LossFn,
     optimizer: optax.GradientTransformation,
-    model: Any,
-    batch: Any,
+    model: Model,
+    batch: Batch,
     max_memory_bytes: int | float | str = 0,
     *,
     target: str | None = None,
-    wrt: Any = None,
+    wrt: Wrt = None,
 ) -> MemorySettings:
     """Works out settings for this model and batch, and confirms them with the compiler.
 

@@ -16,6 +16,7 @@ from jaxckpt.training.arithmetic import OverflowWatch
 from jaxckpt.training.start import first_state
 from jaxckpt.training.state import TrainState, assemble, take_apart
 from jaxckpt.training.traces import Traces, same_loss
+from jaxckpt.types import Batch, Model, PyTree
 
 logger = logging.getLogger("jaxckpt.planner")
 
@@ -45,7 +46,7 @@ class TrainStep:
         self._watch = OverflowWatch() if first.traces.spec.arithmetic.scales_loss else None
         self._use(first)
 
-    def init(self, model: Any, key: jax.Array, *, donate: bool = False) -> TrainState:
+    def init(self, model: Model, key: jax.Array, *, donate: bool = False) -> TrainState:
         """The state before the first step.
 
         Args:
@@ -64,7 +65,7 @@ class TrainStep:
         self._require_hardware()
         return first_state(self._traces, params, rest, key, donate=donate)
 
-    def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
         """Takes one step. With `use_memory_pool`, the state passed in cannot be used again.
 
         Returns:
@@ -128,7 +129,7 @@ class TrainStep:
                 "this plan's to_json() to spare the search."
             )
 
-    def _diagnose(self, state: TrainState, batch: Any, error: Exception) -> None:
+    def _diagnose(self, state: TrainState, batch: Batch, error: Exception) -> None:
         leaves = jax.tree.leaves((state, batch))
         if any(isinstance(x, jax.core.Tracer) for x in leaves):
             raise ConfigError(
@@ -150,8 +151,8 @@ class TrainStep:
         _check_shardings("state", state, self._spec.state)
 
 
-def _check_like(name: str, given: Any, planned: Any, skip: int = 0) -> None:
-    def types(tree: Any) -> dict[str, str]:
+def _check_like(name: str, given: PyTree, planned: PyTree, skip: int = 0) -> None:
+    def types(tree: PyTree) -> dict[str, str]:
         leaves = named_leaves(jax.eval_shape(lambda x: x, tree))
         return {show(path[skip:]): f"{x.dtype}{list(x.shape)}" for path, x, _ in leaves}
 
@@ -165,7 +166,7 @@ def _check_like(name: str, given: Any, planned: Any, skip: int = 0) -> None:
             )
 
 
-def _check_shardings(name: str, given: Any, planned: Any) -> None:
+def _check_shardings(name: str, given: PyTree, planned: PyTree) -> None:
     for (path, x, _), like in zip(named_leaves(given), jax.tree.leaves(planned), strict=True):
         if getattr(x, "committed", False) and not x.sharding.is_equivalent_to(
             like.sharding, x.ndim

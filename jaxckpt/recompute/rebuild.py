@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, Scan, is_float
 from jaxckpt.ir.recipe import Loop, Recipe, Run, Span
 from jaxckpt.recompute.scans import Body, Sink, run_scan, shielded
+from jaxckpt.types import Aval, Value
 
 KEPT = "jaxckpt_kept"
 
@@ -33,12 +33,12 @@ class Recomputer:
 
     def __call__(
         self,
-        args: Sequence[Any],
+        args: Sequence[Value],
         recipe: Recipe,
         *,
         in_scan: bool = False,
         sinks: Mapping[int, Sink] | None = None,
-    ) -> list[Any]:
+    ) -> list[Value]:
         """The program's results, followed by the `sinks` of those inputs that have one."""
         program = self.program
         env = Values(program, zip(program.inputs, args, strict=True))
@@ -94,7 +94,7 @@ class Recomputer:
                 return stop
         return None
 
-    def _apply(self, node: Node, args: list[Any]) -> list[Any]:
+    def _apply(self, node: Node, args: list[Value]) -> list[Value]:
         """Runs one node, such that any debug callbacks in it run in the forward pass only."""
         if not (node.prints and node.repeatable):
             return node.apply(args)
@@ -148,7 +148,7 @@ class Recomputer:
         branched = barrier and (self.shield or self._loops_would_start_early(item))
         inside = dataclasses.replace(self, eager=False) if branched else self
 
-        def segment(*args: Any) -> list[Any]:
+        def segment(*args: Value) -> list[Value]:
             inner = Values(self.program, zip(taken, args, strict=True))
             inside.run(inner, item.start, item.stop, item.inner, item.keep)
             return [inner[v] for v in handed_on]
@@ -168,7 +168,7 @@ class Recomputer:
         has_scan = self.eager and any(node.scan for node in nodes[span.start : span.stop])
         return has_scan and sum(node.is_a(Op.SCAN) for node in nodes) > 2
 
-    def _keys_wait(self, taken: Sequence[int], args: list[Any]) -> list[Any]:
+    def _keys_wait(self, taken: Sequence[int], args: list[Value]) -> list[Value]:
         """Makes a span's random keys wait for its input.
 
         Otherwise the compiler is free to draw the dropout masks of all layers at the start.
@@ -188,16 +188,16 @@ class Recomputer:
         return functools.partial(Recomputer(scan.body, self.shield), in_scan=True)
 
 
-def _is_key(aval: Any) -> bool:
+def _is_key(aval: Aval) -> bool:
     raw_key = getattr(aval, "dtype", None) == jnp.uint32 and aval.shape == (2,)
     return raw_key or (hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
 
 
-def _forward_only(node: Node, args: list[Any]) -> None:
+def _forward_only(node: Node, args: list[Value]) -> None:
     """Runs a debug callback, hidden in a call that `jax.checkpoint` does not repeat."""
 
     @jax.custom_jvp
-    def hidden(*args: Any) -> list[Any]:
+    def hidden(*args: Value) -> list[Value]:
         return node.apply(args)
 
     hidden.defjvp(lambda primals, _: (hidden(*primals), []))

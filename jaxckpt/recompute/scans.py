@@ -8,9 +8,10 @@ from jax import lax
 
 from jaxckpt.ir.program import Scan
 from jaxckpt.ir.recipe import Recipe, Run
+from jaxckpt.types import PyTree, Value
 
 # Evaluates one iteration with a recipe.
-Body = Callable[[Sequence[Any], Recipe], list[Any]]
+Body = Callable[[Sequence[Value], Recipe], list[Value]]
 
 
 class Sink(Protocol):
@@ -21,12 +22,12 @@ class Sink(Protocol):
 
 def run_scan(
     scan: Scan,
-    args: list[Any],
+    args: list[Value],
     runs: Sequence[Run],
     body: Body,
     sinks: Mapping[int, Sink],
     shield: bool,
-) -> list[Any]:
+) -> list[Value]:
     """The scan's results, followed by the `sinks`, which are given by their argument's position."""
     split = scan.consts + scan.carry
     args = [lax.stop_gradient(x) if i in sinks else x for i, x in enumerate(args)]
@@ -34,7 +35,7 @@ def run_scan(
     indices = lax.iota("int32", scan.length) if sinks else None
 
     def iterator(recipe: Recipe) -> Callable[..., Any]:
-        def iteration(state: Any, row: Any) -> tuple[Any, list[Any]]:
+        def iteration(state: PyTree, row: Any) -> tuple[Any, list[Value]]:
             (carry, sinks), (x, index) = state, row
             inputs, with_sinks = [*consts, *carry, *x], {}
             for i, sink in sinks.items():
@@ -57,7 +58,7 @@ def run_scan(
     return [*state[0], *stacked, *(state[1][i] for i in sinks)]
 
 
-def shielded(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+def shielded(fn: Callable[..., Any], args: Sequence[Value]) -> Any:
     """Calls `fn` in a branch that the compiler can neither remove nor merge with other code.
 
     Both branches are `fn`: where they differ, the weights are copied out as residuals.
@@ -73,9 +74,9 @@ def _sliced(rows: Any, low: int, count: int) -> Any:
 
 
 def _run(
-    scan: Scan, run: Run, iteration: Callable[..., Any], state: Any, rows: Any, shield: bool
-) -> tuple[Any, list[Any]]:
-    def iterate(state: Any, rows: Any) -> tuple[Any, list[Any]]:
+    scan: Scan, run: Run, iteration: Callable[..., Any], state: PyTree, rows: Any, shield: bool
+) -> tuple[Any, list[Value]]:
+    def iterate(state: PyTree, rows: Any) -> tuple[Any, list[Value]]:
         return lax.scan(iteration, state, rows, run.chunk or run.count, scan.reverse, scan.unroll)
 
     if not run.chunk:

@@ -13,14 +13,15 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.models.calls import trace_call
 from jaxckpt.recompute.layers import TILED_SCOPE
 from jaxckpt.recompute.rebuild import Recomputer
+from jaxckpt.types import PyTree
 
 
 def tiled(
     fn: Callable[..., Any],
     *,
     size: int,
-    in_axes: Any = 0,
-    out_axes: Any = None,
+    in_axes: PyTree = 0,
+    out_axes: PyTree = None,
     reduce: str | None = None,
 ) -> Callable[..., Any]:
     """Runs `fn` on `size` rows at a time, and recomputes each tile in the backward pass.
@@ -115,7 +116,7 @@ class _Tiles:
             )
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, _wide(x.dtype)), like)
 
-        def add(total: Any, part: Any) -> Any:
+        def add(total: PyTree, part: Any) -> Any:
             return jax.tree.map(lambda t, x: t + x.astype(t.dtype), total, part)
 
         total, _ = lax.scan(lambda total, xs: (add(total, fn(xs)), None), zeros, self.stacked)
@@ -125,7 +126,7 @@ class _Tiles:
             lambda t, x: t if x.dtype == jnp.bool_ else t.astype(x.dtype), total, like
         )
 
-    def joined(self, out_axes: Any) -> Any:
+    def joined(self, out_axes: PyTree) -> Any:
         fn = self.recomputed(barrier=False)
         _, stacked = lax.scan(lambda _, xs: (None, fn(xs)), None, self.stacked)
         results, treedef = jax.tree.flatten(stacked)
@@ -153,7 +154,7 @@ def _wide(dtype: Any) -> Any:
     return jnp.int32 if dtype == jnp.bool_ else dtype
 
 
-def _axes(name: str, prefix: Any, tree: Any) -> list[int | None]:
+def _axes(name: str, prefix: PyTree, tree: PyTree) -> list[int | None]:
     """One axis for each leaf of `tree`."""
     treedef: Any
     try:

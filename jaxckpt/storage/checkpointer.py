@@ -22,6 +22,7 @@ from jaxckpt.storage.save.background import BackgroundSave
 from jaxckpt.storage.steps import folder
 from jaxckpt.storage.steps.writer import Writer
 from jaxckpt.storage.stores.opening import open_store
+from jaxckpt.types import PyTree
 
 Fill = Callable[[reader.Step, Processes], tuple[Any, Any]]
 
@@ -42,9 +43,9 @@ class Restored:
         extra: The saved JSON data.
     """
 
-    state: Any
+    state: PyTree
     step: int
-    gradients: Any = None
+    gradients: PyTree = None
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     extra: Any = None
 
@@ -92,9 +93,9 @@ class Checkpointer:
     def save(
         self,
         step: int,
-        state: Any,
+        state: PyTree,
         *,
-        gradients: Any = None,
+        gradients: PyTree = None,
         metrics: Mapping[str, Any] | None = None,
         extra: Any = None,
     ) -> None:
@@ -105,7 +106,7 @@ class Checkpointer:
 
         Args:
             step: Must be later than every step in the folder; see `rewind`.
-            state: Any pytree of arrays, numbers and strings. It may hold NNX objects.
+            state: PyTree pytree of arrays, numbers and strings. It may hold NNX objects.
             gradients: Another pytree. Required and saved only with `save_gradients=True`.
             metrics: Numbers by name, such as the one that `keep_best` ranks by.
             extra: JSON data, such as the position in the dataset.
@@ -117,9 +118,9 @@ class Checkpointer:
     def maybe_save(
         self,
         step: int,
-        state: Any,
+        state: PyTree,
         *,
-        gradients: Any = None,
+        gradients: PyTree = None,
         metrics: Mapping[str, Any] | None = None,
         extra: Any = None,
     ) -> bool:
@@ -146,7 +147,7 @@ class Checkpointer:
 
     def restore(
         self,
-        target: Any = None,
+        target: PyTree = None,
         step: int | None = None,
         *,
         cast: bool = False,
@@ -183,7 +184,7 @@ class Checkpointer:
             del target  # So that its arrays can be freed, unless the caller holds them too.
         return self._read(processes, functools.partial(reader.open_step, self._root, step), fill)
 
-    def resume(self, state: Any, *, cast: bool = False, donate: bool = False) -> Restored:
+    def resume(self, state: PyTree, *, cast: bool = False, donate: bool = False) -> Restored:
         """Restores the newest sound step into `state`, or gives step 0 and `state` in a new folder.
 
         Damaged steps are passed over with a warning. If no sound one is left it raises
@@ -271,7 +272,7 @@ class Checkpointer:
             self._sigterm.received = False  # Exiting would hide the exception on its way out.
         self.close()
 
-    def _save(self, step: int, state: Any, gradients: Any, metrics: Any, extra: Any) -> None:
+    def _save(self, step: int, state: PyTree, gradients: PyTree, metrics: Any, extra: Any) -> None:
         config = self._config
         if config.save_gradients and gradients is None:
             raise ConfigError(
@@ -299,7 +300,7 @@ class Checkpointer:
         self._current_step = step
 
     def _capture(
-        self, step: int, state: Any, gradients: Any, metrics: Any, extra: Any
+        self, step: int, state: PyTree, gradients: PyTree, metrics: Any, extra: Any
     ) -> saving.Save:
         config = self._config
         metrics, extra = metadata.copy_metrics(metrics), metadata.copy_extra(extra)

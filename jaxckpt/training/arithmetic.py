@@ -15,6 +15,7 @@ from jaxckpt.numerics.compression import compress_state
 from jaxckpt.optimizers import with_extra_args
 from jaxckpt.rewrites.half.casting import HalfPrecision, half_type
 from jaxckpt.rewrites.rewrite import Rewrite
+from jaxckpt.types import Arrays, OptState, Value
 
 _STEPS_BETWEEN_LOOKS = 16
 
@@ -41,7 +42,7 @@ class Arithmetic:
     def rewrites(self) -> tuple[Rewrite, ...]:
         return (HalfPrecision(half_type(self.precision)),) if self.precision else ()
 
-    def scaled(self, objective: Callable[..., Any], opt_state: Any) -> Callable[..., Any]:
+    def scaled(self, objective: Callable[..., Any], opt_state: OptState) -> Callable[..., Any]:
         """`objective`, with the gradient that the optimizer takes in this state."""
         if not self.scales_loss:
             return objective
@@ -53,22 +54,22 @@ class Arithmetic:
 
         return scaled
 
-    def unscaled(self, grads: Any, opt_state: Any) -> Any:
+    def unscaled(self, grads: Arrays, opt_state: OptState) -> Any:
         return scaling.unscale(grads, opt_state) if self.scales_loss else grads
 
-    def model_state(self, before: Any, after: Any, opt_state: Any) -> Any:
+    def model_state(self, before: Any, after: Any, opt_state: OptState) -> Any:
         """The model's untrained arrays. A skipped step leaves no statistics that are not finite."""
         if not self.scales_loss:
             return after
 
-        def sound(old: Any, new: Any) -> Any:
+        def sound(old: Value, new: Value) -> Any:
             if new is old or not jnp.issubdtype(new.dtype, jnp.inexact):
                 return new
             return jnp.where(opt_state.overflows > 0, old, new)
 
         return jax.tree.map(sound, before, after)
 
-    def metrics(self, opt_state: Any) -> dict[str, Any]:
+    def metrics(self, opt_state: OptState) -> dict[str, Any]:
         if not self.scales_loss:
             return {}
         return {"loss_scale": opt_state.loss_scale, "overflows": opt_state.overflows}

@@ -8,9 +8,10 @@ from jax.sharding import NamedSharding
 
 from jaxckpt.devices.shardings import Axes, axes_of, spec_of
 from jaxckpt.models.paths import Path, named_leaves
+from jaxckpt.types import Arrays, OptState, Value
 
 
-def following(opt_state: Any, params: Any) -> Any:
+def following(opt_state: OptState, params: Arrays) -> Any:
     """The abstract `opt_state`, with each array sharded like the parameter that it belongs to.
 
     Optax stores whatever it keeps for a parameter under that parameter's own path.
@@ -18,7 +19,7 @@ def following(opt_state: Any, params: Any) -> Any:
     owners = {path: x for path, x, _ in named_leaves(params)}
     sharding = next(iter(owners.values())).sharding
 
-    def placed(path: Path, x: Any) -> Any:
+    def placed(path: Path, x: Value) -> Any:
         if not isinstance(sharding, NamedSharding):
             return x.update(sharding=sharding, weak_type=False)
         if sharding.mesh.are_all_axes_explicit:  # The optimizer's own types say it already.

@@ -13,6 +13,7 @@ from jaxckpt.accumulation import reducers
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import axes_in, axes_of, spread
 from jaxckpt.training.replicas import Replicas
+from jaxckpt.types import Arrays, Batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Reduction:
     """
 
     placement: Placement
-    params: Any
-    batch: Any
+    params: Arrays
+    batch: Batch
     lazy: bool
     obstacle: Callable[[Replicas], str]
 

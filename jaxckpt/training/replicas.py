@@ -24,7 +24,7 @@ from jaxckpt.ir.params import mapped_specs
 from jaxckpt.ir.program import Program
 from jaxckpt.models.calls import Call
 from jaxckpt.models.paths import lookup, named_leaves, nest
-from jaxckpt.types import PyTree
+from jaxckpt.types import Arrays, Batch, Key, PyTree, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,13 +84,13 @@ class Replicas:
         length, size = batch_length(args[2]), microbatch_size // self.count
         rules: list[Rule] = []
 
-        def placed(params: Any, rest: Any, micro: Any, *others: Any) -> Any:
+        def placed(params: Arrays, rest: Arrays, micro: PyTree, *others: Any) -> Any:
             pairs = ((params, micro), (like[0], like[2]))
             params, micro = jax.tree.map(lambda x, y: constrain(x, self._spec(y)), *pairs)
             value, extras = objective(params, rest, micro, *others)
             return value, dataclasses.replace(extras, aux=jax.tree.map(self._untyped, extras.aux))
 
-        def replica(index: jax.Array, params: Any, rest: Any, share: Any, key: Any) -> Any:
+        def replica(index: jax.Array, params: Arrays, rest: Arrays, share: Batch, key: Key) -> Any:
             micro = Split(length // self.count, size).take(share, 0, size)
             aux = jax.eval_shape(placed, params, rest, micro, key)[1].aux
             rules[:] = AuxCombiner.of(aux, summary.aux, Split(length, size)).rules
@@ -154,14 +154,14 @@ class Replicas:
         sizes, names, kinds = zip(*axes, strict=True)
         return AbstractMesh(sizes, names, kinds, abstract_device=mesh.abstract_device)
 
-    def _map(self, fn: Callable[..., Any], in_axes: Any) -> Callable[..., Any]:
+    def _map(self, fn: Callable[..., Any], in_axes: PyTree) -> Callable[..., Any]:
         if not self._explicit:
             return jax.vmap(fn, in_axes, spmd_axis_name=self.axes)
 
-        def over_axes(each: Callable[..., Any], *trees: Any) -> Any:
+        def over_axes(each: Callable[..., Any], *trees: PyTree) -> Any:
             return jax.tree.map(each, in_axes, *trees, is_leaf=lambda axis: axis is None)
 
-        def local(*args: Any) -> Any:
+        def local(*args: PyTree) -> Any:
             own = over_axes(lambda axis, x: x if axis is None else x.squeeze(0), args)
             return jax.tree.map(lambda x: jnp.expand_dims(x, 0), fn(*own))
 
@@ -173,17 +173,17 @@ class Replicas:
             check_vma=False,
         )
 
-    def _spec(self, x: Any) -> PartitionSpec:
+    def _spec(self, x: Value) -> PartitionSpec:
         """The sharding of an abstract argument within a replica."""
         return without(spec_of(axes_of(x)), () if self._explicit else self.axes)
 
-    def _untyped(self, x: Any) -> Any:
+    def _untyped(self, x: Value) -> Any:
         """`x` without the axes of size 1, which a reshape may move to any dimension."""
         if not self._explicit:
             return x
         return jax.reshard(x, without(jax.typeof(x).sharding.spec, self.axes))
 
-    def _dealt(self, x: Any, like: Any) -> Any:
+    def _dealt(self, x: Value, like: PyTree) -> Any:
         """An array of the batch as `[replica, row, ...]`. No row leaves its device."""
         if not like.shape:
             return constrain(x, PartitionSpec())
@@ -207,11 +207,11 @@ class Replicas:
         return dataclasses.replace(summary, aux=jax.tree.unflatten(form, shares))
 
 
-def _is_key(x: Any) -> bool:
+def _is_key(x: Value) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _own(x: Any, index: jax.Array) -> Any:
+def _own(x: Value, index: jax.Array) -> Any:
     """Gives each replica random numbers of its own. The first goes on with the model's keys."""
     if not _is_key(x):
         return x
@@ -223,7 +223,7 @@ def _own(x: Any, index: jax.Array) -> Any:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
 
 
-def _first(x: Any, indices: jax.Array) -> Any:
+def _first(x: Value, indices: jax.Array) -> Any:
     """The first replica's part of a stream. An explicit axis cannot be indexed."""
     if _is_key(x):
         data = _first(jax.random.key_data(x), indices)

@@ -16,7 +16,7 @@ from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.optimizer_state import following
 from jaxckpt.training.state import TrainState, assemble, join
 from jaxckpt.training.update import Updater
-from jaxckpt.types import Arrays, Batch, Key, LossFn, Model
+from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, Wrt
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ def specify(
     optimizer: optax.GradientTransformation,
     model: Model,
     batch: Batch,
-    wrt: object = None,
+    wrt: Wrt = None,
     target: str | None = None,
 ) -> StepSpec:
     checks.loss_function(loss_fn)

@@ -9,13 +9,16 @@ import numpy as np
 from jaxckpt.errors import ConfigError
 from jaxckpt.training.state import TrainState, assemble, join
 from jaxckpt.training.traces import Traces
+from jaxckpt.types import Arrays, Key, Model, PyTree, Value
 
 
-def first_state(traces: Traces, params: Any, rest: Any, key: Any, *, donate: bool) -> TrainState:
+def first_state(
+    traces: Traces, params: Arrays, rest: Arrays, key: Key, *, donate: bool
+) -> TrainState:
     spec = traces.spec
     shardings = jax.tree.map(lambda x: x.sharding, spec.state)
 
-    def fresh(params: Any, rest: Any, key: Any) -> TrainState:
+    def fresh(params: Arrays, rest: Arrays, key: Key) -> TrainState:
         model, opt_state = join(spec.layout, params, rest), spec.updater.init(params)
         state = assemble(spec.layout, (jnp.zeros((), jnp.int32), model, opt_state, key))
         # Even where the optimizer starts from the weights, each leaf gets a buffer of its own.
@@ -37,13 +40,13 @@ def first_state(traces: Traces, params: Any, rest: Any, key: Any, *, donate: boo
         return jax.jit(fresh, out_shardings=shardings, donate_argnums=donated)(*model, key)
 
 
-def _taken(model: Any, like: Any, spared: list[Any]) -> Any:
+def _taken(model: Model, like: PyTree, spared: list[Any]) -> Any:
     """The model's arrays on their devices, free to be donated. One that moves is deleted."""
     leaves = jax.tree.leaves(model)
     in_use = set(map(id, spared))
     last_use = {id(x): i for i, x in enumerate(leaves)}
 
-    def take(i: int, x: Any, like: Any) -> Any:
+    def take(i: int, x: Value, like: PyTree) -> Any:
         is_free = isinstance(x, jax.Array) and id(x) not in in_use and last_use[id(x)] == i
         if is_free and x.sharding.is_equivalent_to(like.sharding, x.ndim):
             return x
@@ -56,7 +59,7 @@ def _taken(model: Any, like: Any, spared: list[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(model), taken)
 
 
-def _placed(x: Any, like: Any) -> Any:
+def _placed(x: Value, like: PyTree) -> Any:
     if getattr(x, "sharding", None) == like.sharding:
         return x
     if not like.sharding.is_fully_addressable and getattr(x, "is_fully_addressable", True):
@@ -68,7 +71,7 @@ def _placed(x: Any, like: Any) -> Any:
     return jax.device_put(x, like.sharding)
 
 
-def _typed(key: Any, like: Any) -> jax.Array:
+def _typed(key: Key, like: PyTree) -> jax.Array:
     if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
         key = jax.random.wrap_key_data(key)
     if getattr(key, "dtype", None) != like.dtype or key.shape:

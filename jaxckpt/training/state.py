@@ -9,6 +9,7 @@ import jax
 from jaxckpt.errors import ConfigError
 from jaxckpt.models.partition import Layout, split_model
 from jaxckpt.models.paths import lookup, nest
+from jaxckpt.types import Arrays, Key, Model, OptState, Value
 
 _FIELDS = ("step", "model", "opt_state", "key")
 
@@ -27,12 +28,12 @@ class TrainState:
 
     __slots__ = ("_arrays", "_layout", "key", "opt_state", "step")
     step: Any
-    opt_state: Any
-    key: Any
+    opt_state: OptState
+    key: Key
     _arrays: Any
     _layout: Layout
 
-    def __new__(cls, step: Any, model: Any, opt_state: Any, key: Any) -> TrainState:
+    def __new__(cls, step: Any, model: Model, opt_state: OptState, key: Key) -> TrainState:
         layout, params, rest = split_model(model)
         return assemble(layout, (step, join(layout, params, rest), opt_state, key))
 
@@ -90,13 +91,13 @@ def _take_apart_by_name(state: TrainState) -> tuple[list[tuple[Any, Any]], Layou
 jax.tree_util.register_pytree_with_keys(TrainState, _take_apart_by_name, assemble, take_apart)
 
 
-def join(layout: Layout, params: Any, rest: Any) -> Any:
+def join(layout: Layout, params: Arrays, rest: Arrays) -> Any:
     """One nested dict of all of a model's arrays."""
     slots = (slot for slot in layout.slots if slot.role != "static")
     return nest((s.path, lookup(params if s.role == "trained" else rest, s.path)) for s in slots)
 
 
-def divide(layout: Layout, arrays: Any) -> tuple[Any, Any]:
+def divide(layout: Layout, arrays: Value) -> tuple[Any, Any]:
     """The trained arrays, and the others."""
     return (
         nest((s.path, lookup(arrays, s.path)) for s in layout.slots if s.role == "trained"),

@@ -12,6 +12,7 @@ from jaxckpt.accumulation.transform import AccumulateState, OfferedWeight
 from jaxckpt.errors import ConfigError, JaxckptError
 from jaxckpt.models.partition import Layout
 from jaxckpt.models.paths import named_leaves, nest
+from jaxckpt.types import Arrays, OptState, PyTree
 
 # The batch's loss and its true gradients, at any parameters.
 Evaluate = Callable[[Any], tuple[jax.Array, Any]]
@@ -24,29 +25,29 @@ class Updater:
     optimizer: optax.GradientTransformationExtraArgs
     layout: Layout
 
-    def native(self, params: Any) -> Any:
+    def native(self, params: Arrays) -> Any:
         """Trained arrays in the form that the user's optax masks and labels are written for."""
         return params if self.layout.kind == "nnx" else self.layout.gradients(params)
 
-    def init(self, params: Any) -> Any:
+    def init(self, params: Arrays) -> Any:
         opt_state = self.optimizer.init(self.native(params))
         # An optimizer may widen its state in the first update. A compiled step needs one type.
         _, after = jax.eval_shape(self.rehearse, params, opt_state, params)
         return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), opt_state, after)
 
-    def rehearse(self, grads: Any, opt_state: Any, params: Any) -> tuple[Any, Any]:
+    def rehearse(self, grads: Arrays, opt_state: OptState, params: Arrays) -> tuple[Any, Any]:
         """An update of the right shapes, without a loss."""
         zero = jnp.zeros(())
         return self(grads, opt_state, params, zero, zero, grads, lambda at: (zero, at))
 
     def __call__(
         self,
-        grads: Any,
-        opt_state: Any,
-        params: Any,
+        grads: Arrays,
+        opt_state: OptState,
+        params: Arrays,
         value: jax.Array,
         weight: jax.Array,
-        unscaled: Any,
+        unscaled: Arrays,
         evaluate: Evaluate,
     ) -> tuple[Any, Any]:
         """The new parameters and state. `grads` may be scaled, as the optimizer expects."""
@@ -80,11 +81,11 @@ class Updater:
         """The loss for a line search, whose gradient then also comes from the planned passes."""
 
         @jax.custom_jvp
-        def value(params: Any) -> jax.Array:
+        def value(params: Arrays) -> jax.Array:
             return evaluate(params)[0]
 
         @value.defjvp
-        def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        def _(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
             loss, grads = evaluate(*primals)
             terms = jax.tree.map(
                 lambda g, t: jnp.sum(g * t).real.astype(loss.dtype), grads, *tangents
@@ -94,9 +95,9 @@ class Updater:
         return lambda native: value(_nested(native))
 
 
-def _accumulates(state: Any) -> bool:
+def _accumulates(state: PyTree) -> bool:
     return isinstance(state, AccumulateState)
 
 
-def _nested(native: Any) -> Any:
+def _nested(native: PyTree) -> Any:
     return nest((path, leaf) for path, leaf, _ in named_leaves(native))

@@ -21,7 +21,7 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, read, trace
 from jaxckpt.rewrites.half import angles, regions, rules, softmax
 from jaxckpt.rewrites.half.rules import Origin
-from jaxckpt.types import PyTree, Value
+from jaxckpt.types import Aval, PyTree, Value
 
 # The gradients from so few uses of an activation are added in half precision, as its terms are.
 _FEW_USES = 4
@@ -77,19 +77,19 @@ def half_type(dtype: DTypeLike) -> np.dtype:
 class _Value(NamedTuple):
     """An array, which may be in half precision where the trace has float32."""
 
-    array: Any
+    array: Value
     kind: Origin
 
 
-def _values(arrays: Sequence[Any], kinds: Sequence[Origin]) -> list[_Value]:
+def _values(arrays: Sequence[Value], kinds: Sequence[Origin]) -> list[_Value]:
     return [_Value(*pair) for pair in zip(arrays, kinds, strict=True)]
 
 
-def _as(array: Any, dtype: np.dtype) -> Any:
+def _as(array: Value, dtype: np.dtype) -> Any:
     return array if jax.typeof(array).dtype == dtype else lax.convert_element_type(array, dtype)
 
 
-def _restored(array: Any, aval: Any) -> Any:
+def _restored(array: Value, aval: Aval) -> Any:
     return _as(array, jnp.float32) if rules.is_single(aval) else array
 
 
@@ -105,7 +105,7 @@ def _run_given(program: Program, half: np.dtype, *arrays: Value) -> list[jax.Arr
 
 def _run_whole(
     program: Program, args: Sequence[_Value], half: np.dtype, exact: Collection[int] | None = None
-) -> list[Any]:
+) -> list[Value]:
     """The program's results, in the types that it was traced with."""
     exact = angles.feeding_angles(program) if exact is None else exact
     results = _Run(program, half, [False] * len(program.outputs), exact)(args)
@@ -189,7 +189,7 @@ class _Run:
         """Calls `run`, which runs a range of nodes, under a transformation such as `jax.jit`."""
         given, rounded = self.program.boundary(start, stop)[1], dict(self.rounded)
 
-        def enclosed() -> list[Any]:
+        def enclosed() -> list[Value]:
             run()
             return [self.values[v].array for v in given]
 
@@ -220,7 +220,7 @@ class _Run:
         kind = rules.result_kind(node, kinds, harmless=harmless, dtype=self.half)
         return [_Value(x, kind) for x in self.plain(node, kind)]
 
-    def plain(self, node: Node, kind: Origin) -> list[Any]:
+    def plain(self, node: Node, kind: Origin) -> list[Value]:
         """Runs a node that holds no product."""
         operands = [self.values[v] for v in self.singles(node.inputs)]
         if kind != Origin.HALF or not self.singles(node.outputs):
@@ -241,7 +241,7 @@ class _Run:
             return jax.checkpoint(lambda: self.through_single(node), prevent_cse=False)()
         return self.through_single(node) if sums else node.apply(self.narrow(node))
 
-    def through_single(self, node: Node) -> list[Any]:
+    def through_single(self, node: Node) -> list[Value]:
         """Runs a node in float32, and so its backward pass too, and rounds its results."""
         results = zip(node.apply(self.wide(node)), node.outputs, strict=True)
         return [_as(x, self.half) if self.singles([v]) else x for x, v in results]
@@ -249,10 +249,10 @@ class _Run:
     def singles(self, values: Sequence[int]) -> list[int]:
         return [v for v in values if rules.is_single(self.program.avals[v])]
 
-    def wide(self, node: Node) -> list[Any]:
+    def wide(self, node: Node) -> list[Value]:
         return [_restored(self.values[v].array, self.program.avals[v]) for v in node.inputs]
 
-    def narrow(self, node: Node) -> list[Any]:
+    def narrow(self, node: Node) -> list[Value]:
         for v in self.singles(node.inputs):
             array, kind = self.values[v]
             # An activation is rounded once, so that one copy is kept. A shared weight is rounded
@@ -267,7 +267,7 @@ class _Run:
         arrays, kinds = ([self.values[v][part] for v in node.inputs] for part in (0, 1))
         after: list[Origin] = []
 
-        def run(*arrays: Any) -> list[Any]:
+        def run(*arrays: Value) -> list[Value]:
             wanted = [v in self.roundable for v in node.outputs]
             results = _Run(body, self.half, wanted, angles.inside(node, body, self.exact))(
                 _values(arrays, kinds)
@@ -277,7 +277,7 @@ class _Run:
 
         return _values(nesting.wrapped_as(node, run)(*arrays), after)
 
-    def nested(self, node: Node) -> list[Any]:
+    def nested(self, node: Node) -> list[Value]:
         """Rebuilds a loop, branch or custom derivative. Its results keep their traced types."""
         args = self.wide(node)
 

@@ -18,6 +18,7 @@ from jaxckpt.ir import params
 from jaxckpt.ir.flow import upstream
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
+from jaxckpt.types import Aval
 
 
 class Origin(enum.IntEnum):
@@ -33,7 +34,7 @@ class Origin(enum.IntEnum):
 _HARMLESS = (Op.SELECTION, Op.ARITHMETIC, Op.BOUNDED, Op.POWER, Op.CAST)
 
 
-def is_single(aval: Any) -> bool:
+def is_single(aval: Aval) -> bool:
     return getattr(aval, "dtype", None) == jnp.float32
 
 
@@ -89,7 +90,7 @@ def chosen(values: Sequence[int], flags: Sequence[bool]) -> list[int]:
     return [v for v, flag in zip(values, flags, strict=True) if flag]
 
 
-def constant_kind(value: Any, aval: Any, dtype: np.dtype) -> Origin:
+def constant_kind(value: Any, aval: Aval, dtype: np.dtype) -> Origin:
     """`EXTREME` for a constant that overflows `dtype`, or a scalar that vanishes in it."""
     if isinstance(value, jax.core.Tracer) or not is_single(aval):
         return Origin.GIVEN

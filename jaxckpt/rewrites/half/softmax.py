@@ -5,7 +5,7 @@ The next product keeps that array anyway, so a softmax then costs no memory of i
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxckpt.ir.lines import transposes_checkpoints
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.rewrites.half import rules
+from jaxckpt.types import PyTree
 
 # What dropout and changes of layout are made of.
 _ON_THE_WAY = (Op.SELECTION, Op.MUL, Op.DIV, Op.CAST)
@@ -63,7 +64,9 @@ def _softmax(axes: tuple[int, ...], logits: jax.Array, result: jax.Array) -> jax
 
 
 @_softmax.defjvp
-def _softmax_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _softmax_jvp(
+    axes: tuple[int, ...], primals: PyTree, tangents: PyTree
+) -> tuple[jax.Array, jax.Array]:
     def change(result: jax.Array, tangent: jax.Array) -> jax.Array:
         wide = result.astype(jnp.float32)
         return (wide * (tangent - (wide * tangent).sum(axes, keepdims=True))).astype(result.dtype)

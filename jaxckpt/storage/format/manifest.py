@@ -10,6 +10,7 @@ from typing import Any
 from jaxckpt.errors import CheckpointError
 from jaxckpt.storage.format import blocks, checksums
 from jaxckpt.storage.format.entries import ARRAYS, CONTAINERS, KINDS, Entry, Name, Tree
+from jaxckpt.types import PyTree
 
 FILE_NAME = "jaxckpt.json"
 VERSION = 1
@@ -149,7 +150,7 @@ def _decode(document: dict[str, Any]) -> Manifest:
     )
 
 
-def _decode_tree(tree: Any) -> Tree:
+def _decode_tree(tree: PyTree) -> Tree:
     entries = tuple(map(_decode_entry, _field(tree, "nodes", list)))
     _require(bool(entries) and not entries[0].path, "has a tree without a root")
     names: set[Name] = set()
@@ -163,7 +164,7 @@ def _decode_tree(tree: Any) -> Tree:
     return Tree(entries, _field(tree, "escaped", bool))
 
 
-def _decode_entry(node: Any) -> Entry:
+def _decode_entry(node: PyTree) -> Entry:
     path, kind = tuple(_field(node, "path", list)), _field(node, "kind", str)
     _require(len(path) <= MAX_DEPTH, f"is nested deeper than the limit of {MAX_DEPTH}")
     _require(all(type(key) in (str, int) for key in path), "has a bad 'path'")

@@ -10,6 +10,7 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.frameworks import is_nnx, nnx
 from jaxckpt.storage.format.entries import Key, Name, TreePath, show
 from jaxckpt.storage.format.manifest import MAX_DEPTH
+from jaxckpt.types import PyTree, Value
 
 LEAF = "leaf"
 OPTIMIZER_STATE = "opt_state"
@@ -18,7 +19,7 @@ _KEYED = (jax.tree_util.DictKey, jax.tree_util.FlattenedIndexKey)
 
 
 def walk(
-    node: Any, *, with_optimizer: bool, path: TreePath = ()
+    node: PyTree, *, with_optimizer: bool, path: TreePath = ()
 ) -> Iterator[tuple[TreePath, str, Any]]:
     """Yields the path, kind and value of every node, parents first. Leaves have the kind `LEAF`."""
     if len(path) > MAX_DEPTH:
@@ -39,7 +40,7 @@ def walk(
         yield from walk(child, with_optimizer=with_optimizer, path=(*path, key))
 
 
-def is_function(leaf: Any) -> bool:
+def is_function(leaf: Value) -> bool:
     """Functions, such as an Equinox layer's activation, are code: the target supplies them."""
     return callable(leaf) and hasattr(leaf, "__name__")
 
@@ -59,7 +60,7 @@ class Skeleton:
     fill: Callable[[Sequence[Any]], Any]
 
 
-def take_apart(tree: Any) -> tuple[Skeleton, list[Any]]:
+def take_apart(tree: PyTree) -> tuple[Skeleton, list[Any]]:
     """Returns the skeleton of `tree`, which holds none of its arrays, and its leaves."""
     outer, outer_def = jax.tree.flatten_with_path(tree, is_leaf=_is_nnx_object)
     is_object = [_is_nnx_object(node) for _, node in outer]
@@ -87,16 +88,16 @@ def take_apart(tree: Any) -> tuple[Skeleton, list[Any]]:
     return Skeleton([name for name, _ in named], aliases, fill), [leaf for _, leaf in named]
 
 
-def _is_nnx_object(node: Any) -> bool:
+def _is_nnx_object(node: PyTree) -> bool:
     return is_nnx(node, "Pytree")
 
 
-def _split(node: Any) -> tuple[Any, Any]:
+def _split(node: PyTree) -> tuple[Any, Any]:
     # As a graph: flattened as a pytree, a tied variable would come back as two.
     return nnx().split(node, graph=True)
 
 
-def _one_level(node: Any) -> tuple[str, list[tuple[Key, Any]]]:
+def _one_level(node: PyTree) -> tuple[str, list[tuple[Key, Any]]]:
     """Returns the kind of container that `node` is saved as, and its children by key."""
     if type(node) is dict and all(type(key) is str for key in node):  # The usual case, quickly.
         return "dict", [(key, node[key]) for key in sorted(node)]

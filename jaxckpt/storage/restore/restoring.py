@@ -14,6 +14,7 @@ from jaxckpt.storage.processes import Processes
 from jaxckpt.storage.restore import placement, targets
 from jaxckpt.storage.restore.reader import OwnStep, Step
 from jaxckpt.storage.restore.targets import Kept, Slot
+from jaxckpt.types import PyTree
 
 MayOmit = Literal["nothing", "parts", "anything"]
 Read = Callable[[Sequence[Request]], Iterator[Pieces]]
@@ -25,7 +26,7 @@ class Target:
     `may_omit` is what the tree may lack: nothing, whole top-level parts, or anything.
     """
 
-    def __init__(self, tree: Any, *, may_omit: MayOmit, cast: bool, donate: bool) -> None:
+    def __init__(self, tree: PyTree, *, may_omit: MayOmit, cast: bool, donate: bool) -> None:
         self._skeleton, self._leaves = pytrees.take_apart(tree)
         self._may_omit, self._cast, self._donate = may_omit, cast, donate
 

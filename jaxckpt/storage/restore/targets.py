@@ -11,6 +11,7 @@ import numpy as np
 from jaxckpt.errors import CheckpointError, ConfigError
 from jaxckpt.storage.format import dtypes, pytrees
 from jaxckpt.storage.format.entries import Entry, Name, Tree, show
+from jaxckpt.types import Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +110,7 @@ def _nearby(tree: Tree, name: Name) -> str:
     return "the saved state has no named parts"
 
 
-def _slot(entry: Entry, leaf: Any, cast: bool) -> Slot | str:
+def _slot(entry: Entry, leaf: Value, cast: bool) -> Slot | str:
     """Returns how `entry` becomes a value like `leaf`, or why it cannot."""
     if isinstance(leaf, jax.core.Tracer):
         raise ConfigError("The target holds traced values. Restore outside of jax.jit.")

@@ -12,6 +12,7 @@ from jaxckpt.storage import threads
 from jaxckpt.storage.format import blocks, dtypes, pytrees
 from jaxckpt.storage.format.blocks import Region, Shape
 from jaxckpt.storage.format.entries import Entry, TreePath, show
+from jaxckpt.types import PyTree, Value
 
 _WORTH_A_THREAD = 2**20
 
@@ -39,7 +40,7 @@ class _Form(NamedTuple):
     on_host: bool
 
 
-def take(tree: Any, *, copy: bool, with_optimizer: bool = True) -> Snapshot:
+def take(tree: PyTree, *, copy: bool, with_optimizer: bool = True) -> Snapshot:
     """Returns the values in `tree`. With `copy`, nothing done to it later can change them."""
     entries, sources = [], []
     for path, kind, node in pytrees.walk(tree, with_optimizer=with_optimizer):
@@ -70,7 +71,7 @@ def take(tree: Any, *, copy: bool, with_optimizer: bool = True) -> Snapshot:
     return Snapshot(entries, shards, {path for path, _, form in sources if form.unshared})
 
 
-def _describe(path: TreePath, leaf: Any) -> tuple[Entry, Any, _Form]:
+def _describe(path: TreePath, leaf: Value) -> tuple[Entry, Any, _Form]:
     """Returns a leaf's entry, and the array that holds its data."""
     weak, impl, sharding = False, "", None
     if isinstance(leaf, jax.core.Tracer):
