@@ -1,0 +1,86 @@
+"""The search alone, with made-up candidates and a made-up compiler."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from jaxckpt.planning.search import Candidate, Search
+
+FIXED = 1000
+
+
+class Result(NamedTuple):
+    candidate: Candidate
+    peak: int
+    compiled: object = True
+
+
+class Options:
+    """Memory grows with the microbatch. Recomputing and splitting both cost time."""
+
+    def __init__(self, sizes=(8, 4, 2, 1), splitting=0.05):
+        self.sizes, self.splitting = list(sizes), splitting
+
+    def of_size(self, size):
+        slower = 1 + self.splitting * (self.sizes[0] / size - 1)
+        return [
+            Candidate(size, i, FIXED, 300 + size * (100 + 20 * i), slower * (1.4 - i / 50), list)
+            for i in range(20)
+        ]
+
+    def every_layer(self, size):
+        return []
+
+
+def search(budget, error=lambda candidate: 1.0, options=None):
+    return Search(
+        options or Options(), lambda c: Result(c, c.fixed + int(c.temporaries * error(c))), budget
+    )
+
+
+def noise(seed, spread):
+    return lambda c: np.random.default_rng([seed, c.size, c.index]).uniform(1 / spread, spread)
+
+
+@pytest.mark.parametrize("budget", range(1400, 5400, 400))
+@pytest.mark.parametrize("error", [1.0, 0.85, 1.3])
+def test_an_even_error_is_learned_and_the_result_is_near_the_best(budget, error):
+    found = search(budget, lambda _: error)
+    result = found.fastest()
+    every = (c for size in found.options.sizes for c in found.options.of_size(size))
+    fitting = [c.seconds for c in every if FIXED + int(c.temporaries * error) <= budget]
+    assert found.fits(result) == bool(fitting)
+    if fitting:
+        assert result.candidate.seconds <= 1.04 * min(fitting)
+        assert len(found.trials) <= 3
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_budgets_that_fit_are_exactly_those_from_the_minimum_on(seed):
+    error, options = noise(seed, 1.35), Options((8, 4, 2, 1) if seed % 2 else (8,))
+    least = search(1, error, options).fastest().peak
+    for budget in [least - 1, least, *range(FIXED, 3000, 37)]:
+        found = search(budget, error, options)
+        result = found.fastest()
+        assert found.fits(result) == (budget >= least)
+        assert found.fits(result) or result.peak == least
+        assert len(found.trials) <= 7
+
+
+def test_one_bad_miss_does_not_rule_out_a_far_faster_size():
+    def error(c):
+        return 3.0 if c.size == 8 and c.index else 1.0
+
+    assert search(2800, error, Options(splitting=5)).fastest().candidate.size == 8
+
+
+def test_a_step_that_the_compiler_refuses_never_fits():
+    found = Search(Options(), lambda c: Result(c, c.estimate, c.size < 8 or None), 10**6)
+    assert found.fastest().candidate.size < 8
+
+
+@pytest.mark.parametrize("budget", range(1300, 2300, 130))
+def test_the_largest_size_is_that_of_brute_force(budget):
+    fitting = [size for size in range(1, 9) if FIXED + int((300 + 100 * size) * 1.1) <= budget]
+    assert search(budget, lambda _: 1.1).largest_size() == max(fitting, default=0)

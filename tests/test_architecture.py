@@ -1,0 +1,58 @@
+"""The shape that docs/architecture.md describes."""
+
+import ast
+import graphlib
+import pathlib
+import re
+
+import pytest
+
+PACKAGE = pathlib.Path(__file__).parents[1] / "jaxckpt"
+SOURCES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path.read_text("utf-8")
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+PIPELINE = "ir devices models numerics rewrites cost recompute accumulation training planning"
+MAY_IMPORT = {name: PIPELINE.split()[:i] for i, name in enumerate(PIPELINE.split())}
+MAY_IMPORT |= {"devices": [], "models": ["ir"], "storage": [], "cli": [*MAY_IMPORT, "storage"]}
+
+
+def imports_of(module):
+    """Those inside functions too."""
+    for node in ast.walk(ast.parse(SOURCES[module])):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxckpt"):
+            home = node.module.removeprefix("jaxckpt").removeprefix(".")
+            for alias in node.names:
+                inner = f"{home}.{alias.name}".removeprefix(".")
+                yield inner if inner in SOURCES else home
+
+
+def test_imports_point_one_way():
+    graph = {module: set(imports_of(module)) for module in SOURCES if not module.startswith("__")}
+    wrong = [
+        (module, other)
+        for module, others in graph.items()
+        for other in others
+        if (folder := other.split(".")[0]) in MAY_IMPORT
+        and folder not in (home := module.split(".")[0], *MAY_IMPORT.get(home, ()))
+    ]
+    assert wrong == []
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"\.eqn\b|\.params\[|\.params\.get",
+        r"\b(node|inner|n)\.name(\.startswith| (==|!=|in|not in) )",
+        r"remat2|dot_general|__version_info__|__closure__|\.primitive\b",
+    ],
+)
+def test_only_the_ir_knows_how_jax_spells_things(pattern):
+    outside = (module for module in SOURCES if not module.startswith("ir."))
+    assert [module for module in outside if re.search(pattern, SOURCES[module])] == []
+
+
+def test_each_folder_says_what_goes_in_and_what_comes_out():
+    folders = [text for module, text in SOURCES.items() if module.endswith(".__init__")]
+    assert all(re.match(r'"""In: .* Out: ', text) for text in folders) and folders
