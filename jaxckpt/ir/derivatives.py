@@ -1,7 +1,8 @@
 """Transforms a function that has its own derivative rule, and the rule along with it."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,10 +10,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import Zero, instantiate_zeros
 
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import Node, is_float
+from jaxckpt.ir.program import Node, Program, is_float, trace
 from jaxckpt.types import PyTree, Value
 
 Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_rules: "weakref.WeakKeyDictionary[Node, Rule]" = weakref.WeakKeyDictionary()
 
 
 def with_rule(
@@ -30,21 +33,12 @@ def with_rule(
         own = range(node.params["num_consts"], count)
         return [i for i, flag in enumerate(flags) if flag and i in own and is_float(types[i])]
 
-    def original(
-        args: Sequence[Value], moving: list[int]
-    ) -> Callable[..., tuple[list[Value], Any]]:
-        def call(*varied: Value) -> tuple[list[Value], list[Value]]:
-            results = node.apply(_replaced(args, moving, varied))
-            return [results[i] for i in floats], results
-
-        return call
-
     def jvp(args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         moving = varying(not isinstance(x, SymbolicZero) for x in tangents)
 
         def pushed(args: Sequence[Value], tangents: list[Value]) -> Any:
             varied = [args[i] for i in moving]
-            return jax.jvp(original(args, moving), varied, tangents, has_aux=True)[1:]
+            return jax.jvp(_varying(node, args, moving, floats), varied, tangents, has_aux=True)[1:]
 
         changes, results = transform(pushed)(args, [tangents[i] for i in moving])
         zeros = [np.zeros(x.shape, jax.dtypes.float0) for x in results]
@@ -55,7 +49,7 @@ def with_rule(
 
         def run(*args: Value) -> tuple[list[Value], Any]:
             varied = (args[i] for i in moving)
-            _, pullback, results = jax.vjp(original(args, moving), *varied, has_aux=True)
+            _, pullback, results = jax.vjp(_varying(node, args, moving, floats), *varied, has_aux=True)
             return results, pullback
 
         results, pullback = transform(run)(*(x.value for x in primals))
@@ -73,6 +67,72 @@ def with_rule(
     with_vjp = jax.custom_vjp(primal)
     with_vjp.defvjp(forward, backward, symbolic_zeros=True)
     return with_vjp(*args)
+
+
+class Rule(NamedTuple):
+    """A custom derivative as a program of the node's operands, and then tangents or cotangents.
+
+    A `custom_jvp`'s takes the tangents of the `moving` operands, and gives the results and the
+    tangents of the `floats` among them. A `custom_vjp`'s goes from those cotangents to these.
+    """
+
+    program: Program
+    moving: list[int]
+    floats: list[int]
+
+
+def rule_of(node: Node) -> Rule:
+    if node not in _rules:
+        ins, outs = ([var.aval for var in side] for side in (node.eqn.invars, node.eqn.outvars))
+        moving = [i for i, aval in enumerate(ins) if i >= node.params["num_consts"] and is_float(aval)]
+        floats = [i for i, aval in enumerate(outs) if is_float(aval)]
+
+        def derivative(args: list[Value], seeds: list[Value]) -> list[Value]:
+            fn, varied = _varying(node, args, moving, floats), [args[i] for i in moving]
+            if not node.is_a(Op.CUSTOM_JVP):
+                return list(jax.vjp(fn, *varied, has_aux=True)[1](seeds))
+            _, tangents, results = jax.jvp(fn, varied, seeds, has_aux=True)
+            return [*results, *tangents]
+
+        seeds = [ins[i] for i in moving] if node.is_a(Op.CUSTOM_JVP) else [outs[i] for i in floats]
+        _rules[node] = Rule(trace(derivative, ins, seeds), moving, floats)
+    return _rules[node]
+
+
+def with_traced_rule(
+    node: Node, rule: Rule, primal: Callable[..., list[Value]], derivative: Callable[..., list[Value]]
+) -> Callable[..., list[Value]]:
+    """`primal`, with `derivative` in place of the rule's program. All take one more integer first."""
+
+    def jvp(args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        found = derivative(*args, *(tangents[i + 1] for i in rule.moving))
+        results, changes = found[: len(node.outputs)], found[len(node.outputs) :]
+        zeros = [np.zeros(x.shape, jax.dtypes.float0) for x in results]
+        return results, _replaced(zeros, rule.floats, changes)
+
+    def backward(args: Sequence[Value], cotangents: Sequence[Value]) -> tuple[Value, ...]:
+        pulled = derivative(*args, *(cotangents[i] for i in rule.floats))
+        return None, *_replaced([None] * len(node.inputs), rule.moving, pulled)
+
+    if node.is_a(Op.CUSTOM_JVP):
+        with_jvp = jax.custom_jvp(primal)
+        with_jvp.defjvp(jvp)
+        return with_jvp
+    with_vjp = jax.custom_vjp(primal)
+    with_vjp.defvjp(lambda *args: (primal(*args), args), backward)
+    return with_vjp
+
+
+def _varying(
+    node: Node, args: Sequence[Value], moving: Sequence[int], floats: Sequence[int]
+) -> Callable[..., tuple[list[Value], list[Value]]]:
+    """The node as a function of its `moving` operands, to its `floats` and to all its results."""
+
+    def call(*varied: Value) -> tuple[list[Value], list[Value]]:
+        results = node.apply(_replaced(args, moving, varied))
+        return [results[i] for i in floats], results
+
+    return call
 
 
 def _dense(x: Value) -> Any:

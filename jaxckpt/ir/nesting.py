@@ -1,6 +1,8 @@
 """Runs a call, a branch or a loop again, with other functions in place of its bodies."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,36 @@ Function = Callable[..., list[Value]]
 # From a body, and for each of its inputs the node's operand that it always is (None for a carry),
 # to the function that runs in its place.
 Replace = Callable[[Program, Sequence[int | None]], Function]
+
+
+class Wiring(NamedTuple):
+    """How a node's operands reach its bodies, all by position.
+
+    Attributes:
+        operands: For each body, the operand behind each of its inputs.
+        carries: The operands that the first results take the place of in the next iteration.
+        scanned: Those of which each iteration takes a slice.
+        test: The body that decides whether a loop goes on.
+    """
+
+    operands: list[Sequence[int]]
+    carries: Sequence[int] = ()
+    scanned: Sequence[int] = ()
+    test: int | None = None
+
+
+def wiring(node: Node) -> Wiring:
+    every = range(len(node.inputs))
+    if scan := node.scan:
+        split = scan.consts + scan.carry
+        return Wiring([every], every[scan.consts : split], every[split:])
+    if not node.is_a(Op.WHILE):
+        return Wiring([every[len(every) - len(body.inputs) :] for body in node.bodies])
+    low = node.params["cond_nconsts"]
+    high = low + node.params["body_nconsts"]
+    parts = {"cond_jaxpr": [*every[:low], *every[high:]], "body_jaxpr": every[low:]}
+    names = [key for key in node.params if key in parts]
+    return Wiring([parts[name] for name in names], every[high:], test=names.index("cond_jaxpr"))
 
 
 def wrapped_as(node: Node, fn: Function) -> Function:
@@ -60,18 +92,19 @@ def _scan(node: Node, scan: Scan, args: list[Value], replace: Replace) -> list[V
 
 
 def _while(node: Node, args: list[Value], replace: Replace) -> list[Value]:
-    low = node.params["cond_nconsts"]
-    high = low + node.params["body_nconsts"]
-    names = [key for key in node.params if key in ("cond_jaxpr", "body_jaxpr")]
-    programs = dict(zip(names, node.bodies, strict=True))
-    carried = [None] * (len(args) - high)
-    test = replace(programs["cond_jaxpr"], [*node.inputs[:low], *carried])
-    body = replace(programs["body_jaxpr"], [*node.inputs[low:high], *carried])
+    places, carries, _, tester = wiring(node)
+
+    def bound(i: int) -> Function:
+        fixed = [p for p in places[i] if p not in carries]
+        fn = replace(node.bodies[i], [*(node.inputs[p] for p in fixed), *[None] * len(carries)])
+        return functools.partial(fn, *(args[p] for p in fixed))
+
+    test, body = bound(tester or 0), bound(1 - (tester or 0))
     return lax.while_loop(
         # A vmapped loop has one verdict an example, and its body must skip those that are done.
-        lambda carry: jnp.any(test(*args[:low], *carry)[0]),
-        lambda carry: _advance(test(*args[:low], *carry)[0], body(*args[low:high], *carry), carry),
-        args[high:],
+        lambda carry: jnp.any(test(*carry)[0]),
+        lambda carry: _advance(test(*carry)[0], body(*carry), carry),
+        [args[p] for p in carries],
     )
 
 

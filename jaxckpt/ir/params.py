@@ -86,8 +86,7 @@ def asks_for_precision(product: Node) -> bool:
 
 
 def with_result_type(product: Node, dtype: DTypeLike) -> Node:
-    params = product.params | {"preferred_element_type": dtype, "precision": None}
-    return dataclasses.replace(product, eqn=product.eqn.replace(params=params))
+    return product.with_changed(preferred_element_type=dtype, precision=None)
 
 
 def is_of_vectors(product: Node, program: Program) -> bool:

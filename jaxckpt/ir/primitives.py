@@ -45,6 +45,9 @@ class Op(enum.Enum):
     PERIODIC = "sin cos tan"
     REDUCTION = "reduce*"
     RANDOM = "random_*"
+    # Those that work on each element alone, and are neither a view, cheap nor costly below.
+    POINTWISE = """igamma* bessel* polygamma regularized* zeta nextafter population_count clz
+        threefry2x32 random_seed random_clone layout_constraint"""
     # These move or choose elements, and so round nothing.
     SELECTION = """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather name
         pad reshape reshard rev select_n sharding_constraint slice split squeeze stack stop_gradient

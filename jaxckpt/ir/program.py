@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -103,6 +104,14 @@ class Node:
         """The node without its scopes, for one who enters them again."""
         return dataclasses.replace(self, name_stack=source_info_util.new_name_stack())
 
+    def with_changed(self, **params: object) -> Node:
+        return dataclasses.replace(self, eqn=self.eqn.replace(params=self.params | params)) if params else self
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """What is traced in this context has the node's scopes and source line."""
+        stack = source_info_util.current_name_stack() + self.name_stack
+        return source_info_util.user_context(self.eqn.source_info.traceback, name_stack=stack)
+
     def with_bodies(self, bodies: tuple[Program, ...]) -> Node:
         """The same node, with other descriptions of the programs that it calls."""
         node = dataclasses.replace(self)
@@ -131,13 +140,10 @@ class Node:
 
     def apply(self, args: Sequence[Value]) -> list[Value]:
         eqn = self.eqn
-        stack = source_info_util.current_name_stack() + self.name_stack
-        params = eqn.primitive.get_bind_params(eqn.params)
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):  # noqa: SIM117
-            with eqn.ctx.manager:
-                if self.name == "name":  # Under `jax_remat3` the equation holds its operand's type.
-                    return [ad_checkpoint.checkpoint_name(args[0], self.params["name"])]
-                result = eqn.primitive.bind(*args, **params)
+        with self.scope(), eqn.ctx.manager:
+            if self.is_a(Op.NAME):  # Under `jax_remat3` the equation holds its operand's type.
+                return [ad_checkpoint.checkpoint_name(args[0], self.params["name"])]
+            result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
         return list(result) if eqn.primitive.multiple_results else [result]
 
 

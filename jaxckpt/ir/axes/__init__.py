@@ -1,0 +1,1 @@
+"""In: a `Program`, and an axis of some inputs. Out: how each value depends on it, and its tiles."""

@@ -1,0 +1,270 @@
+"""Follows an axis through a program, and through all that its nodes hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jaxckpt.ir import nesting, params
+from jaxckpt.ir.axes import rules
+from jaxckpt.ir.axes.indexing import with_batched_indexing
+from jaxckpt.ir.axes.states import SUM, Carried, Mixed, Reduced, State, Unknown, is_lost, join
+from jaxckpt.ir.derivatives import rule_of
+from jaxckpt.ir.flow import downstream
+from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.program import Node, Program
+
+_HOLDERS = (Op.CALL, Op.CHECKPOINT, Op.CUSTOM_DERIVATIVE, Op.SCAN, Op.COND, Op.WHILE)
+
+logger = logging.getLogger(__name__)
+
+
+class Match(NamedTuple):
+    """How a node runs on a tile.
+
+    Attributes:
+        operands: The state in which it takes each. One that needs no slice is cut, or for a sum
+            given to the first tile alone.
+        unknown: An operation in it that has no rule. The results are then a guess from shapes.
+    """
+
+    operands: Sequence[State]
+    results: Sequence[State]
+    bodies: Sequence[Axes] = ()
+    unknown: Node | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Axes:
+    """How a program's values depend on an axis of `length` slices.
+
+    Attributes:
+        matches: Of each node that depends on the axis.
+        lifted: The nodes that were taken to run on all slices at once, with what they do to them.
+        wanted: The state in which the caller needs each of the program's outputs.
+    """
+
+    program: Program
+    length: int
+    states: dict[int, State]
+    matches: dict[Node, Match]
+    lifted: dict[Node, State]
+    wanted: Sequence[State]
+
+    def dependence(self, v: int) -> State:
+        """The state of a value, without any guess."""
+        for node, match in self.matches.items():
+            if match.unknown and v in downstream(self.program.nodes, node.outputs):
+                return self.states[v] if isinstance(self.states.get(v), Mixed) else Unknown(match.unknown)
+        return self.states.get(v)
+
+    @property
+    def unknown(self) -> Node | None:
+        return next((match.unknown for match in self.matches.values() if match.unknown), None)
+
+    @functools.cached_property
+    def schedule(self) -> tuple[dict[Node, list[Match]], dict[int, set[State]]]:
+        """The ways in which each node runs, and the states in which each value is read.
+
+        A value that needs no slice, such as a mask or a random draw, is made a tile at a time.
+        """
+        runs: dict[Node, list[Match]] = defaultdict(list)
+        reads: dict[int, set[State]] = defaultdict(set)
+        for v, state in zip(self.program.outputs, self.wanted, strict=True):
+            reads[v].add(state)
+        for node in reversed(self.program.nodes):
+            for i, v in enumerate(node.outputs):
+                for state in sorted(reads.get(v, ()), key=repr):
+                    match = self.matches.get(node) or self._making(node, i, state)
+                    runs[node] += [] if match in runs[node] else [match]
+            for match in runs.get(node, ()):
+                for v, state in zip(node.inputs, match.operands, strict=True):
+                    reads[v].add(state)
+        return dict(runs), dict(reads)
+
+    def _making(self, node: Node, position: int, state: State) -> Match:
+        cut = isinstance(state, Carried) and node not in self.lifted
+        sides = cut and rules.backward(node, self.program, position, state, self.length)  # type: ignore[arg-type]
+        return Match(*sides) if sides else Match([None] * len(node.inputs), [None] * len(node.outputs))
+
+
+def analyse(
+    program: Program,
+    seeds: Sequence[State],
+    length: int,
+    *,
+    lift: Callable[[Node], bool] = lambda node: False,
+    read_rules: bool = True,
+) -> Axes:
+    """The states of all values, given those of the inputs.
+
+    Args:
+        lift: Whether a node that does not carry the axis may run on all slices at once. Its results
+            then count as inputs.
+        read_rules: Whether custom derivatives count, or only the values.
+    """
+    program = with_batched_indexing(program)
+    states = {v: state for v, state in zip(program.inputs, seeds, strict=True) if state}
+    matches, lifted = {}, {}
+    for node in program.nodes:
+        given = [states.get(v) for v in node.inputs]
+        # A rule that is not linear must not see one tile's part of a weight's gradient.
+        if not (any(given) or (read_rules and node.is_a(*_HOLDERS) and _has_backward_rule(node))):
+            continue
+        match = _match(node, program, given, length, read_rules)
+        results = match.results
+        verdict = next((s for s in results if s and not isinstance(s, Carried)), None)
+        is_cut = any(given) and all(s is None or isinstance(s, Carried) for s in given)
+        if verdict and is_cut and not match.unknown and lift(node):
+            lifted[node], results = verdict, _guess(node, program, given, None)
+        elif any(given) or any(results):
+            matches[node] = match
+        states |= {v: state for v, state in zip(node.outputs, results, strict=True) if state}
+    return Axes(program, length, states, matches, lifted, [states.get(v) for v in program.outputs])
+
+
+def rule_axes(node: Node, match: Match, length: int) -> Axes:
+    """Those of a custom derivative's rule. Its `wanted` is what the node's own states ask of it."""
+    rule = rule_of(node)
+    moving, floats = [match.operands[i] for i in rule.moving], [match.results[i] for i in rule.floats]
+    if node.is_a(Op.CUSTOM_JVP):
+        seeds, wanted = moving, [*match.results, *floats]
+    else:  # Each tile gets all of a sum's cotangent, and gives a part of a weight's.
+        dual: dict[State, State] = {None: SUM, SUM: None}
+        seeds, wanted = ([dual.get(s, s) for s in side] for side in (floats, moving))
+    found = analyse(rule.program, [*match.operands, *seeds], length, read_rules=False)
+    return dataclasses.replace(found, wanted=wanted)
+
+
+def _match(node: Node, program: Program, given: list[State], length: int, read_rules: bool) -> Match:
+    found: rules.Sides | State = Unknown(node)
+    if node.is_a(*_HOLDERS) and node.repeatable:
+        if scan := node.scan:
+            scanned = given[scan.consts + scan.carry :]
+            if across := [s for s in scanned if isinstance(s, Carried) and not s.dim]:
+                return _mapped(node, given, across[0])
+        if nesting.is_control_flow(node) or not node.is_a(Op.COND, Op.SCAN):
+            match = _nested(node, given, length, read_rules)
+            is_open = read_rules and not (match.unknown or any(map(is_lost, match.results)))
+            found = _rule_fault(node, match, length) if is_open else None
+            if found is None:
+                return match
+    elif lost := [state for state in given if is_lost(state)]:
+        found = next((state for state in lost if isinstance(state, Mixed)), lost[0])
+    else:
+        found = rules.forward(node, program, given, length)
+    if isinstance(found, tuple):
+        return Match(*found)
+    if isinstance(found, Unknown):
+        return Match(given, _guess(node, program, given, found), unknown=found.node)
+    return Match(given, [found] * len(node.outputs))
+
+
+def _guess(node: Node, program: Program, given: Sequence[State], otherwise: State) -> list[State]:
+    """Each result is taken to carry the axis where an operand of the same length does."""
+    if mixed := [state for state in given if isinstance(state, Mixed)]:
+        return mixed[:1] * len(node.outputs)  # type: ignore[return-value]
+    sizes = [(s, program.shape(v)[s.dim]) for v, s in zip(node.inputs, given, strict=True) if isinstance(s, Carried)]
+    return [
+        next((s for s, size in sizes if program.shape(v)[s.dim : s.dim + 1] == (size,)), otherwise)
+        for v in node.outputs
+    ]
+
+
+def _has_backward_rule(node: Node) -> bool:
+    inner = (n for body in node.bodies for n in body.walk())
+    return any(n.is_a(Op.CUSTOM_DERIVATIVE) and not n.is_a(Op.CUSTOM_JVP) for n in (node, *inner))
+
+
+def _rule_fault(node: Node, match: Match, length: int) -> State:
+    """Why a custom derivative cannot run on tiles where its values can, or None."""
+    is_own = node.is_a(Op.CUSTOM_JVP) and params.is_jax_function(node)
+    if is_own or not node.is_a(Op.CUSTOM_DERIVATIVE):
+        return None
+    try:
+        rule = rule_axes(node, match, length)
+    except Exception:  # A rule may refuse, in any way, an argument that is never differentiated.
+        logger.debug("A custom derivative cannot be traced.", exc_info=True)
+        return Unknown(node)
+    if rule.unknown:
+        return Unknown(rule.unknown)
+    states = (rule.states.get(v) for v in rule.program.outputs)
+    fits = all(join(want, state, node) == want for state, want in zip(states, rule.wanted, strict=True))
+    return None if fits else Mixed(node)
+
+
+def _mapped(node: Node, given: list[State], across: Carried) -> Match:
+    """A scan along the axis keeps slices apart if it only adds to its carries."""
+    scan = node.scan
+    assert scan is not None
+    rows, body = len(given) - scan.consts - scan.carry, scan.body
+    operands: list[State] = [*[None] * scan.consts, *[SUM] * scan.carry, *[across] * rows]
+    results: list[State] = [*[SUM] * scan.carry, *[across] * (len(node.outputs) - scan.carry)]
+
+    def only_adds(before: int, after: int) -> bool:
+        readers = [n for n in body.nodes for v in n.inputs if v == before]
+        adds = [(n.name, n.outputs) for n in readers] in ([(name, (after,))] for name in ("add", "add_any"))
+        unread = not any(after in n.inputs for n in body.nodes) and before not in body.outputs
+        return adds and unread and body.outputs.count(after) == 1
+
+    apart = all(only_adds(*pair) for pair in scan.carries)
+    if apart and all(s in (None, want) for s, want in zip(given, operands, strict=True)):
+        return Match(operands, results)
+    return Match(given, [Mixed(node)] * len(results))
+
+
+def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> Match:
+    """Goes round until the carries settle, and each operand that is only read in tiles is cut."""
+    wiring = nesting.wiring(node)
+    read_rules &= not node.is_a(Op.CUSTOM_DERIVATIVE)  # Its own rule stands for those inside.
+
+    def inside(position: int) -> State:
+        return _shifted(given[position], -(position in wiring.scanned))
+
+    while True:
+        bodies = [
+            analyse(body, list(map(inside, places)), length, read_rules=read_rules)
+            for body, places in zip(node.bodies, wiring.operands, strict=True)
+        ]
+        test = None if wiring.test is None else bodies[wiring.test]
+        branches = [body.wanted for body in bodies if body is not test]
+        results = [functools.reduce(lambda a, b: join(a, b, node), s) for s in zip(*branches, strict=True)]
+        operands = list(given)
+        for i, position in enumerate(wiring.carries):
+            operands[position] = results[i] = join(given[position], results[i], node)
+        bodies = [b if b is test else dataclasses.replace(b, wanted=results) for b in bodies]
+        for position, state in _read_in_tiles(bodies, wiring.operands):
+            if operands[position] is None:
+                operands[position] = _shifted(state, position in wiring.scanned)
+        if operands == given:
+            break
+        given = operands
+    unknown = next((body.unknown for body in bodies if body.unknown), None)
+    decider = test.wanted[0] if test else given[0] if node.is_a(Op.COND) else None
+    if test and isinstance(decider, Carried):  # Under `vmap`, each row stops in its own time.
+        unknown = node
+    elif decider:
+        results = [decider if is_lost(decider) else Mixed(node)] * len(results)
+    if node.scan:
+        results = [_shifted(s, i >= node.scan.carry) for i, s in enumerate(results)]
+    # The gradient of a maximum is shared among its ties, which a tile cannot count.
+    results = [Mixed(node) if isinstance(s, Reduced) and s != SUM else s for s in results]
+    return Match(given, results, bodies, unknown)
+
+
+def _read_in_tiles(bodies: Sequence[Axes], operands: Sequence[Sequence[int]]) -> Iterator[tuple[int, State]]:
+    reads: dict[int, set[State]] = defaultdict(set)
+    for body, places in zip(bodies, operands, strict=True):
+        for v, position in zip(body.program.inputs, places, strict=True):
+            reads[position] |= body.schedule[1].get(v, set())
+    for position, (state, *others) in ((p, list(s)) for p, s in reads.items() if s):
+        if isinstance(state, Carried) and not others:
+            yield position, state
+
+
+def _shifted(state: State, by: int) -> State:
+    return Carried(state.dim + by, state.inner) if isinstance(state, Carried) else state

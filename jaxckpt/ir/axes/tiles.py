@@ -1,0 +1,166 @@
+"""Runs a program on some slices of an axis, and gives exactly their share of its results."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from jaxckpt.ir import nesting
+from jaxckpt.ir.axes.analysis import Axes, Match, rule_axes
+from jaxckpt.ir.axes.states import SUM, Carried, State
+from jaxckpt.ir.derivatives import rule_of, with_traced_rule
+from jaxckpt.ir.evaluate import evaluate
+from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.program import Node, Program
+from jaxckpt.types import Value
+
+Shape = tuple[int, ...]
+# The parameters that hold a result's shape.
+_SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "dynamic_slice": "slice_sizes"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """`size` of the `length` slices: in each of `shards` equal runs, those from `start` on."""
+
+    length: int
+    size: int
+    shards: int
+    start: Value
+
+    def shape(self, whole: Shape, state: State) -> Shape:
+        if not isinstance(state, Carried):
+            return whole
+        return _with(whole, state.dim, whole[state.dim] // self.length * self.size)
+
+    def cut(self, x: Value, state: State) -> Value:
+        """The tile's share of a whole array."""
+        if state == SUM:
+            return jnp.where(self.start == 0, x, jnp.zeros_like(x))
+        if not isinstance(state, Carried):
+            return x
+        runs, axis = self._in_runs(jnp.asarray(x), state, self.length)
+        share = lax.dynamic_slice_in_dim(runs, self.start, self.size // self.shards, axis)
+        return share.reshape(self.shape(jnp.shape(x), state))
+
+    def paste(self, whole: jax.Array, part: jax.Array, state: Carried) -> jax.Array:
+        runs, axis = self._in_runs(whole, state, self.length)
+        share = self._in_runs(part, state, self.size)[0]
+        return lax.dynamic_update_slice_in_dim(runs, share, self.start, axis).reshape(whole.shape)
+
+    def _in_runs(self, x: jax.Array, state: Carried, length: int) -> tuple[jax.Array, int]:
+        outer = x.shape[state.dim] // (length * state.inner)
+        before, after = ([n for n in sizes if n != 1] for sizes in ((outer, self.shards), (state.inner,)))
+        shape = _with(x.shape, state.dim, *before, length // self.shards, *after)
+        return x.reshape(shape), state.dim + len(before)
+
+
+def run_tile(axes: Axes, tile: Tile, args: Sequence[Value], *, with_rules: bool = True) -> list[Value]:
+    """The outputs in their `wanted` states. Inputs that carry the axis are given as tiles."""
+    program, runs = axes.program, axes.schedule[0]
+    # Each value is held in every state in which it has been made.
+    values = {v: {None: x} for v, x in program.given.items()}
+    values |= {v: {axes.states.get(v): x} for v, x in zip(program.inputs, args, strict=True)}
+
+    def read(held: dict[State, Value], state: State) -> Value:
+        return held[state] if state in held else tile.cut(held[None], state)
+
+    def apply(node: Node, operands: list[Value]) -> list[Value]:
+        made: list[dict[State, Value]] = [{} for _ in node.outputs]
+        for match in runs.get(node, ()):
+            given = list(map(read, operands, match.operands))
+            results = _apply(node, program, match, tile, given, with_rules)
+            for held, state, result in zip(made, match.results, results, strict=True):
+                held[state] = result
+        return made
+
+    evaluate(program, values, apply=apply)
+    return [jnp.asarray(read(values[v], s)) for v, s in zip(program.outputs, axes.wanted, strict=True)]
+
+
+def _apply(
+    node: Node, program: Program, match: Match, tile: Tile, args: list[Value], with_rules: bool
+) -> list[Value]:
+    if match.bodies:
+        with node.scope():
+            return _nested(node, match, tile, args, with_rules)
+    state = next((s for s in match.results if isinstance(s, Carried)), None)
+    if node.scan and any(isinstance(s, Carried) for s in match.operands):
+        return node.with_changed(length=len(args[-1])).apply(args)
+    if state is None:
+        return node.apply(args)
+    whole = program.shape(node.outputs[0])
+    shape = tile.shape(whole, state)
+    if node.name == "iota":
+        dim = node.params["dimension"]
+        return [_positions(whole, dim, node.params["dtype"], tile, state)]
+    if node.is_a(Op.RANDOM_BITS) and not any(match.operands):
+        with node.scope():
+            return [_random_bits(args[0], whole, node.params["bit_width"], tile, state)]
+    changes: dict[str, object] = {_SHAPES[node.name]: shape} if node.name in _SHAPES else {}
+    if node.name == "slice":
+        strides, start = node.params["strides"], node.params["start_indices"][state.dim]
+        if strides and strides[state.dim] > 1:
+            stop = jnp.shape(args[0])[state.dim]
+        else:
+            start = start // tile.length * tile.size
+            stop = start + shape[state.dim]
+        for key, index in {"start_indices": start, "limit_indices": stop}.items():
+            changes[key] = _with(node.params[key], state.dim, index)
+    elif node.name == "split" and node.params["axis"] == state.dim:
+        changes["sizes"] = tuple(int(n) // tile.length * tile.size for n in node.params["sizes"])
+    elif node.name == "gather":
+        changes["slice_sizes"] = tuple(map(min, node.params["slice_sizes"], jnp.shape(args[0])))
+    return node.with_changed(**changes).apply(args)
+
+
+def _nested(node: Node, match: Match, tile: Tile, args: list[Value], with_rules: bool) -> list[Value]:
+    is_custom = node.is_a(Op.CUSTOM_DERIVATIVE)
+
+    def runner(body: Program, _: object = None) -> nesting.Function:
+        axes = match.bodies[node.bodies.index(body)]
+        return lambda *xs: run_tile(axes, tile, xs, with_rules=with_rules and not is_custom)
+
+    if nesting.is_control_flow(node):
+        return nesting.control_flow(node, args, runner)
+    if not is_custom:
+        return nesting.wrapped_as(node, runner(node.bodies[0]))(*args)
+    if not with_rules:
+        return runner(node.bodies[0])(*args)
+
+    # A rule runs after the trace in which it was made, so it takes `start` as an argument.
+    def on_tile(axes: Callable[[], Axes]) -> nesting.Function:
+        return lambda start, *xs: run_tile(
+            axes(), dataclasses.replace(tile, start=start), xs, with_rules=False
+        )
+
+    primal, rule = on_tile(lambda: match.bodies[0]), on_tile(lambda: rule_axes(node, match, tile.length))
+    return with_traced_rule(node, rule_of(node), primal, rule)(tile.start, *args)
+
+
+def _positions(whole: Shape, dim: int, dtype: np.dtype, tile: Tile, state: Carried) -> jax.Array:
+    """The tile of an array that holds each element's index along `dim`."""
+    shape = tile.shape(whole, state)
+    if dim != state.dim:
+        return lax.broadcasted_iota(dtype, shape, dim)
+    own = tile.cut(lax.iota(dtype, whole[dim]), Carried(0, state.inner))
+    return lax.broadcast_in_dim(own, shape, (dim,))
+
+
+def _random_bits(key: jax.Array, whole: Shape, width: int, tile: Tile, state: Carried) -> jax.Array:
+    """The tile of a whole draw. Each number is the cipher of its own place in the whole."""
+    places = sum(
+        _positions(whole, dim, np.dtype(np.uint32), tile, state) * np.uint32(math.prod(whole[dim + 1 :]))
+        for dim in range(len(whole))
+    )
+    high, low = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(places), places)
+    return (high ^ low).astype(f"uint{width}")
+
+
+def _with(shape: Sequence[int], dim: int, *sizes: int) -> Shape:
+    return (*shape[:dim], *sizes, *shape[dim + 1 :])
