@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,80 @@ import jax.numpy as jnp
 from jaxckpt.errors import ConfigError
 from jaxckpt.models.paths import is_array, plain, show
 from jaxckpt.types import Batch, PyTree, Value
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchAxes:
+    """For each leaf of a batch, the axis that holds its rows, or None."""
+
+    dims: tuple[int | None, ...]
+    is_usual: bool
+
+    @classmethod
+    def of(cls, batch: Batch, batch_axis: PyTree = 0) -> "BatchAxes":
+        """Scalars have no rows, whatever `batch_axis` says of them."""
+        axes = jax.tree.leaves(batch_axis, lambda axis: axis is None)
+        if not all(axis is None or type(axis) is int for axis in axes):
+            raise ConfigError(f"batch_axis must hold whole numbers or None, not {batch_axis!r}.")
+        form: Any = jax.tree.structure(batch_axis, lambda axis: axis is None)
+        try:
+            parts = form.flatten_up_to(batch)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"batch_axis must be a prefix of the batch's tree. {error}") from None
+        asked = (
+            axis for axis, part in zip(axes, parts, strict=True) for _ in jax.tree.leaves(part)
+        )
+        dims, ranks = [], []
+        for axis, (keys, leaf) in zip(asked, jax.tree.leaves_with_path(batch), strict=True):
+            rank = len(getattr(leaf, "shape", ()))
+            if rank and axis is not None and not -rank <= axis < rank:
+                raise ConfigError(
+                    f"batch_axis asks for axis {axis} of {show(plain(keys))}, which has shape "
+                    f"{leaf.shape}. Give each leaf its own axis, or None if it has no rows."
+                )
+            dims.append(axis % rank if rank and axis is not None else None)
+            ranks.append(rank)
+        return cls(tuple(dims), dims == [0 if rank else None for rank in ranks])
+
+    def length(self, batch: Batch) -> int:
+        def front(x: Value, dim: int | None) -> Value:
+            return (
+                x
+                if not is_array(x)
+                else jax.ShapeDtypeStruct(() if dim is None else x.shape[dim:], x.dtype)
+            )
+
+        return batch_length(batch if self.is_usual else self._map(front, batch))
+
+    def resized(self, batch: Batch, rows: int) -> Batch:
+        """An abstract batch, with another number of rows."""
+
+        def resize(x: jax.ShapeDtypeStruct, dim: int | None) -> jax.ShapeDtypeStruct:
+            return x if dim is None else x.update(shape=(*x.shape[:dim], rows, *x.shape[dim + 1 :]))
+
+        return self._map(resize, batch)
+
+    def rows_first(
+        self, objective: Callable[..., T], batch: Batch
+    ) -> tuple[Callable[..., T], Batch]:
+        """An objective and a batch that come to the same, where every array has its rows first."""
+        if self.is_usual:
+            return objective, batch
+        leaves, form = jax.tree.flatten(batch)
+
+        def usual(params: PyTree, rest: PyTree, moved: list[Value], *others: PyTree) -> T:
+            triples = zip(leaves, moved, self.dims, strict=True)
+            given = (x if dim is None else jnp.moveaxis(rows, 0, dim) for x, rows, dim in triples)
+            return objective(params, rest, jax.tree.unflatten(form, given), *others)
+
+        pairs = zip(leaves, self.dims, strict=True)
+        return usual, [None if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
+
+    def _map(self, fn: Callable[[Value, int | None], Value], batch: Batch) -> Batch:
+        leaves, form = jax.tree.flatten(batch)
+        return jax.tree.unflatten(form, map(fn, leaves, self.dims))
 
 
 def batch_length(batch: Batch) -> int:
@@ -34,7 +109,7 @@ def batch_length(batch: Batch) -> int:
         listed = ", ".join(f"{name} has {length}" for length, name in lengths.items())
         raise ConfigError(
             f"The leaves of batch disagree in length: {listed}. Each needs one row per example; "
-            "have loss_fn close over anything else."
+            "give any other its axis, or None, in batch_axis=."
         )
     if not any(lengths):
         raise ConfigError("batch holds no examples. It needs an array with one row per example.")

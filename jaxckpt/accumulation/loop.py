@@ -92,7 +92,10 @@ def run_microbatches(
     length = batch_length(batch)
     modes.check_capacity(mode, -(-length // size), f"A batch of {length} at microbatch_size={size}")
     if size >= length:
-        return _run_once(objective, params, rest, batch, key, mode, length)
+        (value, extras), grads = jax.value_and_grad(objective, has_aux=True)(
+            params, rest, batch, key
+        )
+        return of_whole_batch(value, extras, grads, rest, length, mode)
 
     # Fixed weights refer to positions, so their microbatches are the rows one would expect.
     split = Split(length, size, interleave=modes.fixed_weights(mode) is None)
@@ -179,16 +182,14 @@ def _add_gradient(
     return place(jax.tree.unflatten(structure, added)), value, extras
 
 
-def _run_once(
-    objective: Objective,
-    params: Arrays,
+def of_whole_batch(
+    value: jax.Array,
+    extras: Extras,
+    grads: Arrays,
     rest: Arrays,
-    batch: Batch,
-    key: Key,
-    mode: GcAccumulationMode,
     length: int,
+    mode: GcAccumulationMode = _EXACT,
 ) -> BatchResult:
-    (value, extras), grads = jax.value_and_grad(objective, has_aux=True)(params, rest, batch, key)
     weight, coefficient = _weigh(mode, extras, 0, length)
     if extras.weight is not None or modes.fixed_weights(mode) is not None:
         value, grads = reducers.keep_if(coefficient != 0, (value, grads))

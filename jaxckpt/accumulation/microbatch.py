@@ -7,14 +7,17 @@ from typing import Any
 import jax
 
 from jaxckpt import checks
-from jaxckpt.accumulation.batches import batch_length
+from jaxckpt.accumulation.batches import BatchAxes
 from jaxckpt.accumulation.loop import run_microbatches
 from jaxckpt.accumulation.loss import Loss
 from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean, parse_mode
-from jaxckpt.accumulation.objective import Extras, make_objective
+from jaxckpt.accumulation.objective import Extras, Objective, Summary, make_objective
+from jaxckpt.accumulation.rows import Rows
+from jaxckpt.accumulation.verdict import judge, warn_of_change
+from jaxckpt.ir.program import Program, trace
 from jaxckpt.models.partition import Layout, split_model
 from jaxckpt.models.paths import named_leaves
-from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, Wrt
+from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, PyTree, Wrt
 
 _EXACT = WeightedMean()
 
@@ -25,8 +28,11 @@ def microbatch_value_and_grad(
     microbatch_size: int,
     mode: GcAccumulationMode | str = _EXACT,
     wrt: Wrt = None,
+    batch_axis: PyTree = 0,
 ) -> Callable[..., tuple[Loss, Any]]:
     """Differentiates `loss_fn` one microbatch at a time, in one compiled loop.
+
+    It warns if that changes the result, as it does where rows depend on each other.
 
     Example:
         >>> import jax.numpy as jnp
@@ -46,6 +52,8 @@ def microbatch_value_and_grad(
         wrt: What to train. For NNX, a filter; by default `nnx.Param`. Otherwise a function
             `(path, leaf) -> bool` or a prefix tree of bools; by default linen's "params", or all
             floating-point arrays of any other pytree.
+        batch_axis: The axis that holds the rows, or a prefix of the batch's tree with one for each
+            part, and None for what every microbatch takes whole.
 
     Returns:
         `f(model, batch, key=None) -> (Loss, grads)`. For NNX, `grads` is an `nnx.State`, and the
@@ -62,13 +70,17 @@ def microbatch_value_and_grad(
         layout: Layout, params: Arrays, rest: Arrays, batch: Batch, key: Key
     ) -> tuple[jax.Array, Extras, Any]:
         objective = make_objective(loss_fn, layout)
+        axes = BatchAxes.of(batch, batch_axis)
+        if size < axes.length(batch):
+            _warn_if_changed(objective, (params, rest, batch, key), axes, size, parsed)
+        objective, batch = axes.rows_first(objective, batch)
         result = run_microbatches(
             objective, params, rest, batch, key, microbatch_size=size, mode=parsed
         )
         return result.value, result.extras, result.grads
 
     def value_and_grad(model: Model, batch: Batch, key: Key = None) -> tuple[Loss, Any]:
-        batch_length(batch)
+        BatchAxes.of(batch, batch_axis).length(batch)
         layout, params, rest = split_model(model, wrt)
         value, extras, grads = microbatched(layout, params, rest, batch, key)
         rest = extras.apply(rest)
@@ -83,3 +95,27 @@ def microbatch_value_and_grad(
         return Loss(value, extras.weight, extras.aux, updates), layout.gradients(grads)
 
     return value_and_grad
+
+
+def _warn_if_changed(
+    objective: Objective, args: PyTree, axes: BatchAxes, size: int, mode: GcAccumulationMode
+) -> None:
+    params, rest, batch, key = jax.eval_shape(lambda args: args, args)
+    length, extras = axes.length(batch), []
+
+    def flat(*args: PyTree) -> list[jax.Array]:
+        results = objective(*args)
+        extras.append(results[1])
+        return jax.tree.leaves(results)
+
+    def trace_at(rows: int) -> Program:
+        return trace(flat, params, rest, axes.resized(batch, rows), key)
+
+    try:
+        rows = Rows.of(trace_at(length), (params, rest, batch, key), axes)
+    except Exception:  # The loss may be written for a microbatch alone. Any other fault recurs.
+        return
+    summary = Summary(extras[0].weight is not None, (), None)
+    if objection := judge(rows, summary, mode, size, trace_at).objection:
+        remedy = "make_train_step with a budget gives the whole batch's result for any loss."
+        warn_of_change(size, objection, remedy)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,13 +22,13 @@ class Placement:
     """One device, or a mesh and one of its devices.
 
     Attributes:
-        batch_spec: How to shard an array of the batch that has no sharding of its own.
+        row_axis: The mesh axis on which to shard the rows of a batch that has no sharding.
     """
 
     device: Any
     mesh: Mesh | None = None
     target: Target | None = None
-    batch_spec: PartitionSpec = dataclasses.field(default_factory=PartitionSpec)
+    row_axis: str | None = None
 
     @classmethod
     def of(cls, *trees: PyTree, target: Target | None = None) -> "Placement":
@@ -56,7 +57,7 @@ class Placement:
         if mesh is None and count == 1:
             return cls(device, None, target)
         if mesh is None:
-            return cls(device, target_mesh(target.name), target, PartitionSpec("data"))
+            return cls(device, target_mesh(target.name), target, "data")
         if mesh.size != count:
             raise ConfigError(
                 f"The model and the batch are on a mesh of {mesh.size}, and target={target.name!r} "
@@ -84,17 +85,24 @@ class Placement:
             return make_single_device_sharding(self.device)
         return NamedSharding(self.mesh, spec)
 
-    def abstract(self, tree: PyTree, *, is_batch: bool = False) -> Any:
+    def abstract(self, tree: PyTree, *, row_dims: Sequence[int | None] = ()) -> PyTree:
         """Stand-ins for the arrays in `tree`, with the types that JAX gives them.
 
-        One that is on no mesh is replicated.
+        One that is on no mesh is replicated. `row_dims` are those of a batch, for each leaf.
         """
+
+        dims, is_batch = iter(row_dims), bool(row_dims)
 
         def bare(x: Value) -> Any:
             return jax.ShapeDtypeStruct(x.shape, x.dtype) if hasattr(x, "sharding") else x
 
         def placed(given: PyTree, x: Value) -> Any:
-            spec = self.batch_spec if is_batch and x.shape else PartitionSpec()
+            dim = next(dims, None)
+            spec = (
+                PartitionSpec(*[None] * dim, self.row_axis)
+                if self.row_axis and dim is not None
+                else PartitionSpec()
+            )
             if _is_on_mesh(getattr(given, "sharding", None)):
                 spec = given.sharding.spec
             sharding = self.sharding(spec)

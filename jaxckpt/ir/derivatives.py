@@ -11,7 +11,7 @@ from jax.interpreters.ad import Zero, instantiate_zeros
 
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_float, trace
-from jaxckpt.types import PyTree, Value
+from jaxckpt.types import Aval, PyTree, Value
 
 Transform = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -49,7 +49,9 @@ def with_rule(
 
         def run(*args: Value) -> tuple[list[Value], Any]:
             varied = (args[i] for i in moving)
-            _, pullback, results = jax.vjp(_varying(node, args, moving, floats), *varied, has_aux=True)
+            _, pullback, results = jax.vjp(
+                _varying(node, args, moving, floats), *varied, has_aux=True
+            )
             return results, pullback
 
         results, pullback = transform(run)(*(x.value for x in primals))
@@ -84,7 +86,9 @@ class Rule(NamedTuple):
 def rule_of(node: Node) -> Rule:
     if node not in _rules:
         ins, outs = ([var.aval for var in side] for side in (node.eqn.invars, node.eqn.outvars))
-        moving = [i for i, aval in enumerate(ins) if i >= node.params["num_consts"] and is_float(aval)]
+        moving = [
+            i for i, aval in enumerate(ins) if i >= node.params["num_consts"] and is_float(aval)
+        ]
         floats = [i for i, aval in enumerate(outs) if is_float(aval)]
 
         def derivative(args: list[Value], seeds: list[Value]) -> list[Value]:
@@ -100,9 +104,12 @@ def rule_of(node: Node) -> Rule:
 
 
 def with_traced_rule(
-    node: Node, rule: Rule, primal: Callable[..., list[Value]], derivative: Callable[..., list[Value]]
+    node: Node,
+    rule: Rule,
+    primal: Callable[..., list[Value]],
+    derivative: Callable[..., list[Value]],
 ) -> Callable[..., list[Value]]:
-    """`primal`, with `derivative` in place of the rule's program. All take one more integer first."""
+    """`primal`, with `derivative` for the rule's program. All take one more integer first."""
 
     def jvp(args: Sequence[Value], tangents: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         found = derivative(*args, *(tangents[i + 1] for i in rule.moving))
@@ -135,8 +142,12 @@ def _varying(
     return call
 
 
+def zeros_of(aval: Aval) -> jax.Array:
+    return instantiate_zeros(Zero(aval))
+
+
 def _dense(x: Value) -> Any:
-    return instantiate_zeros(Zero(x.aval)) if isinstance(x, SymbolicZero) else x
+    return zeros_of(x.aval) if isinstance(x, SymbolicZero) else x
 
 
 def _replaced(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxckpt.ir.program import Node, Program
@@ -49,6 +50,12 @@ def evaluate(
                 if program.last_use[v] < end:
                     values.pop(v, None)
         position = end
+
+
+def run(program: Program, args: Sequence[Value]) -> list[jax.Array]:
+    values = Values(program, zip(program.inputs, args, strict=True))
+    evaluate(program, values)
+    return [jax.numpy.asarray(values[v]) for v in program.outputs]
 
 
 def run_node(node: Node, values: dict[int, Value], apply: Apply = Node.apply) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 
-from jaxckpt.ir.program import Program, jaxprs_in
+from jaxckpt.ir.program import Node, Program, jaxprs_in
 from jaxckpt.types import Value
 
 
@@ -28,6 +28,12 @@ def outline(
             parts.extend(_describe_param(*item) for item in node.params.items())
         parts.extend(outline(body, exact=exact) for body in node.bodies)
     return parts
+
+
+def operation_key(node: Node, *, exact: bool = True) -> tuple[object, ...]:
+    """Equal for nodes of one primitive, and if `exact` of the same parameters."""
+    described = (_describe_param(*item) for item in node.params.items() if exact)
+    return node.name, len(node.inputs), len(node.outputs), *described
 
 
 def fingerprint(program: Program) -> str:

@@ -12,6 +12,7 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, Scan
 from jaxckpt.types import Value
 
+HOLDERS = (Op.CALL, Op.CHECKPOINT, Op.CUSTOM_DERIVATIVE, Op.SCAN, Op.COND, Op.WHILE)
 Function = Callable[..., list[Value]]
 # From a body, and for each of its inputs the node's operand that it always is (None for a carry),
 # to the function that runs in its place.

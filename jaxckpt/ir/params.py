@@ -1,6 +1,5 @@
 """Answers the questions about a node that its parameters decide."""
 
-import dataclasses
 import math
 import pathlib
 from collections.abc import Iterator
@@ -32,6 +31,11 @@ def given_name(node: Node) -> str:
 def iterations(node: Node) -> int:
     """How often the node runs its body. A `while` counts as one iteration."""
     return node.params["length"] if node.is_a(Op.SCAN) else 1
+
+
+def counted_axis(node: Node) -> int | None:
+    """The axis along which the node counts, if it is an `iota`."""
+    return node.params["dimension"] if node.name == "iota" else None
 
 
 def is_jax_function(node: Node) -> bool:

@@ -21,12 +21,14 @@ class Op(enum.Enum):
     KERNEL = "pallas_call"
 
     # Single operations.
+    ADD = "add add_any"
     BARRIER = "optimization_barrier"
     BROADCAST = "broadcast_in_dim"
     CAST = "convert_element_type"
     CONVOLUTION = "conv_general_dilated"
     DIV = "div"
     EXP = "exp"
+    MAX = "max"
     MUL = "mul"
     NAME = "name"
     RANDOM_BITS = "random_bits"

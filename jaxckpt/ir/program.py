@@ -105,7 +105,11 @@ class Node:
         return dataclasses.replace(self, name_stack=source_info_util.new_name_stack())
 
     def with_changed(self, **params: object) -> Node:
-        return dataclasses.replace(self, eqn=self.eqn.replace(params=self.params | params)) if params else self
+        return (
+            dataclasses.replace(self, eqn=self.eqn.replace(params=self.params | params))
+            if params
+            else self
+        )
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """What is traced in this context has the node's scopes and source line."""

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from jaxckpt.accumulation.rows import named
 from jaxckpt.cost.pricing import price
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.ir.recipe import Recipe
@@ -13,6 +14,8 @@ from jaxckpt.planning.search import Candidate, Search
 from jaxckpt.recompute.strategies import CheckpointStrategy, Uniform
 from jaxckpt.training.build import Executable, build
 from jaxckpt.training.plan import StepPlan
+from jaxckpt.training.splitting import choose
+from jaxckpt.training.traces import Traces
 
 # Microbatch sizes closer together than this differ too little to be worth a trace each.
 _SIZE_STEP = 1.4
@@ -32,6 +35,7 @@ class Candidates:
         size: The microbatch size, if the caller pinned it.
         strategy: The strategy, if the caller pinned it.
         recompute: False allows no recomputation.
+        split: False keeps the batch whole, unless a size is pinned.
     """
 
     def __init__(
@@ -40,16 +44,15 @@ class Candidates:
         size: int | None = None,
         strategy: CheckpointStrategy | None = None,
         recompute: bool = True,
+        split: bool = True,
     ) -> None:
         self.prices, self.strategy, self.recompute = prices, strategy, recompute
         self.size_is_pinned, self._length = size is not None, prices.spec.length
-        shards = prices.traces.reduction.shards
+        unit = prices.traces.unit
         if size is not None:
-            self.sizes = [_spanning(min(size, self._length), shards)]
-        elif prices.traces.unsplittable:
-            self.sizes = [self._length]
+            self.sizes = [_spanning(min(size, self._length), unit)]
         else:
-            self.sizes = [shards * n for n in _sizes(self._length // shards)]
+            self.sizes = sizes_of(prices.traces) if split else [self._length]
         self._options = functools.cache(self._find_options)
 
     def search(self, budget: int, report: Callable[[str], None]) -> Search[Executable]:
@@ -62,7 +65,7 @@ class Candidates:
                 size,
                 index,
                 ledger.fixed,
-                option.peak + ledger.accumulator,
+                self.prices.temporaries(size, option.peak),
                 self.prices.seconds(size, option.peak, option.seconds),
                 functools.partial(self._plan, size, option),
             )
@@ -76,7 +79,7 @@ class Candidates:
     def unsolved(self) -> StepPlan:
         """The step for no budget: the largest size, and only what the caller asked to recompute."""
         recipes = {rows: self._given(rows) for rows in self._rows(self.sizes[0])}
-        return StepPlan(self.sizes[0], self.prices.traces.rewrites, recipes)
+        return self._with(self.sizes[0], recipes)
 
     def _plan(self, size: int, chosen: _Option) -> StepPlan:
         recipes = {size: chosen.recipe()}
@@ -84,7 +87,11 @@ class Candidates:
             options = self._options(rows)
             fitting = [option for option in options if option.peak <= chosen.peak] or options[:1]
             recipes[rows] = fitting[-1].recipe()
-        return StepPlan(size, self.prices.traces.rewrites, recipes)
+        return self._with(size, recipes)
+
+    def _with(self, size: int, recipes: dict[int, Recipe]) -> StepPlan:
+        traces = self.prices.traces
+        return StepPlan(size, traces.rewrites, recipes, bool(traces.phases) and size < self._length)
 
     def _rows(self, size: int) -> list[int]:
         return [n for n in (size, self._length % size) if n]
@@ -104,8 +111,34 @@ class Candidates:
             if rows <= self.sizes[-1]:
                 raise
             return []
+        except ConfigError:  # A tile may have lost the layers that the strategy needs.
+            if rows == self._length or not self.prices.traces.phases:
+                raise
+            return []
         cost = price(analysis.chain(recipe), recipe)
         return [_Option(cost.peak, cost.seconds, lambda: recipe)]
+
+
+def sizes_of(traces: Traces) -> list[int]:
+    return [traces.unit * n for n in _sizes(traces.spec.length // traces.unit)]
+
+
+def splitting_of(prices: Prices, *, tiles: bool = True) -> tuple[Prices, bool, str]:
+    """The prices of the parts that the batch may be cut into, whether it may, and a note on why."""
+    sizes = sizes_of(prices.traces)
+    if len(sizes) == 1:
+        return prices, False, ""
+    traces, allowed, note = choose(prices.traces, sizes[1], tiles=tiles)
+    if traces is prices.traces:
+        return prices, allowed, note
+    in_tiles = Prices(traces, prices.selectors)
+    if (mixing := prices.traces.rows.mixing) and in_tiles.tiles_save_little():
+        return (
+            prices,
+            False,
+            f"The batch is not split, as {named(mixing)} mixes rows before most of the work.",
+        )
+    return in_tiles, True, note
 
 
 def _spanning(size: int, shards: int) -> int:

@@ -9,10 +9,11 @@ from typing import Any
 import optax
 
 from jaxckpt import checks
+from jaxckpt.accumulation.verdict import warn_of_change
 from jaxckpt.errors import ConfigError
 from jaxckpt.planning import stored
 from jaxckpt.planning.budget import resolve_budget
-from jaxckpt.planning.candidates import Candidates
+from jaxckpt.planning.candidates import Candidates, splitting_of
 from jaxckpt.planning.config import MemoryConfig, MemorySettings
 from jaxckpt.planning.prices import Prices
 from jaxckpt.planning.progress import reporting
@@ -27,7 +28,7 @@ from jaxckpt.training.build import Executable, build
 from jaxckpt.training.plan import StepPlan
 from jaxckpt.training.spec import specify
 from jaxckpt.training.traces import Traces
-from jaxckpt.types import Batch, LossFn, Model, Wrt
+from jaxckpt.types import Batch, LossFn, Model, PyTree, Wrt
 
 _UNLIMITED = MemoryConfig()
 
@@ -47,12 +48,13 @@ def make_train_step(
     return_gradients: bool = False,
     wrt: Wrt = None,
     layers: Layers = None,
+    batch_axis: PyTree = 0,
     plan: TrainPlan | str | os.PathLike[str] | None = None,
 ) -> TrainStep:
     """Compiles the fastest training step that fits a memory budget.
 
     Recomputation and the microbatch size are chosen together, and the compiler confirms the peak.
-    The batch is split only if the loss has a `weight` and the model updates no batch statistics.
+    However the planner cuts the batch, the loss, its gradient and `aux` are the whole batch's.
     Planning runs nothing and allocates no array of the model's size. If the model or the batch is
     sharded on a mesh, so is the step, and the budget is for each device.
 
@@ -76,7 +78,7 @@ def make_train_step(
         settings: Decisions to apply, as from `recommend_settings`.
         strategy: What to recompute, in place of the planner's choice.
         microbatch_size: The examples in a microbatch on all devices, in place of the planner's
-            choice.
+            choice. The loss then runs on each alone, with a warning if that changes the result.
         precision: "bfloat16" or "float16" runs the products of a float32 model in that type.
         target: Hardware to compile for, which need not be attached: "h100", "a100-40gb", "l4",
             "h100-8", "v5e-8" and the like. The budget defaults to its usable memory.
@@ -84,6 +86,8 @@ def make_train_step(
         wrt: What to train: an NNX filter, or for other models a function of `(path, leaf)` or a
             tree of bools. By default `nnx.Param`, linen's "params", or all of a pytree.
         layers: As for `remat`.
+        batch_axis: The axis that holds the batch's rows, or a prefix of its tree with one for each
+            part, and None for what has no rows, such as a shared table.
         plan: An earlier plan, its JSON, or a file with that JSON, to apply without a search.
 
     Raises:
@@ -94,7 +98,7 @@ def make_train_step(
     selectors = as_selectors(layers)
     with explained(), reporting():
         spec = dataclasses.replace(
-            specify(loss_fn, optimizer, model, batch, wrt, target),
+            specify(loss_fn, optimizer, model, batch, wrt, target, batch_axis),
             arithmetic=arithmetic,
             donate=memory.use_memory_pool,
             return_gradients=checks.flag("return_gradients", return_gradients),
@@ -104,27 +108,37 @@ def make_train_step(
         traces = Traces(spec.in_half() if is_half else spec)
         given, own = None, settings.max_memory_bytes if settings else 0
         if plan is not None:
-            size, given, own = stored.decode(
+            traces, size, given, own = stored.decode(
                 plan.to_json() if isinstance(plan, TrainPlan) else plan, traces
             )
-            # Only the caller can have split a batch that the planner would not.
-            was_pinned = size < spec.length and traces.unsplittable
-            pins = _Pins(size if given is None or was_pinned else None)
+            if (
+                traces.phases is None
+                and size < spec.length
+                and (given is None or traces.unsplittable)
+            ):
+                pins = _Pins(size)  # Only the caller can have split a batch that way.
         budget, notes = resolve_budget(memory.max_memory_bytes or own, traces)
         if settings:
             pins = _with_settings(settings, spec.length, budget)
 
     def planned(traces: Traces, given: StepPlan | None = None) -> Planned:
-        prices = Prices(traces, selectors)
+        prices, split, note = Prices(traces, selectors), False, ""
+        size = given.microbatch_size if given else pins.size
         with explained(), reporting() as progress:
+            if size is None and budget:
+                prices, split, note = splitting_of(prices)
+            elif size and size < spec.length and not (given and given.tiled):
+                note = _checked_split(traces, size)
             if given is None:
-                candidates = Candidates(prices, pins.size, pins.strategy, pins.recompute)
-                executable, compiles = _searched(candidates, budget, progress)
+                candidates = Candidates(prices, pins.size, pins.strategy, pins.recompute, split)
+                executable, compiles = _searched(candidates, budget, progress, note)
             else:
                 progress("Compiling the given plan")
                 executable, compiles = _replayed(traces, given, budget), 1
             assert executable.compiled is not None
-            described = report(prices, executable, budget, compiles, notes)
+            described = report(
+                prices, executable, budget, compiles, [*notes, *filter(None, [note])]
+            )
             return Planned(traces, traces.spec.layout.description, executable.compiled, described)
 
     return TrainStep(planned(traces, given), planned)
@@ -186,8 +200,17 @@ def _with_settings(settings: MemorySettings, length: int, budget: int) -> _Pins:
     return _Pins(size, Uniform() if every_layer else None, settings.use_gradient_checkpointing)
 
 
+def _checked_split(traces: Traces, size: int) -> str:
+    """Warns if microbatches that the caller asked for change the result, and gives a note on it."""
+    objection = "" if size % traces.unit else traces.verdict(size).objection
+    if objection:
+        remedy = "For the whole batch's result, give a budget and leave the microbatch size open."
+        warn_of_change(size, objection, remedy)
+    return objection and f"The result may not be the whole batch's, as {objection}."
+
+
 def _searched(
-    candidates: Candidates, budget: int, progress: Callable[[str], None]
+    candidates: Candidates, budget: int, progress: Callable[[str], None], note: str
 ) -> tuple[Executable, int]:
     if not budget:
         progress("Compiling")
@@ -201,7 +224,7 @@ def _searched(
     search = candidates.search(budget, progress)
     executable = search.fastest()
     if not search.fits(executable):
-        raise over_budget(candidates, executable, budget)
+        raise over_budget(candidates, executable, budget, note)
     return executable, len(search.trials)
 
 

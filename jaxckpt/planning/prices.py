@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import jax
 
 from jaxckpt.cost.chain import Gradients
-from jaxckpt.cost.pricing import price
+from jaxckpt.cost.passes import Cost
+from jaxckpt.cost.pricing import forward_pass, price
 from jaxckpt.ir.program import trace
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import Selector
@@ -26,16 +27,29 @@ class Prices:
         self.ledger = functools.cache(functools.partial(ledger_of, traces))
         self.analysis = functools.cache(self._analyse)
 
+    def temporaries(self, size: int, peak: int) -> int:
+        """Those of the step, if one microbatch of `size` has this peak."""
+        if self.traces.phases and size < self.spec.length:
+            joined, after = self._untiled
+            peak = joined + max(peak, after.peak)
+        return peak + self.ledger(size).accumulator
+
     def seconds(self, size: int, peak: int, seconds: float) -> float:
         """The time of all microbatches of `size`, if one has this peak and takes these seconds."""
         hardware, accumulator = self.spec.placement.hardware, self.ledger(size).accumulator
         count = math.ceil(self.spec.length / size)
         if count > 1:
             seconds += self.analysis(size).looping_seconds
+        once = 0.0
+        if count > 1 and (phases := self.traces.phases):
+            once = self._untiled[1].seconds
+            seconds += (
+                forward_pass(self.analysis(size).chain().stages).seconds * phases.takes_two_passes
+            )
         # Each microbatch reads its gradients and the accumulator, and writes the accumulator.
         adding = 3 * accumulator / hardware.bandwidth
-        allocating = hardware.allocation_seconds(peak + accumulator)
-        return self.spec.length / size * seconds + count * adding + allocating
+        allocating = hardware.allocation_seconds(self.temporaries(size, peak))
+        return self.spec.length / size * seconds + count * adding + allocating + once
 
     def breakdown(self, executable: Executable) -> dict[str, int]:
         """The compiled peak by use. What passes is divided by estimate."""
@@ -49,6 +63,29 @@ class Prices:
         activations = passing * uncounted // counted if uncounted < counted else passing
         gradients = uses["gradients"] + passing - activations
         return uses | {"gradients": gradients, "activations": activations}
+
+    def tiles_save_little(self) -> bool:
+        """Whether most of the memory lies after rows are mixed, as with batch statistics."""
+        whole = self.analysis(self.spec.length)
+        return self._untiled[0] + self._untiled[1].peak > max(
+            price(whole.chain(), ()).peak / 2, whole.front.peaks[0]
+        )
+
+    @functools.cached_property
+    def _untiled(self) -> tuple[int, Cost]:
+        """The bytes that pass between the phases, and the cost of what follows the tiles."""
+        phases, shards = self.traces.phases, self.traces.reduction.shards
+        assert phases is not None
+        after, tiled = phases.after, phases.tiled.program
+        varied = [tiled.outputs[i] for i in phases.varied]
+        passed = (*phases.before.outputs, *tiled.outputs, *varied)
+        trained = after.inputs[: phases.rows.trained]
+        with self.spec.placement.context():
+            chain = Analysis(after, self.spec.placement.hardware, (), [*trained, *varied]).chain()
+        cost = price(chain, ())
+        return sum(after.sizes[v] for v in passed) // shards, cost._replace(
+            peak=cost.peak // shards
+        )
 
     def _analyse(self, rows: int) -> Analysis:
         program, spec = self.traces.sharded(rows), self.spec

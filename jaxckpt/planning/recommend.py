@@ -1,5 +1,6 @@
 """`recommend_settings`: the largest microbatch that fits, with or without recomputation."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -7,7 +8,7 @@ import optax
 
 from jaxckpt.errors import BudgetError
 from jaxckpt.planning.budget import resolve_budget
-from jaxckpt.planning.candidates import Candidates
+from jaxckpt.planning.candidates import Candidates, splitting_of
 from jaxckpt.planning.config import MemoryConfig, MemorySettings
 from jaxckpt.planning.prices import Prices
 from jaxckpt.planning.progress import reporting
@@ -15,7 +16,7 @@ from jaxckpt.planning.refusal import explained, may_gain_from_half, over_budget
 from jaxckpt.planning.search import Search, fastest_of
 from jaxckpt.training.spec import specify
 from jaxckpt.training.traces import Traces
-from jaxckpt.types import Batch, LossFn, Model, Wrt
+from jaxckpt.types import Batch, LossFn, Model, PyTree, Wrt
 
 # The share of a step's time that half precision must save to be worth its rounding.
 _WORTH_ROUNDING = 0.1
@@ -30,6 +31,7 @@ def recommend_settings(
     *,
     target: str | None = None,
     wrt: Wrt = None,
+    batch_axis: PyTree = 0,
 ) -> MemorySettings:
     """Works out settings for this model and batch, and confirms them with the compiler.
 
@@ -37,7 +39,7 @@ def recommend_settings(
     batch. Recomputation is recommended where it is estimated to be faster than the smaller
     microbatches that it spares. Mixed precision is recommended on an accelerator where it is
     estimated to save a tenth of the time, or where nothing else fits. `make_train_step` alone has
-    more freedom, and may be faster.
+    more freedom, and may be faster. It alone can split a batch whose rows depend on each other.
 
     The arguments are those of `make_train_step` and `MemoryConfig`.
 
@@ -46,25 +48,33 @@ def recommend_settings(
     """
     memory = MemoryConfig(max_memory_bytes)
     with explained(), reporting() as progress:
-        prices = Prices(Traces(specify(loss_fn, optimizer, model, batch, wrt, target)))
+        prices = Prices(Traces(specify(loss_fn, optimizer, model, batch, wrt, target, batch_axis)))
         budget, _ = resolve_budget(memory.max_memory_bytes, prices.traces)
+        _, split, note = splitting_of(prices, tiles=False) if budget else (prices, False, "")
+        settings = functools.partial(
+            _settings, split=split, note=note, budget=budget, progress=progress
+        )
         if not may_gain_from_half(prices.spec):
-            return _settings(prices, budget, progress)
+            return settings(prices)
         half = Prices(Traces(prices.spec.in_half()))
-        if _least_seconds(half, budget) < (1 - _WORTH_ROUNDING) * _least_seconds(prices, budget):
-            return _settings(half, budget, progress)
+        if _least_seconds(half, budget, split) < (1 - _WORTH_ROUNDING) * _least_seconds(
+            prices, budget, split
+        ):
+            return settings(half)
         try:
-            return _settings(prices, budget, progress)
+            return settings(prices)
         except BudgetError:
-            return _settings(half, budget, progress)
+            return settings(half)
 
 
-def _least_seconds(prices: Prices, budget: int) -> float:
-    best = fastest_of(Candidates(prices), lambda c: c.estimate <= (budget or math.inf))
+def _least_seconds(prices: Prices, budget: int, split: bool) -> float:
+    best = fastest_of(Candidates(prices, split=split), lambda c: c.estimate <= (budget or math.inf))
     return best.seconds if best else math.inf
 
 
-def _settings(prices: Prices, budget: int, progress: Callable[[str], None]) -> MemorySettings:
+def _settings(
+    prices: Prices, split: bool, note: str, budget: int, progress: Callable[[str], None]
+) -> MemorySettings:
     whole, half = prices.spec.length, bool(prices.spec.arithmetic.precision)
 
     def settings(size: int, recompute: bool) -> MemorySettings:
@@ -72,7 +82,8 @@ def _settings(prices: Prices, budget: int, progress: Callable[[str], None]) -> M
         return MemorySettings(size, recompute, half, count, max_memory_bytes=budget)
 
     plain, lean = (
-        Candidates(prices, recompute=flag).search(budget, progress) for flag in (False, True)
+        Candidates(prices, recompute=flag, split=split).search(budget, progress)
+        for flag in (False, True)
     )
     # Where the plain step may just fit, the compiler is asked before anything is given up.
     if not budget or plain.whole_batch_fits():
@@ -81,4 +92,4 @@ def _settings(prices: Prices, budget: int, progress: Callable[[str], None]) -> M
         if size := search.largest_size():
             return settings(size, search is lean)
     least = min((search.compile_leanest() for search in (lean, plain)), key=lambda x: x.peak)
-    raise over_budget(Candidates(prices), least, budget)
+    raise over_budget(Candidates(prices, split=split), least, budget, note)

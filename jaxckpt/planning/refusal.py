@@ -10,7 +10,7 @@ from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.errors import BudgetError, JaxckptError
 from jaxckpt.ir.program import byte_size
 from jaxckpt.numerics.compression import saved_bytes
-from jaxckpt.planning.candidates import Candidates
+from jaxckpt.planning.candidates import Candidates, splitting_of
 from jaxckpt.planning.prices import Prices
 from jaxckpt.planning.search import leanest_of
 from jaxckpt.recompute.report import tiling_advice
@@ -43,10 +43,10 @@ def may_gain_from_half(spec: StepSpec) -> bool:
     return spec.placement.hardware.platform != "cpu" and spec.arithmetic.precision is None
 
 
-def over_budget(candidates: Candidates, leanest: Executable, budget: int) -> BudgetError:
+def over_budget(candidates: Candidates, leanest: Executable, budget: int, note: str) -> BudgetError:
     uses = candidates.prices.breakdown(leanest)
     listed = ", ".join(f"{use} {format_size(size)}" for use, size in uses.items() if size > 0)
-    remedies = _remedies(candidates, leanest, uses, leanest.peak - budget)
+    remedies = _remedies(candidates, leanest, uses, leanest.peak - budget, note)
     placement, room = candidates.prices.spec.placement, f"max_memory_bytes={leanest.peak} or more"
     if leanest.compiled is None or (
         not placement.attached and leanest.peak > placement.memory_limit()
@@ -62,7 +62,7 @@ def over_budget(candidates: Candidates, leanest: Executable, budget: int) -> Bud
 
 
 def _remedies(
-    candidates: Candidates, leanest: Executable, uses: dict[str, int], excess: int
+    candidates: Candidates, leanest: Executable, uses: dict[str, int], excess: int, note: str
 ) -> list[str]:
     prices, size = candidates.prices, leanest.plan.microbatch_size
     traces, spec = prices.traces, prices.spec
@@ -70,20 +70,15 @@ def _remedies(
     def saving(amount: float) -> str:
         return f"about {format_size(int(amount))} less{', which is enough' * (amount >= excess)}"
 
-    remedies, divisible = [], size > traces.reduction.shards
+    remedies, divisible = [], size > traces.unit
     if candidates.strategy is not None or not candidates.recompute:
         remedies.append("Letting the planner choose what to recompute.")
     if divisible and candidates.size_is_pinned:
         remedies.append(f"A microbatch size below {size}.")
-    elif divisible and traces.summary.statistics:
+    elif divisible and len(candidates.sizes) == 1 and note:
         remedies.append(
-            f"Splitting the batch with microbatch_size=. The planner does not, as "
-            f"{traces.unsplittable}, and they would then be those of each microbatch."
-        )
-    elif divisible and traces.unsplittable:
-        remedies.append(
-            "Splitting the batch. Return jaxckpt.Loss(value, weight=count), which declares that "
-            "the loss is a mean over independent examples or tokens."
+            f"Splitting the batch. {note} microbatch_size= splits it anyway, and runs the loss on "
+            "each part alone."
         )
     if compressible := _compressible_bytes(spec):
         remedies.append(f"MemoryConfig(compress_state=True): {saving(compressible)}.")
@@ -92,6 +87,7 @@ def _remedies(
         remedies.append(f"MemoryConfig(lazy_gradients=False): up to {format_size(gain)} less.")
     if may_gain_from_half(spec):
         in_half = Prices(Traces(spec.in_half()), prices.selectors)
+        in_half = splitting_of(in_half)[0] if traces.phases else in_half
         full, half = (leanest_of(Candidates(p, size)) for p in (prices, in_half))
         if (gain := full.temporaries - half.temporaries) > 0.02 * leanest.peak:
             remedies.append(f'precision="{spec.placement.hardware.half}": {saving(gain)}.')

@@ -135,14 +135,16 @@ def report(
     cost, plain_cost = price(chain, plan.recipe), price(prices.analysis(spec.length).chain(), ())
     seconds = prices.seconds(size, cost.peak, cost.seconds)
     plain_seconds = prices.seconds(spec.length, plain_cost.peak, plain_cost.seconds)
-    plain = dataclasses.replace(plan, microbatch_size=spec.length, recipes={spec.length: ()})
+    plain = dataclasses.replace(
+        plan, microbatch_size=spec.length, recipes={spec.length: ()}, tiled=False
+    )
     notes = [*notes]
-    if budget and count == 1 and remat.segments and traces.unsplittable and spec.length > 1:
-        notes.append(f"The batch is not split, as {traces.unsplittable}.")
     if remat.segments and (advice := tiling_advice(remat.largest, remat.peak_bytes)):
         notes.append(advice)
     notes += traces.reduction.notes(accumulating=count > 1)
-    notes += (note for rewrite in plan.rewrites for note in rewrite.notes(traces.program(size)))
+    notes += (
+        note for rewrite in plan.rewrites for note in rewrite.notes(traces.program(spec.length))
+    )
     notes += [*unanalysed(chain), *placement.hardware.notes(placement.device.device_kind)]
     if not placement.attached:
         notes.append("Compile-only: this hardware is not attached, so the step cannot run here.")
@@ -154,7 +156,7 @@ def report(
         settings=MemorySettings(size, bool(remat.segments), half, count, max_memory_bytes=budget),
         remat=remat,
         breakdown=prices.breakdown(executable),
-        estimated_peak_bytes=ledger.fixed + ledger.accumulator + remat.peak_bytes,
+        estimated_peak_bytes=ledger.fixed + prices.temporaries(size, remat.peak_bytes),
         extra_time=seconds / plain_seconds - 1 if plain_seconds else 0.0,
         compiles=compiles,
         device=placement.device.device_kind,

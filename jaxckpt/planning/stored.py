@@ -12,6 +12,7 @@ from jaxckpt.ir.program import Program
 from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span
 from jaxckpt.recompute.policies import checked_policy, policy_name
 from jaxckpt.training.plan import StepPlan
+from jaxckpt.training.splitting import tile_traces
 from jaxckpt.training.traces import Traces
 
 FORMAT_VERSION = 1
@@ -36,13 +37,16 @@ def encode(plan: StepPlan, traces: Traces, budget: int) -> str:
             "batch_size": traces.spec.length,
             "microbatch_size": plan.microbatch_size,
             "precision_rules": _PRECISION_RULES,
+            "tiled": plan.tiled,
             "traces": entries,
         }
     )
 
 
-def decode(source: str | os.PathLike[str], traces: Traces) -> tuple[int, StepPlan | None, int]:
-    """The microbatch size, plan and budget in a plan's JSON, or in the file that holds it.
+def decode(
+    source: str | os.PathLike[str], traces: Traces
+) -> tuple[Traces, int, StepPlan | None, int]:
+    """The traces, microbatch size, plan and budget of a plan's JSON, or of a file that holds it.
 
     The plan is None if it was made under older rules for half precision.
     """
@@ -65,7 +69,9 @@ def decode(source: str | os.PathLike[str], traces: Traces) -> tuple[int, StepPla
         )
     try:
         _require(version == FORMAT_VERSION)
-        return *_plan(data, traces), _number(data["max_memory_bytes"])
+        _require(type(data.get("tiled", False)) is bool)
+        traces = tile_traces(traces) if data.get("tiled") else traces
+        return traces, *_plan(data, traces), _number(data["max_memory_bytes"])
     except (KeyError, TypeError, RecursionError, _Malformed):
         raise ConfigError(
             "plan is not JSON from TrainPlan.to_json(), or was edited. Plan again."
@@ -83,7 +89,8 @@ def _plan(data: dict[str, Any], traces: Traces) -> tuple[int, StepPlan | None]:
             "Leave plan= out to plan again."
         )
     size = _number(data["microbatch_size"], 1, traces.spec.length)
-    if size % traces.reduction.shards:
+    _require(size % (traces.unit // traces.reduction.shards) == 0)
+    if size % traces.unit:
         raise ConfigError(
             f"plan has microbatches of {size}, which cannot span the {traces.reduction.shards} "
             "shards of this batch. Leave plan= out to plan again."
@@ -108,7 +115,7 @@ def _plan(data: dict[str, Any], traces: Traces) -> tuple[int, StepPlan | None]:
                 "again."
             )
         recipes[rows] = _decode_recipe(entry["recipe"], program, 0, len(program.nodes))
-    return size, StepPlan(size, traces.rewrites, recipes)
+    return size, StepPlan(size, traces.rewrites, recipes, bool(traces.phases))
 
 
 def _encode_recipe(recipe: Recipe) -> list[dict[str, Any]]:

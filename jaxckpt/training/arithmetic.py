@@ -54,6 +54,9 @@ class Arithmetic:
 
         return scaled
 
+    def loss_scale(self, opt_state: OptState) -> jax.Array | float:
+        return opt_state.loss_scale if self.scales_loss else 1.0
+
     def unscaled(self, grads: Arrays, opt_state: OptState) -> Any:
         return scaling.unscale(grads, opt_state) if self.scales_loss else grads
 

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jaxckpt.accumulation.loop import BatchResult, run_microbatches
+from jaxckpt.accumulation.loop import BatchResult, of_whole_batch, run_microbatches
+from jaxckpt.accumulation.sinks import Sink
+from jaxckpt.accumulation.tiles import TileLoop
 from jaxckpt.cost.ledger import Ledger
 from jaxckpt.devices import agreement
 from jaxckpt.devices.exhaustion import needed_bytes
@@ -18,8 +20,10 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.ir import lines
 from jaxckpt.ir.identity import fingerprint
 from jaxckpt.ir.program import read
+from jaxckpt.recompute.rebuild import Recomputer
 from jaxckpt.training.memory import constant_bytes, ledger_of
 from jaxckpt.training.plan import StepPlan
+from jaxckpt.training.splitting import tile_traces
 from jaxckpt.training.state import TrainState, assemble, divide, join
 from jaxckpt.training.traces import Traces
 from jaxckpt.types import Arrays, Batch, OptState, PyTree
@@ -41,6 +45,8 @@ def build(traces: Traces, plan: StepPlan, *, to_run: bool = True) -> Executable:
     """A step that is not `to_run` is only measured, which one process of several can do alone."""
     if plan.rewrites != traces.rewrites:
         traces = Traces(traces.spec, plan.rewrites)
+    if plan.tiled and not traces.phases:
+        traces = tile_traces(traces)
     placement = traces.spec.placement
     if to_run:
         agreement.gather(placement, _identity(traces, plan))
@@ -88,7 +94,7 @@ def _lower(traces: Traces, plan: StepPlan) -> tuple[jax.stages.Lowered, int]:
 def _step_function(
     traces: Traces, plan: StepPlan
 ) -> Callable[[TrainState, Batch], tuple[TrainState, Metrics]]:
-    spec, differentiate = traces.spec, _differentiator(traces, plan)
+    spec, differentiate = traces.spec, (_in_tiles if plan.tiled else _differentiator)(traces, plan)
     arithmetic, layout = spec.arithmetic, spec.layout
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
@@ -134,8 +140,39 @@ def _differentiator(traces: Traces, plan: StepPlan) -> Callable[[PyTree, OptStat
         objective = spec.arithmetic.scaled(running if replicas else spanning, opt_state)
         if replicas:
             return replicas.run(objective, args, spec.args, **options)
-        result = run_microbatches(objective, *args, place=place, **options)
+        params, rest, batch, key = args
+        objective, batch = spec.axes.rows_first(objective, batch)
+        result = run_microbatches(objective, params, rest, batch, key, place=place, **options)
         return result._replace(grads=constrain_like(result.grads, spec.params))
+
+    return differentiate
+
+
+def _in_tiles(traces: Traces, plan: StepPlan) -> Callable[[PyTree, OptState], BatchResult]:
+    """The same for a plan of tiles."""
+    spec, stacked = traces.spec, traces.stacked(plan.recipes)
+    like, form = jax.tree.flatten(spec.params)
+
+    def run_tile(rows: int, args: list[PyTree], sinks: Sequence[Sink]) -> list[PyTree]:
+        program, args = (
+            traces.program(rows),
+            [*constrain_like(args[: len(like)], like), *args[len(like) :]],
+        )
+        attached = {program.inputs[i]: sink for i, sink in zip(stacked, sinks, strict=False)}
+        recomputer = Recomputer(program, eager=spec.placement.device.platform == "cpu")
+        return recomputer(args, plan.recipes[rows], sinks=attached)
+
+    assert traces.phases is not None
+    place = functools.partial(constrain_like, like=jax.tree.leaves(traces.reduction.accumulator))
+    loop = TileLoop(
+        traces.phases, plan.microbatch_size, traces.reduction.shards, run_tile, stacked, place
+    )
+
+    def differentiate(args: PyTree, opt_state: OptState) -> BatchResult:
+        outputs, grads = loop(jax.tree.leaves(args), spec.arithmetic.loss_scale(opt_state))
+        value, extras = traces.call(spec.length).finish(outputs)
+        grads = jax.tree.unflatten(form, constrain_like(grads, like))
+        return of_whole_batch(value, extras, grads, args[1], spec.length)
 
     return differentiate
 

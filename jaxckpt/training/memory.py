@@ -20,7 +20,7 @@ def ledger_of(traces: Traces, rows: int) -> Ledger:
         model_state=tree_bytes(spec.rest),
         optimizer_state=tree_bytes(spec.state.opt_state),
         second_state=0 if spec.donate else tree_bytes(spec.state),
-        constants=constant_bytes(traces.program(rows)),
+        constants=constant_bytes(traces.program(spec.length if traces.phases else rows)),
         batch=tree_bytes(spec.batch),
         gradients=tree_bytes(spec.params) if spec.return_gradients else 0,
         small=tree_bytes((spec.state.step, spec.key)) + aux,

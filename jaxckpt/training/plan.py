@@ -16,11 +16,14 @@ class StepPlan:
         rewrites: What is done to the loss's trace, in order.
         recipes: What is recomputed in the result, for each size that occurs: a last microbatch may
             be shorter.
+        tiled: Whether the microbatches are tiles of the whole batch's program. Otherwise the loss
+            is traced for each size, and the results are averaged.
     """
 
     microbatch_size: int
     rewrites: tuple[Rewrite, ...]
     recipes: Mapping[int, Recipe]
+    tiled: bool = False
 
     @property
     def recipe(self) -> Recipe:

@@ -27,6 +27,7 @@ class Reduction:
     placement: Placement
     params: Arrays
     batch: Batch
+    row_dims: tuple[int | None, ...]
     lazy: bool
     obstacle: Callable[[Replicas], str]
 
@@ -73,8 +74,9 @@ class Reduction:
     @functools.cached_property
     def _row_axes(self) -> list[tuple[str, ...]]:
         sizes = self.placement.axes
-        leaves = (x for x in jax.tree.leaves(self.batch) if x.shape)
-        return [tuple(name for name in axes_of(x)[0] if sizes[name] > 1) for x in leaves]
+        leaves = zip(jax.tree.leaves(self.batch), self.row_dims, strict=True)
+        rows = (axes_of(x)[dim] for x, dim in leaves if dim is not None)
+        return [tuple(name for name in names if sizes[name] > 1) for names in rows]
 
     @property
     def _data_axes(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt import checks
-from jaxckpt.accumulation.batches import batch_length
+from jaxckpt.accumulation.batches import BatchAxes
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.targets import find_target
 from jaxckpt.models.partition import Layout, refuse_optimizer_state, split_model
@@ -16,7 +16,7 @@ from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.optimizer_state import following
 from jaxckpt.training.state import TrainState, assemble, join
 from jaxckpt.training.update import Updater
-from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, Wrt
+from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, PyTree, Wrt
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +34,7 @@ class StepSpec:
     params: Arrays
     rest: Arrays
     batch: Batch
+    axes: BatchAxes
     length: int
     placement: Placement
     given_bytes: int
@@ -77,9 +78,11 @@ def specify(
     batch: Batch,
     wrt: Wrt = None,
     target: str | None = None,
+    batch_axis: PyTree = 0,
 ) -> StepSpec:
     checks.loss_function(loss_fn)
-    length = batch_length(batch)
+    axes = BatchAxes.of(batch, batch_axis)
+    length = axes.length(batch)
     layout, params, rest = split_model(model, wrt)
     refuse_optimizer_state(model, layout, wrt)
     placement = Placement.of(
@@ -87,5 +90,5 @@ def specify(
     )
     given = placement.bytes_in((params, rest, batch))
     params, rest = placement.abstract((params, rest))
-    batch = placement.abstract(batch, is_batch=True)
-    return StepSpec(loss_fn, optimizer, layout, params, rest, batch, length, placement, given)
+    batch = placement.abstract(batch, row_dims=axes.dims)
+    return StepSpec(loss_fn, optimizer, layout, params, rest, batch, axes, length, placement, given)

@@ -7,9 +7,12 @@ from collections.abc import Iterable, Mapping
 
 import jax
 
-from jaxckpt.accumulation.batches import batch_length
+from jaxckpt.accumulation.modes import WeightedMean
 from jaxckpt.accumulation.objective import Extras, Objective, Summary, make_objective, summarize
+from jaxckpt.accumulation.phases import Phases
+from jaxckpt.accumulation.rows import Rows
 from jaxckpt.accumulation.sinks import Sink
+from jaxckpt.accumulation.verdict import Verdict, judge
 from jaxckpt.devices.shardings import axes_of, without
 from jaxckpt.errors import ConfigError, JaxckptError
 from jaxckpt.ir.identity import same_results
@@ -31,10 +34,13 @@ logger = logging.getLogger(__name__)
 class Traces:
     """Each size is traced when it is first asked for. The rewrites are by default the caller's."""
 
+    # Set if a part of the batch is a tile of the whole's program, and not a trace of its own.
+    phases: Phases | None = None
+
     def __init__(self, spec: StepSpec, rewrites: tuple[Rewrite, ...] | None = None) -> None:
         self.spec, self.rewrites = spec, spec.arithmetic.rewrites if rewrites is None else rewrites
         self.reduction = Reduction(
-            spec.placement, spec.params, spec.batch, spec.lazy, self._obstacle
+            spec.placement, spec.params, spec.batch, spec.axes.dims, spec.lazy, self._obstacle
         )
         self.call = functools.cache(lambda rows: self._trace(rows, self.replicas_at(rows)))
 
@@ -51,8 +57,26 @@ class Traces:
             return summarize(self.objective({self.spec.length: ()}), *self.spec.args)
 
     @property
+    def unit(self) -> int:
+        """The number of rows that every microbatch is a multiple of."""
+        return self.reduction.shards * (self.phases.rows.group if self.phases else 1)
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        return Rows.of(self.program(self.spec.length), self.spec.args, self.spec.axes)
+
+    def verdict(self, size: int) -> Verdict:
+        """On plain microbatches. `size` is one that will be traced anyway."""
+
+        def trace_at(rows: int) -> Program:
+            return (self._trace(rows, None) if self.replicas_at(rows) else self.call(rows)).program
+
+        with self.spec.placement.context():
+            return judge(self.rows, self.summary, WeightedMean(), size, trace_at)
+
+    @property
     def unsplittable(self) -> str:
-        """Why splitting the batch would change the result, or nothing if it would not."""
+        """What rules out plain microbatches before any analysis, or nothing."""
         if self.summary.statistics:
             return f"the model updates statistics of the batch ({self.summary.statistics[0]})"
         return "" if self.summary.weighted else "the loss declares no weight"
@@ -63,13 +87,12 @@ class Traces:
         if self.spec.placement.mesh is None:
             return program
         known: dict[int, Split] = {}
-        for position, part in enumerate(self.spec.args):
-            for x in jax.tree.leaves(part):
-                spec = without(x.sharding.spec, replicas.axes if replicas else ())
-                leading = axes_of(x)[0] if position == 2 and x.shape else ()
-                known[program.inputs[len(known)]] = split_of(
-                    x.sharding.update(spec=spec), x.ndim, leading
-                )
+        for v, x, dim in zip(
+            program.inputs, jax.tree.leaves(self.spec.args), self.rows.dims, strict=False
+        ):
+            spec = without(x.sharding.spec, replicas.axes if replicas else ())
+            leading = () if dim is None else axes_of(x)[dim]
+            known[v] = split_of(x.sharding.update(spec=spec), x.ndim, leading)
         return divided(program, known)
 
     def stacked(self, sizes: Iterable[int]) -> list[int]:
@@ -91,7 +114,7 @@ class Traces:
         def run(
             params: Arrays, rest: Arrays, batch: Batch, key: Key, *sinks: Sink
         ) -> tuple[jax.Array, Extras]:
-            rows = batch_length(batch) * replicas
+            rows = self.spec.axes.length(batch) * replicas
             call, arrays = self.call(rows), jax.tree.leaves((params, rest, batch, key))
             attached = {call.program.inputs[i]: s for i, s in zip(stacked, sinks, strict=False)}
             results = Recomputer(call.program, eager=eager)(arrays, recipes[rows], sinks=attached)
@@ -115,10 +138,7 @@ class Traces:
             return call
 
         share = rows // replicas.count if replicas else rows
-        batch = jax.tree.map(
-            lambda x: x.update(shape=(share, *x.shape[1:])) if x.shape else x, spec.batch
-        )
-        args = (spec.params, spec.rest, batch, spec.key)
+        args = (spec.params, spec.rest, spec.axes.resized(spec.batch, share), spec.key)
         try:
             with spec.placement.context():
                 return replicas.trace(traced, args) if replicas else traced(args)
@@ -134,6 +154,8 @@ class Traces:
     def _obstacle(self, replicas: Replicas) -> str:
         if self.unsplittable:
             return self.unsplittable
+        if not self.spec.axes.is_usual:
+            return "batch_axis is given"
         if replicas.are_mapped_in(self.program(self.spec.length)):
             return "the loss has a shard_map over them"
         size, summary, like = self.reduction.shards, self.summary, self.spec.args

@@ -42,13 +42,17 @@ OPERATIONS = {
     "top": lambda x, y, a: y + lax.top_k(x, 2)[0][..., 1:],
     "flip": lambda x, y, a: jnp.flip(x, a),
     "roll": lambda x, y, a: jnp.roll(x, 1, a),
-    "shift": lambda x, y, a: lax.pad(x, 0.0, [(1, -1, 0) if d == a else (0, 0, 0) for d in range(3)]),
+    "shift": lambda x, y, a: lax.pad(
+        x, 0.0, [(1, -1, 0) if d == a else (0, 0, 0) for d in range(3)]
+    ),
     "flatten": lambda x, y, a: jnp.tanh(jnp.moveaxis(x, a, 1).reshape(-1, N) @ W).reshape(x.shape),
     "regroup": lambda x, y, a: x.reshape(2, -1, 2 ** (a + 1)).swapaxes(0, 2).reshape(x.shape),
     "join": lambda x, y, a: jnp.subtract(*jnp.split(jnp.tanh(jnp.concatenate([x, y], a)), 2, a)),
     "halves": lambda x, y, a: lax.slice_in_dim(jnp.concatenate([x, y], a), a + 2, a + 6, axis=a),
     "every other": lambda x, y, a: lax.slice_in_dim(jnp.repeat(x, 2, a), 1, 8, 2, a),
-    "tile": lambda x, y, a: lax.slice_in_dim(jnp.tile(x, [1 + (d == a) for d in range(3)]), 4, 8, axis=a),
+    "tile": lambda x, y, a: lax.slice_in_dim(
+        jnp.tile(x, [1 + (d == a) for d in range(3)]), 4, 8, axis=a
+    ),
     "stack": lambda x, y, a: jnp.unstack(jnp.stack([x, y], a) ** 2, axis=a)[1],
     "take": lambda x, y, a: jnp.take(x, LABELS, a),
     "take along": lambda x, y, a: jnp.take_along_axis(x, (y > 0).astype(int), a),
@@ -56,22 +60,34 @@ OPERATIONS = {
     "pick": lambda x, y, a: y + x[jnp.arange(N), (y[:, 0, 0] > 0).astype(int)][:, None],
     "put": lambda x, y, a: x.at[jnp.arange(N), LABELS].add(y[:, a]),
     "segments": lambda x, y, a: jax.ops.segment_sum(x, LABELS, N),
-    "update": lambda x, y, a: lax.dynamic_update_slice_in_dim(x, lax.dynamic_slice_in_dim(y, 1, 2, a), 2, a),
+    "update": lambda x, y, a: lax.dynamic_update_slice_in_dim(
+        x, lax.dynamic_slice_in_dim(y, 1, 2, a), 2, a
+    ),
     "convolution": lambda x, y, a: lax.conv(x, np.stack([W, -W, W.T], -1), (1,), "SAME"),
-    "pool": lambda x, y, a: lax.reduce_window(x, -np.inf, lax.max, [1 + (d == a) for d in range(3)], (1,) * 3, "SAME"),
+    "pool": lambda x, y, a: lax.reduce_window(
+        x, -np.inf, lax.max, [1 + (d == a) for d in range(3)], (1,) * 3, "SAME"
+    ),
     "fft": lambda x, y, a: jnp.fft.fft(x, axis=a).real,
     "positions": lambda x, y, a: x * lax.broadcasted_iota(jnp.float32, x.shape, a),
     "table": lambda x, y, a: x + jnp.expand_dims(W, a),
     "dropout": lambda x, y, a: x * jax.random.bernoulli(KEY, 0.7, x.shape),
-    "keys": lambda x, y, a: jax.vmap(lambda k, r: r + jax.random.normal(k, r.shape), (0, a), a)(jax.random.split(KEY, N), x),
+    "keys": lambda x, y, a: jax.vmap(lambda k, r: r + jax.random.normal(k, r.shape), (0, a), a)(
+        jax.random.split(KEY, N), x
+    ),
     "scan": scanned,
     "map": lambda x, y, a: lax.map(jnp.flip, jnp.moveaxis(x, a, 0)),
     "total": lambda x, y, a: lax.scan(lambda t, r: (t + r**2, None), jnp.ones((N,) * 3), x)[0],
-    "layers": lambda x, y, a: lax.scan(lambda h, _: (jnp.swapaxes(h, a, 0) + y, None), x, length=2)[0],
+    "layers": lambda x, y, a: lax.scan(lambda h, _: (jnp.swapaxes(h, a, 0) + y, None), x, length=2)[
+        0
+    ],
     "branch": lambda x, y, a: lax.cond(W[0, a] > 0, lambda: x * y, lambda: jnp.flip(x, a)),
     "branch on data": lambda x, y, a: lax.cond(y.sum() > 0, lambda: x, lambda: -x),
-    "loop": lambda x, y, a: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1].cumsum(a)), (0, x))[1],
-    "checkpoint": lambda x, y, a: jax.checkpoint(lambda m: jnp.sin(x) * m)(jnp.ones(x.shape).cumsum(a)),
+    "loop": lambda x, y, a: lax.while_loop(
+        lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1].cumsum(a)), (0, x)
+    )[1],
+    "checkpoint": lambda x, y, a: jax.checkpoint(lambda m: jnp.sin(x) * m)(
+        jnp.ones(x.shape).cumsum(a)
+    ),
 }
 
 
@@ -112,7 +128,9 @@ def test_each_operation_along_each_axis(name):
         assert not all(isinstance(state, Mixed) for state in states)
 
 
-@pytest.mark.parametrize("seed", [s if s < 4 else pytest.param(s, marks=pytest.mark.slow) for s in range(40)])
+@pytest.mark.parametrize(
+    "seed", [s if s < 4 else pytest.param(s, marks=pytest.mark.slow) for s in range(40)]
+)
 def test_random_programs(seed):
     def program(x):
         random, values = np.random.default_rng(seed), [x, jnp.sin(x)]
@@ -126,7 +144,9 @@ def test_random_programs(seed):
 
 
 def state_of(fn, *shape, length=None, inner=1):
-    axes = analyse(trace(lambda x: [fn(x)], jnp.zeros(shape)), [Carried(0, inner)], length or shape[0])
+    axes = analyse(
+        trace(lambda x: [fn(x)], jnp.zeros(shape)), [Carried(0, inner)], length or shape[0]
+    )
     return axes.dependence(axes.program.outputs[0])
 
 

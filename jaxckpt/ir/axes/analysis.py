@@ -18,8 +18,6 @@ from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 
-_HOLDERS = (Op.CALL, Op.CHECKPOINT, Op.CUSTOM_DERIVATIVE, Op.SCAN, Op.COND, Op.WHILE)
-
 logger = logging.getLogger(__name__)
 
 
@@ -59,7 +57,11 @@ class Axes:
         """The state of a value, without any guess."""
         for node, match in self.matches.items():
             if match.unknown and v in downstream(self.program.nodes, node.outputs):
-                return self.states[v] if isinstance(self.states.get(v), Mixed) else Unknown(match.unknown)
+                return (
+                    self.states[v]
+                    if isinstance(self.states.get(v), Mixed)
+                    else Unknown(match.unknown)
+                )
         return self.states.get(v)
 
     @property
@@ -89,7 +91,9 @@ class Axes:
     def _making(self, node: Node, position: int, state: State) -> Match:
         cut = isinstance(state, Carried) and node not in self.lifted
         sides = cut and rules.backward(node, self.program, position, state, self.length)  # type: ignore[arg-type]
-        return Match(*sides) if sides else Match([None] * len(node.inputs), [None] * len(node.outputs))
+        return (
+            Match(*sides) if sides else Match([None] * len(node.inputs), [None] * len(node.outputs))
+        )
 
 
 def analyse(
@@ -108,12 +112,17 @@ def analyse(
         read_rules: Whether custom derivatives count, or only the values.
     """
     program = with_batched_indexing(program)
-    states = {v: state for v, state in zip(program.inputs, seeds, strict=True) if state}
-    matches, lifted = {}, {}
+    states: dict[int, State] = {
+        v: state for v, state in zip(program.inputs, seeds, strict=True) if state
+    }
+    matches: dict[Node, Match] = {}
+    lifted: dict[Node, State] = {}
     for node in program.nodes:
         given = [states.get(v) for v in node.inputs]
         # A rule that is not linear must not see one tile's part of a weight's gradient.
-        if not (any(given) or (read_rules and node.is_a(*_HOLDERS) and _has_backward_rule(node))):
+        if not (
+            any(given) or (read_rules and node.is_a(*nesting.HOLDERS) and _has_backward_rule(node))
+        ):
             continue
         match = _match(node, program, given, length, read_rules)
         results = match.results
@@ -130,7 +139,10 @@ def analyse(
 def rule_axes(node: Node, match: Match, length: int) -> Axes:
     """Those of a custom derivative's rule. Its `wanted` is what the node's own states ask of it."""
     rule = rule_of(node)
-    moving, floats = [match.operands[i] for i in rule.moving], [match.results[i] for i in rule.floats]
+    moving, floats = (
+        [match.operands[i] for i in rule.moving],
+        [match.results[i] for i in rule.floats],
+    )
     if node.is_a(Op.CUSTOM_JVP):
         seeds, wanted = moving, [*match.results, *floats]
     else:  # Each tile gets all of a sum's cotangent, and gives a part of a weight's.
@@ -140,9 +152,38 @@ def rule_axes(node: Node, match: Match, length: int) -> Axes:
     return dataclasses.replace(found, wanted=wanted)
 
 
-def _match(node: Node, program: Program, given: list[State], length: int, read_rules: bool) -> Match:
+def has_linear_rule(node: Node) -> bool:
+    """Whether its backward pass is linear in the cotangents. Only a `custom_vjp`'s may not be."""
+    if node.is_a(Op.CUSTOM_JVP) or not node.is_a(Op.CUSTOM_DERIVATIVE):
+        return True
+    rule = rule_of(node)
+    found = analyse(
+        rule.program, [*[None] * len(node.inputs), *[SUM] * len(rule.floats)], 2, read_rules=False
+    )
+    return _adds_nothing(dataclasses.replace(found, wanted=[SUM] * len(rule.moving)))
+
+
+def _adds_nothing(axes: Axes) -> bool:
+    """Whether every term of the sums in a program is one of the sums that it was given, or zero."""
+    program = axes.program
+    zeros = {v for v, x in program.literals.items() if not program.shape(v) and x == 0}
+    for node in program.nodes:
+        if node.is_a(Op.VIEW, Op.BROADCAST, Op.CAST) and zeros.issuperset(node.inputs):
+            zeros.update(node.outputs)
+    terms = (v for v, states in axes.schedule[1].items() if SUM in states and v not in axes.states)
+    inner = (_adds_nothing(body) for match in axes.matches.values() for body in match.bodies)
+    return (
+        not any(is_lost(axes.states.get(v)) for v in program.outputs)
+        and zeros.issuperset(terms)
+        and all(inner)
+    )
+
+
+def _match(
+    node: Node, program: Program, given: list[State], length: int, read_rules: bool
+) -> Match:
     found: rules.Sides | State = Unknown(node)
-    if node.is_a(*_HOLDERS) and node.repeatable:
+    if node.is_a(*nesting.HOLDERS) and node.repeatable:
         if scan := node.scan:
             scanned = given[scan.consts + scan.carry :]
             if across := [s for s in scanned if isinstance(s, Carried) and not s.dim]:
@@ -168,7 +209,11 @@ def _guess(node: Node, program: Program, given: Sequence[State], otherwise: Stat
     """Each result is taken to carry the axis where an operand of the same length does."""
     if mixed := [state for state in given if isinstance(state, Mixed)]:
         return mixed[:1] * len(node.outputs)  # type: ignore[return-value]
-    sizes = [(s, program.shape(v)[s.dim]) for v, s in zip(node.inputs, given, strict=True) if isinstance(s, Carried)]
+    sizes = [
+        (s, program.shape(v)[s.dim])
+        for v, s in zip(node.inputs, given, strict=True)
+        if isinstance(s, Carried)
+    ]
     return [
         next((s for s, size in sizes if program.shape(v)[s.dim : s.dim + 1] == (size,)), otherwise)
         for v in node.outputs
@@ -193,7 +238,9 @@ def _rule_fault(node: Node, match: Match, length: int) -> State:
     if rule.unknown:
         return Unknown(rule.unknown)
     states = (rule.states.get(v) for v in rule.program.outputs)
-    fits = all(join(want, state, node) == want for state, want in zip(states, rule.wanted, strict=True))
+    fits = all(
+        join(want, state, node) == want for state, want in zip(states, rule.wanted, strict=True)
+    )
     return None if fits else Mixed(node)
 
 
@@ -207,7 +254,7 @@ def _mapped(node: Node, given: list[State], across: Carried) -> Match:
 
     def only_adds(before: int, after: int) -> bool:
         readers = [n for n in body.nodes for v in n.inputs if v == before]
-        adds = [(n.name, n.outputs) for n in readers] in ([(name, (after,))] for name in ("add", "add_any"))
+        adds = [(n.is_a(Op.ADD), n.outputs) for n in readers] == [(True, (after,))]
         unread = not any(after in n.inputs for n in body.nodes) and before not in body.outputs
         return adds and unread and body.outputs.count(after) == 1
 
@@ -232,7 +279,9 @@ def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> Ma
         ]
         test = None if wiring.test is None else bodies[wiring.test]
         branches = [body.wanted for body in bodies if body is not test]
-        results = [functools.reduce(lambda a, b: join(a, b, node), s) for s in zip(*branches, strict=True)]
+        results = [
+            functools.reduce(lambda a, b: join(a, b, node), s) for s in zip(*branches, strict=True)
+        ]
         operands = list(given)
         for i, position in enumerate(wiring.carries):
             operands[position] = results[i] = join(given[position], results[i], node)
@@ -256,7 +305,9 @@ def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> Ma
     return Match(given, results, bodies, unknown)
 
 
-def _read_in_tiles(bodies: Sequence[Axes], operands: Sequence[Sequence[int]]) -> Iterator[tuple[int, State]]:
+def _read_in_tiles(
+    bodies: Sequence[Axes], operands: Sequence[Sequence[int]]
+) -> Iterator[tuple[int, State]]:
     reads: dict[int, set[State]] = defaultdict(set)
     for body, places in zip(bodies, operands, strict=True):
         for v, position in zip(body.program.inputs, places, strict=True):

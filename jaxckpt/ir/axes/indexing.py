@@ -55,9 +55,13 @@ def _counts_along(v: int, program: Program, makers: dict[int, Node]) -> int | No
     if node.name == "select_n":  # JAX adds the length to an index below zero, and a count has none.
         test = makers.get(node.inputs[0])
         wraps = test and test.name == "lt" and test.inputs[0] == node.inputs[1]
-        is_zero = wraps and test and np.array_equal(program.literals.get(test.inputs[1]), 0)
+        is_zero = wraps and test and np.array_equal(program.literals.get(test.inputs[1], 1), 0)
         return _counts_along(node.inputs[1], program, makers) if is_zero else None
-    passes = node.is_a(Op.BROADCAST) or node.name == "reshape" or (node.is_a(Op.CAST) and program.sizes[v] >= 4 * np.prod(shape))
+    passes = (
+        node.is_a(Op.BROADCAST)
+        or node.name == "reshape"
+        or (node.is_a(Op.CAST) and program.sizes[v] >= 4 * np.prod(shape))
+    )
     along = _counts_along(node.inputs[0], program, makers) if passes else None
     if along is None or node.is_a(Op.CAST):
         return along

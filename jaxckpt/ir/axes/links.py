@@ -82,7 +82,9 @@ def _param(key: str) -> Callable[[Node, int], Collection[int]]:
 def _windowed(node: Node, rank: int) -> list[int]:
     keys = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
     sizes = [node.params[key] for key in keys if key in node.params]
-    return [d for d in range(rank) if any(s[d] != 1 for s in sizes) or any(node.params["padding"][d])]
+    return [
+        d for d in range(rank) if any(s[d] != 1 for s in sizes) or any(node.params["padding"][d])
+    ]
 
 
 def _dropping(key: str) -> Rule:

@@ -21,7 +21,9 @@ def forward(node: Node, program: Program, given: Sequence[State], length: int) -
         return _of_sums(node, program, given)
     position, state = carried[0]
     if node.name == "reshape":
-        found = _reshaped(node, program.shape(node.inputs[0]), program.shape(node.outputs[0]), state, length)
+        found = _reshaped(
+            node, program.shape(node.inputs[0]), program.shape(node.outputs[0]), state, length
+        )
         return ([state], [found]) if isinstance(found, Carried) else found
     links = links_of(node, program)
     if links is None:
@@ -30,15 +32,21 @@ def forward(node: Node, program: Program, given: Sequence[State], length: int) -
         return list(given), list(given)
     link = next((x for x in links if x.operands.get(position) == state.dim), None)
     sides = _sides(node, link, state.inner) if link else _in_blocks(node, program, state, length)
-    if isinstance(sides, tuple) and any(s not in (None, w) for s, w in zip(given, sides[0], strict=True)):
+    if isinstance(sides, tuple) and any(
+        s not in (None, w) for s, w in zip(given, sides[0], strict=True)
+    ):
         return Mixed(node)
     return sides
 
 
-def backward(node: Node, program: Program, position: int, want: Carried, length: int) -> Sides | None:
+def backward(
+    node: Node, program: Program, position: int, want: Carried, length: int
+) -> Sides | None:
     """The sides with which a node that needs no slice makes only a tile of one result."""
     if node.name == "reshape":
-        found = _reshaped(node, program.shape(node.outputs[0]), program.shape(node.inputs[0]), want, length)
+        found = _reshaped(
+            node, program.shape(node.outputs[0]), program.shape(node.inputs[0]), want, length
+        )
         return ([found], [want]) if isinstance(found, Carried) else None
     links = links_of(node, program) or ()
     link = next((x for x in links if x.results.get(position) == want.dim), None)
@@ -64,7 +72,11 @@ def linear_operands(node: Node, program: Program) -> Sequence[Sequence[int]]:
         return [every[1:] if node.name == "select_n" else every[:2]]
     if node.name in ("add", "add_any", "sub", "concatenate", "stack", "pad"):
         return [every]
-    linear = node.is_a(Op.VIEW, Op.MOVE, Op.SUM) or node.name in ("neg", "cumsum", "reduce_window_sum")
+    linear = node.is_a(Op.VIEW, Op.MOVE, Op.SUM) or node.name in (
+        "neg",
+        "cumsum",
+        "reduce_window_sum",
+    )
     return [[0]] if linear and node.inputs else []
 
 
@@ -76,8 +88,14 @@ def _of_sums(node: Node, program: Program, given: Sequence[State]) -> Sides | St
     sums = {i for i, state in enumerate(given) if state}
     for linear in linear_operands(node, program) if all(given[i] == SUM for i in sums) else ():
         if sums <= set(linear):
-            return [SUM if i in linear else None for i in range(len(given))], [SUM] * len(node.outputs)
-    return Mixed(node) if node.name == "reshape" or links_of(node, program) is not None else Unknown(node)
+            return [SUM if i in linear else None for i in range(len(given))], [SUM] * len(
+                node.outputs
+            )
+    return (
+        Mixed(node)
+        if node.name == "reshape" or links_of(node, program) is not None
+        else Unknown(node)
+    )
 
 
 def _sides(node: Node, link: Link, inner: int) -> Sides:
@@ -108,15 +126,27 @@ def _reshaped(
 
 def _in_blocks(node: Node, program: Program, state: Carried, length: int) -> Sides | State:
     """Joins and cuts along the axis carry it, where each part has all slices in their order."""
-    sizes = [shape[state.dim] for v in node.inputs + node.outputs if (shape := program.shape(v))[state.dim :]]
+    sizes = [
+        shape[state.dim]
+        for v in node.inputs + node.outputs
+        if (shape := program.shape(v))[state.dim :]
+    ]
     block, operands, results = length * state.inner, len(node.inputs), len(node.outputs)
     if node.name == "slice":
         start, step = node.params["start_indices"][state.dim], (node.params["strides"] or None)
         step = step[state.dim] if step else 1
         if start < step and sizes[1] * step == sizes[0]:  # Every other row, as of pairs.
             group = step // math.gcd(step, state.inner)
-            return ([state], [Carried(state.dim, state.inner // step)]) if group == 1 else Mixed(node, group)
+            return (
+                ([state], [Carried(state.dim, state.inner // step)])
+                if group == 1
+                else Mixed(node, group)
+            )
         sizes.append(start if step == 1 else 1)
     elif node.name not in ("concatenate", "split", "tile"):
         return Mixed(node)
-    return Mixed(node) if any(size % block for size in sizes) else ([state] * operands, [state] * results)
+    return (
+        Mixed(node)
+        if any(size % block for size in sizes)
+        else ([state] * operands, [state] * results)
+    )

@@ -55,16 +55,20 @@ class Tile:
 
     def _in_runs(self, x: jax.Array, state: Carried, length: int) -> tuple[jax.Array, int]:
         outer = x.shape[state.dim] // (length * state.inner)
-        before, after = ([n for n in sizes if n != 1] for sizes in ((outer, self.shards), (state.inner,)))
+        before, after = (
+            [n for n in sizes if n != 1] for sizes in ((outer, self.shards), (state.inner,))
+        )
         shape = _with(x.shape, state.dim, *before, length // self.shards, *after)
         return x.reshape(shape), state.dim + len(before)
 
 
-def run_tile(axes: Axes, tile: Tile, args: Sequence[Value], *, with_rules: bool = True) -> list[Value]:
+def run_tile(
+    axes: Axes, tile: Tile, args: Sequence[Value], *, with_rules: bool = True
+) -> list[Value]:
     """The outputs in their `wanted` states. Inputs that carry the axis are given as tiles."""
     program, runs = axes.program, axes.schedule[0]
     # Each value is held in every state in which it has been made.
-    values = {v: {None: x} for v, x in program.given.items()}
+    values: dict[int, dict[State, Value]] = {v: {None: x} for v, x in program.given.items()}
     values |= {v: {axes.states.get(v): x} for v, x in zip(program.inputs, args, strict=True)}
 
     def read(held: dict[State, Value], state: State) -> Value:
@@ -80,7 +84,9 @@ def run_tile(axes: Axes, tile: Tile, args: Sequence[Value], *, with_rules: bool 
         return made
 
     evaluate(program, values, apply=apply)
-    return [jnp.asarray(read(values[v], s)) for v, s in zip(program.outputs, axes.wanted, strict=True)]
+    return [
+        jnp.asarray(read(values[v], s)) for v, s in zip(program.outputs, axes.wanted, strict=True)
+    ]
 
 
 def _apply(
@@ -119,7 +125,9 @@ def _apply(
     return node.with_changed(**changes).apply(args)
 
 
-def _nested(node: Node, match: Match, tile: Tile, args: list[Value], with_rules: bool) -> list[Value]:
+def _nested(
+    node: Node, match: Match, tile: Tile, args: list[Value], with_rules: bool
+) -> list[Value]:
     is_custom = node.is_a(Op.CUSTOM_DERIVATIVE)
 
     def runner(body: Program, _: object = None) -> nesting.Function:
@@ -139,7 +147,10 @@ def _nested(node: Node, match: Match, tile: Tile, args: list[Value], with_rules:
             axes(), dataclasses.replace(tile, start=start), xs, with_rules=False
         )
 
-    primal, rule = on_tile(lambda: match.bodies[0]), on_tile(lambda: rule_axes(node, match, tile.length))
+    primal, rule = (
+        on_tile(lambda: match.bodies[0]),
+        on_tile(lambda: rule_axes(node, match, tile.length)),
+    )
     return with_traced_rule(node, rule_of(node), primal, rule)(tile.start, *args)
 
 
@@ -155,7 +166,8 @@ def _positions(whole: Shape, dim: int, dtype: np.dtype, tile: Tile, state: Carri
 def _random_bits(key: jax.Array, whole: Shape, width: int, tile: Tile, state: Carried) -> jax.Array:
     """The tile of a whole draw. Each number is the cipher of its own place in the whole."""
     places = sum(
-        _positions(whole, dim, np.dtype(np.uint32), tile, state) * np.uint32(math.prod(whole[dim + 1 :]))
+        _positions(whole, dim, np.dtype(np.uint32), tile, state)
+        * np.uint32(math.prod(whole[dim + 1 :]))
         for dim in range(len(whole))
     )
     high, low = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(places), places)

@@ -1,0 +1,132 @@
+"""Parts a loss into what runs once before, what runs in tiles of rows, and what runs after."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxckpt.accumulation.rows import Rows
+from jaxckpt.ir.axes.analysis import Axes
+from jaxckpt.ir.axes.states import SUM, Carried, Reduced, is_lost
+from jaxckpt.ir.axes.tiles import Tile, run_tile
+from jaxckpt.ir.evaluate import run
+from jaxckpt.ir.flow import downstream, needed
+from jaxckpt.ir.program import Node, Program, is_float, trace
+from jaxckpt.types import Value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Phases:
+    """Each phase takes the loss's inputs, and then the results of the phase before it.
+
+    Attributes:
+        before: Prepares the data that mixes rows, such as the total of a mask.
+        tiled: The model, as far as its rows stay apart. `wanted` says how its results are joined.
+        after: The rest, up to the loss's own outputs.
+        varied: The results of `tiled` that the gradient flows through, by position.
+    """
+
+    rows: Rows
+    before: Program
+    tiled: Axes
+    after: Program
+    varied: list[int]
+
+    def tile(self, size: int, shards: int, start: Value) -> Tile:
+        """The tile of `size` rows."""
+        return Tile(self.tiled.length, size // self.rows.group, shards, start)
+
+    def program(self, size: int, shards: int) -> Program:
+        """`tiled` for `size` rows. It takes whole arrays, and then where the tile starts."""
+        program, states = self.tiled.program, self.tiled.states
+
+        def fn(*args: Value) -> list[Value]:
+            tile = self.tile(size, shards, args[-1])
+            parts = map(tile.cut, args[:-1], map(states.get, program.inputs))
+            return run_tile(self.tiled, tile, list(parts))
+
+        return trace(fn, *(program.avals[v] for v in program.inputs), jnp.int32(0))
+
+    @functools.cached_property
+    def cotangents(self) -> Program:
+        """From the inputs of `after` and the loss's cotangent to those of the `varied` results."""
+        after, count = self.after, len(self.rows.dims)
+
+        def fn(args: list[Value], seed: jax.Array) -> list[Value]:
+            def loss(varied: list[Value]) -> jax.Array:
+                new = dict(zip((count + i for i in self.varied), varied, strict=True))
+                return run(after, [new.get(i, x) for i, x in enumerate(args)])[0]
+
+            return jax.vjp(loss, [args[count + i] for i in self.varied])[1](seed)[0]
+
+        program = trace(fn, [after.avals[v] for v in after.inputs], after.avals[after.outputs[0]])
+        return _part(program, program.inputs, program.outputs)
+
+    @functools.cached_property
+    def awaited(self) -> list[int]:
+        """The results of `tiled` that must be known before any tile can be differentiated."""
+        program = self.cotangents
+        results = program.inputs[len(self.rows.dims) : -1]
+        found = [i for i, v in enumerate(results) if v in program.last_use]
+        return list(range(len(results))) if set(found) & set(self.varied) else found
+
+    @property
+    def takes_two_passes(self) -> bool:
+        return not set(self.varied).isdisjoint(self.awaited)
+
+
+def phases_of(rows: Rows) -> Phases | None:
+    """None if no trained weight could run in tiles."""
+    axes, program = rows.axes, rows.axes.program
+    active = downstream(program.nodes, program.inputs[: rows.trained]) & rows.behind_loss[1]
+
+    def must_wait(node: Node) -> bool:
+        match = axes.matches.get(node)
+        if node.has_effects or not match:
+            return node.has_effects
+        # The gradient of a maximum is shared among its ties, which a tile cannot count.
+        results = zip(node.outputs, match.results, strict=True)
+        has_ties = any(isinstance(s, Reduced) and s != SUM and v in active for v, s in results)
+        reads_sum = any(isinstance(axes.states.get(v), Reduced) for v in node.inputs)
+        return bool(has_ties or reads_sum or match.unknown or any(map(is_lost, match.results)))
+
+    late = downstream(
+        program.nodes, (v for n in filter(must_wait, program.nodes) for v in n.outputs)
+    )
+    in_tiles = {v for node in axes.matches for v in node.outputs if v in rows.heavy} - late
+    whole = _part(program, in_tiles, program.outputs, effects=True)
+    results = sorted(in_tiles & whole.last_use.keys())
+    varied = [i for i, v in enumerate(results) if v in active and is_float(program.avals[v])]
+    if not any(isinstance(axes.states.get(results[i]), Carried | Reduced) for i in varied):
+        return None
+    lifted = {v for node in axes.lifted for v in node.outputs}
+    prepared = sorted(lifted & _part(program, lifted, results).last_use.keys())
+    tiled = _part(program, [*program.inputs, *prepared], results)
+    return Phases(
+        rows,
+        before=_part(program, program.inputs, prepared),
+        tiled=dataclasses.replace(
+            axes, program=tiled, wanted=[axes.states.get(v) for v in results]
+        ),
+        after=dataclasses.replace(whole, inputs=(*program.inputs, *results)),
+        varied=varied,
+    )
+
+
+def _part(
+    program: Program, inputs: Collection[int], outputs: Sequence[int], *, effects: bool = False
+) -> Program:
+    """The nodes that lead from `inputs`, and the program's own, to `outputs`."""
+    given = set(inputs)
+
+    def is_needed(node: Node, found: set[int]) -> bool:
+        return (effects and node.has_effects) or any(
+            v in found and v not in given for v in node.outputs
+        )
+
+    nodes = tuple(needed(program.nodes, outputs, is_needed)[0])
+    return dataclasses.replace(
+        program, inputs=(*inputs,), outputs=(*outputs,), nodes=nodes, calls={}
+    )

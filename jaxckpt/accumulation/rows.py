@@ -1,0 +1,94 @@
+"""Follows the rows of a batch through the trace of a loss."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+
+from jaxckpt.accumulation.batches import BatchAxes
+from jaxckpt.ir import params
+from jaxckpt.ir.axes.analysis import Axes, analyse
+from jaxckpt.ir.axes.states import Carried, Mixed
+from jaxckpt.ir.flow import downstream, needed
+from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.program import Node, Program
+from jaxckpt.types import PyTree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """A loss on a whole batch of `length`, whose rows are taken in groups of `group`.
+
+    Attributes:
+        program: Its first inputs are the `trained` arrays, and its first output is the loss.
+        dims: For each input, the axis that holds the rows, or None.
+    """
+
+    program: Program
+    trained: int
+    dims: Sequence[int | None]
+    length: int
+    group: int = 1
+
+    @classmethod
+    def of(cls, program: Program, args: PyTree, axes: BatchAxes) -> "Rows":
+        """`args` are the `(params, rest, batch, key)` that the program was traced with."""
+        trained, rest, _, keys = (len(jax.tree.leaves(part)) for part in args)
+        dims = (*[None] * (trained + rest), *axes.dims, *[None] * keys)
+        return cls(program, trained, dims, axes.length(args[2]))
+
+    @functools.cached_property
+    def heavy(self) -> set[int]:
+        """What follows from a trained weight or a product. The rest is only prepared data."""
+        nodes = self.program.nodes
+        holders = (n for n in nodes for inner in (n, *_within(n)) if inner.is_a(Op.PRODUCT))
+        made = (v for node in holders for v in node.outputs)
+        return downstream(nodes, [*self.program.inputs[: self.trained], *made])
+
+    @functools.cached_property
+    def axes(self) -> Axes:
+        """Prepared data may mix rows, as it can be made for the whole batch at once."""
+        seeds = [None if dim is None else Carried(dim, self.group) for dim in self.dims]
+
+        def is_light(node: Node) -> bool:
+            return not node.has_effects and self.heavy.isdisjoint(node.outputs)
+
+        return analyse(self.program, seeds, self.length // self.group, lift=is_light)
+
+    @functools.cached_property
+    def behind_loss(self) -> tuple[list[Node], set[int]]:
+        """The nodes and values that the loss is computed from."""
+        program = self.axes.program
+        return needed(
+            program.nodes, program.outputs[:1], lambda n, found: not found.isdisjoint(n.outputs)
+        )
+
+    @property
+    def unknown(self) -> Node | None:
+        """An operation behind the loss that could not be checked."""
+        matches = (self.axes.matches.get(node) for node in self.behind_loss[0])
+        return next((match.unknown for match in matches if match and match.unknown), None)
+
+    @property
+    def mixing(self) -> Node | None:
+        """The first operation behind the loss that puts the model's rows together."""
+        state = self.axes.states.get(self.program.outputs[0])
+        return state.node if isinstance(state, Mixed) else None
+
+    def in_groups(self) -> tuple["Rows", Node | None]:
+        """The rows in groups that no reshape cuts apart, and the first one that asks for them."""
+        states = (s for v, s in self.axes.states.items() if v in self.behind_loss[1])
+        found = next((s for s in states if isinstance(s, Mixed) and s.group > 1), None)
+        group = self.group * (found.group if found else 1)
+        if not found or self.length % group or group == self.length:
+            return self, None
+        return dataclasses.replace(self, group=group).in_groups()[0], found.node
+
+
+def named(node: Node) -> str:
+    return f"the {params.label(node)} at {node.source}"
+
+
+def _within(node: Node) -> list[Node]:
+    return [inner for body in node.bodies for inner in body.walk()]

@@ -1,0 +1,79 @@
+"""Says whether plain microbatches change a loss's result, and why."""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable
+
+import jax
+
+from jaxckpt.accumulation import means
+from jaxckpt.accumulation.modes import GcAccumulationMode, takes_weight
+from jaxckpt.accumulation.objective import Summary
+from jaxckpt.accumulation.rows import Rows, named
+from jaxckpt.ir.axes.states import Unknown
+from jaxckpt.ir.program import Program
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What becomes of a loss that is run on each microbatch alone.
+
+    Attributes:
+        objection: Why the loss or its gradient would change, or nothing.
+        proven: Whether they are known not to, but for random draws and any unchecked operation.
+        keeps_aux: Whether the same is known of `aux`.
+    """
+
+    objection: str = ""
+    proven: bool = False
+    keeps_aux: bool = False
+
+
+def judge(
+    rows: Rows,
+    summary: Summary,
+    mode: GcAccumulationMode,
+    size: int,
+    trace_at: Callable[[int], Program],
+) -> Verdict:
+    """`size` is one that the loss is traced at anyway."""
+    if size == 1:  # JAX broadcasts a dimension of 1 with other operations.
+        size = 2 * rows.length
+    try:
+        other = trace_at(size)
+    except Exception:  # The loss may be written for one size alone.
+        logger.debug("The loss cannot be traced with %d rows.", size, exc_info=True)
+        other = None
+    forms = other and means.forms_of(rows, other, size)
+    states, outputs = rows.axes.states, rows.program.outputs
+    if not forms or isinstance(states.get(outputs[0]), Unknown):
+        return Verdict(f"{named(rows.mixing)} mixes rows" if rows.mixing else "")
+    value, weight = forms[0], forms[1] if summary.weighted else means.COUNT
+    if value.fault:
+        how = (
+            "mixes rows"
+            if rows.mixing or value.fault in rows.axes.lifted
+            else "depends on the size of the batch"
+        )
+        return Verdict(f"{named(value.fault)} {how}")
+    if not mode._averages:
+        return Verdict(
+            "" if value.degree != 0 and not value.over else "the loss is not a sum over rows"
+        )
+    if not value.is_mean_over(weight):
+        over = "its weight" if summary.weighted else "the rows, and declares no weight"
+        return Verdict(f"the loss is not a mean over {over}" if takes_weight(mode) else "")
+    first = 1 + summary.weighted
+    leaves = zip(forms[first:], outputs[first:], jax.tree.leaves(summary.aux), strict=False)
+    keeps_aux = all(
+        means.combines(form, states.get(v), x, weight, rows.length) for form, v, x in leaves
+    )
+    return Verdict(proven=True, keeps_aux=keeps_aux)
+
+
+def warn_of_change(size: int, objection: str, remedy: str) -> None:
+    message = f"Microbatches of {size} may change the loss and its gradient, as {objection}."
+    warnings.warn(f"{message} {remedy}", stacklevel=2)
