@@ -49,6 +49,10 @@ def test_budgets():
     assert names["smallest"].plan.peak_bytes < names["step"].plan.peak_bytes <= 3 * 2**20
 
 
+def test_rows():
+    assert "two passes" in run_page("docs/rows.md")["step"].plan.notes[0]
+
+
 def test_accumulation():
     names = run_page("docs/accumulation.md")
     assert names["state"].gradient_step == 2

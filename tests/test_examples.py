@@ -28,6 +28,7 @@ def numbers(pattern, output):
     return [float(x) for x in re.findall(pattern, output)]
 
 
+@pytest.mark.slow
 def test_linen(example):
     plain, lean = numbers(r"([\d.]+) MiB", example("remat_linen"))
     assert lean < plain / 2
@@ -40,6 +41,7 @@ def test_nnx(example):
     assert "Recomputed" in output and losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 def test_from_multisteps(example):
     rows = re.findall(r"\[(.*)\]", example("from_multisteps"))
     stock, ours, weighted, full = (np.array(row.split(), float) for row in rows)

@@ -24,6 +24,7 @@ assert not {"flax.nnx", "equinox"} & sys.modules.keys()
 """
 
 
+@pytest.mark.slow
 def test_nnx_is_not_imported_for_those_who_have_none(tmp_path):
     subprocess.run([sys.executable, "-c", WITHOUT_NNX, tmp_path], check=True, cwd=ROOT)
 

@@ -24,8 +24,9 @@ class Loss:
         value: The scalar to minimise.
         weight: Declares that `value` is a mean over this many independent examples or tokens.
             A microbatch of weight 0 is left out, even if its value is NaN.
-        aux: A pytree of arrays to report. Across microbatches, arrays with a row for each example
-            are joined in the batch's order; other floats are combined as `value` is; integers are
+        aux: A pytree of arrays to report. Where the planner splits the batch, they are the whole
+            batch's. Across microbatches of a pinned size, arrays with a row for each example are
+            joined in the batch's order; other floats are combined as `value` is; integers are
             added; a bool is true if it was in any microbatch.
         updates: New values for state that is not trained, under the model's own names: for linen,
             the collections that `apply(..., mutable=...)` returns. NNX models need none.

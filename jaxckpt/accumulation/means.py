@@ -76,8 +76,12 @@ class _Unalike(Exception):
 def forms_of(rows: Rows, other: Program, other_length: int) -> list[Form] | None:
     """Those of the loss's outputs, or None if it runs other operations at the other size."""
     inputs = [Form() if i < rows.trained else Form(key=i, base=i) for i in range(len(rows.dims))]
+    if not rows.program.nodes:
+        return None
     try:
-        return _Reader(other_length / rows.length).run(rows.axes, other, inputs)
+        return _Reader(other_length / rows.length).run(
+            rows.axes, other, inputs, rows.program.nodes[-1]
+        )
     except _Unalike:
         return None
 
@@ -106,7 +110,7 @@ class _Reader:
 
     ratio: float
 
-    def run(self, axes: Axes, twin: Program, inputs: Sequence[Form]) -> list[Form]:
+    def run(self, axes: Axes, twin: Program, inputs: Sequence[Form], holder: Node) -> list[Form]:
         program, twin = axes.program, with_batched_indexing(twin)
         if [operation_key(n, exact=False) for n in program.nodes] != [
             operation_key(n, exact=False) for n in twin.nodes
@@ -122,21 +126,24 @@ class _Reader:
                 for v, w in zip(ours, theirs, strict=True)
             ]
 
+        # These have the batch's size, but not from the batch.
+        sized: set[int] = set()
         for node, other in zip(program.nodes, twin.nodes, strict=True):
-            operands = read(node, node.inputs, other.inputs)
-            results = self._results(node, other, axes, operands)
-            for i, (v, w) in enumerate(zip(node.outputs, other.outputs, strict=True)):
-                is_mixed = isinstance(axes.states.get(v), Mixed) and not results[i].summed
-                resized = v not in axes.states and program.shape(v) != twin.shape(w)
-                wrong = is_mixed or (resized and _tells_rows_apart(node, i, axes))
-                forms[v] = Form(fault=results[i].fault or node) if wrong else results[i]
-        if not program.nodes and not set(program.outputs) <= forms.keys():
-            return [forms.get(v, Form()) for v in program.outputs]
-        return (
-            read(program.nodes[-1], program.outputs, twin.outputs)
-            if program.nodes
-            else [forms[v] for v in program.outputs]
+            results = self._results(node, other, axes, read(node, node.inputs, other.inputs))
+            for v, w, form in zip(node.outputs, other.outputs, results, strict=True):
+                if v not in axes.states and program.shape(v) != twin.shape(w):
+                    sized.add(v)
+                is_mixed = isinstance(axes.states.get(v), Mixed) and not form.summed
+                wrong = is_mixed or _tells_rows_apart(node, v, axes, sized)
+                forms[v] = Form(fault=form.fault or node) if wrong else form
+        outputs = read(holder, program.outputs, twin.outputs)
+        whole = (
+            v in sized and not want for v, want in zip(program.outputs, axes.wanted, strict=True)
         )
+        return [
+            Form(fault=holder) if is_whole else x
+            for x, is_whole in zip(outputs, whole, strict=True)
+        ]
 
     def _constant(self, ours: Value, theirs: Value, reader: Node) -> Form:
         traced = any(isinstance(x, jax.core.Tracer) for x in (ours, theirs))
@@ -201,7 +208,8 @@ class _Reader:
         while True:
             parts = zip(bodies, twin.bodies, wiring.operands, strict=True)
             found = [
-                self.run(body, other, [given[p] for p in places]) for body, other, places in parts
+                self.run(body, other, [given[p] for p in places], node)
+                for body, other, places in parts
             ]
             if wiring.test is not None and not found.pop(wiring.test)[0].is_plain:
                 return faulty
@@ -228,10 +236,17 @@ def _is_real(x: Value) -> bool:
     )
 
 
-def _tells_rows_apart(node: Node, position: int, axes: Axes) -> bool:
-    """Whether a result that has the batch's size, but not from the batch, varies along it."""
-    made = (match.results[position] for match in axes.schedule[0].get(node, ()))
-    varies = any(not isinstance(s, Carried) or s.dim == params.counted_axis(node) for s in made)
+def _tells_rows_apart(node: Node, v: int, axes: Axes, sized: set[int]) -> bool:
+    """Whether result `v` counts along a `sized` value, or takes in more of one than a row."""
+    runs, reads = axes.schedule[0].get(node, ()), axes.schedule[1].get(v, ())
+    if v not in sized:
+        operands = (
+            pair for match in runs for pair in zip(node.inputs, match.operands, strict=True)
+        )
+        return any(w in sized and not isinstance(state, Carried) for w, state in operands)
+    made = {match.results[node.outputs.index(v)] for match in runs}
+    cuts = (state for state in reads if isinstance(state, Carried))
+    varies = any(cut not in made or cut.dim == params.counted_axis(node) for cut in cuts)
     return varies and not node.is_a(Op.RANDOM)
 
 

@@ -58,11 +58,12 @@ class Rows:
 
     @functools.cached_property
     def behind_loss(self) -> tuple[list[Node], set[int]]:
-        """The nodes and values that the loss is computed from."""
-        program = self.axes.program
-        return needed(
-            program.nodes, program.outputs[:1], lambda n, found: not found.isdisjoint(n.outputs)
-        )
+        """The nodes and values that the loss is computed from, through a reference too."""
+
+        def is_needed(node: Node, found: set[int]) -> bool:
+            return not (node.repeatable and found.isdisjoint(node.outputs))
+
+        return needed(self.axes.program.nodes, self.program.outputs[:1], is_needed)
 
     @property
     def unknown(self) -> Node | None:

@@ -53,12 +53,10 @@ def judge(
         return Verdict(f"{named(rows.mixing)} mixes rows" if rows.mixing else "")
     value, weight = forms[0], forms[1] if summary.weighted else means.COUNT
     if value.fault:
-        how = (
-            "mixes rows"
-            if rows.mixing or value.fault in rows.axes.lifted
-            else "depends on the size of the batch"
-        )
-        return Verdict(f"{named(value.fault)} {how}")
+        mixing = rows.mixing or (value.fault if value.fault in rows.axes.lifted else None)
+        if mixing:
+            return Verdict(f"{named(mixing)} mixes rows")
+        return Verdict(f"{named(value.fault)} depends on the size of the batch")
     if not mode._averages:
         return Verdict(
             "" if value.degree != 0 and not value.over else "the loss is not a sum over rows"

@@ -6,6 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
+import pathlib
+import sysconfig
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -23,6 +26,11 @@ from jaxckpt.types import Aval, Policy, PyTree, Value
 Jaxpr = Any  # Open or closed: the lines differ in which a parameter holds.
 # Constants of up to this many bytes are part of the code on every line of JAX.
 _TINY = 32
+_LIBRARIES = (
+    *map(sysconfig.get_path, ("purelib", "stdlib")),
+    f"{pathlib.Path(__file__).parents[1]}{os.sep}",
+    "<frozen",
+)
 
 
 class MeshAxis(NamedTuple):
@@ -47,13 +55,14 @@ class Frame:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """One equation, with its values numbered within a `Program`."""
+    """One equation, with its values numbered within a `Program`. `callers` are inlined calls."""
 
     eqn: core.JaxprEqn
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     frames: tuple[Frame, ...]
     name_stack: source_info_util.NameStack
+    callers: tuple[core.JaxprEqn, ...] = ()
 
     @functools.cached_property
     def name(self) -> str:
@@ -88,8 +97,13 @@ class Node:
 
     @property
     def source(self) -> str:
-        """The user's file and line that made the node."""
-        return source_info_util.summarize(self.eqn.source_info)
+        """The user's file and line that made the node, or else a library's."""
+        stacks: Any = (eqn.source_info.traceback for eqn in (self.eqn, *self.callers))
+        places = [frame for stack in stacks if stack for frame in stack.frames]
+        own = (
+            f"{f.file_name}:{f.line_num}" for f in places if not f.file_name.startswith(_LIBRARIES)
+        )
+        return next(own, source_info_util.summarize(self.eqn.source_info) or "an unknown line")
 
     @functools.cached_property
     def bodies(self) -> tuple[Program, ...]:
@@ -332,6 +346,7 @@ class _Reader:
         self.closed_over: dict[int, Any] = {}
         self.nodes: list[Node] = []
         self.calls: dict[Frame, Node] = {}
+        self.callers: tuple[core.JaxprEqn, ...] = ()
 
     def number(self, aval: Aval) -> int:
         self.avals.append(aval)
@@ -370,12 +385,16 @@ class _Reader:
                     inputs = self.fence(eqn, inputs, inner, inner_stack)
                 called = Frame(params.get("name", "call"), jitted=True)
                 callee = next(jaxprs_in(params))
+                self.callers = (eqn, *self.callers)
                 outputs = self.inline(callee, inputs, (*inner, called), inner_stack)
+                self.callers = self.callers[1:]
                 if name == "jit" and not eqn.effects:
                     self.calls[called] = Node(eqn, inputs, tuple(outputs), inner, inner_stack)
             else:
                 outputs = [self.number(var.aval) for var in eqn.outvars]
-                self.nodes.append(Node(eqn, inputs, tuple(outputs), inner, inner_stack))
+                self.nodes.append(
+                    Node(eqn, inputs, tuple(outputs), inner, inner_stack, self.callers)
+                )
             env.update(zip(eqn.outvars, outputs, strict=True))
         return [number_of(atom) for atom in jaxpr.outvars]
 

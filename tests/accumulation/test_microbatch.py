@@ -15,6 +15,8 @@ W = {"w": RNG.normal(size=3).astype(np.float32)}
 X = RNG.normal(size=(10, 3)).astype(np.float32)
 KEY = jax.random.key(0)
 
+batch_statistics = pytest.mark.filterwarnings("ignore:Microbatches of.*mixes rows")
+
 
 def assert_close(actual, expected):
     jax.tree.map(
@@ -149,6 +151,7 @@ def test_aux_that_cannot_be_combined_is_named():
 @pytest.mark.parametrize(
     "make_key", [jax.random.key, jax.random.PRNGKey, lambda n: {"dropout": jax.random.key(n)}]
 )
+@pytest.mark.slow_after(1)
 def test_identical_microbatches_get_different_masks_and_the_same_again(make_key):
     def loss_fn(w, batch, key):
         mask = jax.random.bernoulli(jax.tree.leaves(key)[0], shape=batch.shape)
@@ -178,6 +181,8 @@ def net_loss(model, batch, key):
 
 
 @pytest.mark.parametrize(("size", "jit"), [(10, False), (5, False), (5, True)])
+@batch_statistics
+@pytest.mark.slow_after(2)
 def test_nnx_matches_nnx_grad_a_microbatch_at_a_time(size, jit):
     model, reference, count = Net(), Net(), 10 // size
     f = microbatch_value_and_grad(net_loss, microbatch_size=size)
@@ -197,6 +202,7 @@ def test_nnx_wrt():
     assert_close(grads, nnx.jit(expected)(Net(), X, None))
 
 
+@batch_statistics
 def test_padding_leaves_statistics_alone_but_advances_streams():
     def loss_fn(model, batch, key):
         return Loss(net_loss(model, batch, key), weight=jnp.isfinite(batch[:, 0]).sum())
@@ -209,6 +215,7 @@ def test_padding_leaves_statistics_alone_but_advances_streams():
     assert model.drop.rngs.count[...] == 2
 
 
+@batch_statistics
 def test_linen_statistics_come_back_as_updates():
     module = nn.Sequential([nn.Dense(3), nn.BatchNorm(use_running_average=False, momentum=0.5)])
     variables = module.init(KEY, X)
@@ -251,7 +258,7 @@ def test_a_second_call_traces_nothing():
     f, model = microbatch_value_and_grad(loss_fn, microbatch_size=4), Net()
     f(model, X)
     f(model, X)
-    assert traces == [4, 2]
+    assert traces == [10, 4, 4, 2]  # The first two check that rows are independent.
 
 
 def test_strict_promotion():

@@ -128,9 +128,8 @@ def test_each_operation_along_each_axis(name):
         assert not all(isinstance(state, Mixed) for state in states)
 
 
-@pytest.mark.parametrize(
-    "seed", [s if s < 4 else pytest.param(s, marks=pytest.mark.slow) for s in range(40)]
-)
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow_after(4)
 def test_random_programs(seed):
     def program(x):
         random, values = np.random.default_rng(seed), [x, jnp.sin(x)]

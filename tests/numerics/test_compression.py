@@ -51,6 +51,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow_after(3)
 def test_tracks_float32_and_compresses_only_moments(name):
     tx, moments = OPTIMIZERS[name]
     grads = {k: normal(2, 20, *x.shape) + x for k, x in PARAMS.items()}
@@ -205,6 +206,7 @@ DIVIDING = {
 
 
 @pytest.mark.parametrize(("name", "mean"), [*((name, 0.0) for name in DIVIDING), ("adam", 2.0)])
+@pytest.mark.slow_after(1)
 def test_rounding_makes_no_step_much_longer(name, mean):
     tx = DIVIDING[name]
     (longest, usual), (bound, plain) = (steps_by_scale(t, mean) for t in (compress_state(tx), tx))

@@ -66,22 +66,21 @@ def test_no_budget_gives_the_plain_step(plain):
 @pytest.mark.parametrize(
     ("loss_fn", "share"), [(weighted, 0.5), (weighted, 0.11), (unweighted, 0.8), (unweighted, 0.55)]
 )
+@pytest.mark.slow_after(1)
 def test_a_planned_step_fits_and_gives_the_plain_result(plain, loss_fn, share):
     budget = int(plain.plan.peak_bytes * share)
     step = plan_for(loss_fn, budget)
     assert step.plan.peak_bytes == compiled_peak(step) <= budget
     assert step.plan.compiles <= 4
     zoo.assert_close(one_step(step), one_step(plain))
-    if loss_fn is unweighted:
-        assert step.plan.settings.gradient_accumulation == 1
-        assert "the loss declares no weight" in str(step.plan)
+    assert ("in tiles" in step.plan.notes[0]) == (loss_fn is unweighted)
 
 
 @pytest.mark.parametrize("loss_fn", [weighted, unweighted])
+@pytest.mark.slow_after(1)
 def test_an_impossible_budget_gives_a_minimum_that_works(loss_fn):
     with pytest.raises(BudgetError, match="optimizer state") as refusal:
         plan_for(loss_fn, "1kB")
-    assert ("weight=count" in str(refusal.value)) == (loss_fn is unweighted)
     minimum = refusal.value.minimum_bytes
     assert compiled_peak(plan_for(loss_fn, minimum)) <= minimum
 
@@ -92,7 +91,7 @@ def test_batch_statistics_keep_the_batch_whole():
         return Loss(jnp.mean(model(x) ** 2), weight=len(x))
 
     problem = (loss_fn, TX, nnx.eval_shape(zoo.NnxNet), jax.ShapeDtypeStruct((512, 8), jnp.float32))
-    with pytest.raises(BudgetError, match=r"microbatch_size=.*blocks/0/norm/mean") as refusal:
+    with pytest.raises(BudgetError, match=r"zoo.py:\d+ mixes rows.*microbatch_size=") as refusal:
         make_train_step(*problem, memory=MemoryConfig(1))
     step = make_train_step(*problem, memory=MemoryConfig(refusal.value.minimum_bytes))
     assert step.plan.settings.gradient_accumulation == 1
@@ -132,6 +131,7 @@ def test_the_report_is_plain_and_narrow(plain):
 
 
 @pytest.mark.parametrize(("loss_fn", "share"), [(weighted, 0.45), (unweighted, 0.6)])
+@pytest.mark.slow_after(1)
 def test_recommended_settings_fit_and_one_more_example_does_not(plain, loss_fn, share):
     budget = int(plain.plan.peak_bytes * share)
     settings = recommend_settings(loss_fn, TX, WEIGHTS, X, budget)
@@ -147,6 +147,7 @@ def test_recommended_settings_fit_and_one_more_example_does_not(plain, loss_fn, 
         plan_for(loss_fn, budget, settings=larger)
 
 
+@pytest.mark.slow
 def test_recommendations_at_the_extremes(plain):
     recommended = recommend_settings(weighted, TX, WEIGHTS, X, plain.plan.peak_bytes)
     assert recommended == MemorySettings(12, False, False, 1)
@@ -169,6 +170,7 @@ def planned(plain):
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.slow_after(1)
 def test_a_plan_in_json_gives_the_same_step(planned, tmp_path, encoding):
     source = planned.plan.to_json()
     if encoding:
@@ -239,6 +241,7 @@ def test_bad_configuration_is_refused_by_name(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_a_cpu_recomputes_convolutions_rather_than_looping_over_them():
     def loss(kernels, x, key):
         for i, kernel in enumerate(kernels):

@@ -157,9 +157,7 @@ def test_a_pinned_size_warns_if_and_only_if_it_changes_the_result(name, recwarn)
     fn, case = LOSSES[name]
     if name != "one size":
         jax.eval_shape(microbatch_value_and_grad(weighted(fn), microbatch_size=8), W, X)
-        assert ["may change the loss" in str(w.message) for w in recwarn] == [True] * (
-            case != MEAN and name != "adjacent pairs"
-        )
+        assert ["may change the loss" in str(w.message) for w in recwarn] == [True] * (case != MEAN)
 
 
 def test_a_pinned_size_keeps_its_meaning():
@@ -212,6 +210,7 @@ def test_a_loss_with_no_weight_runs_in_tiles_with_the_whole_batchs_draws():
     )
 
 
+@pytest.mark.slow
 def test_nnx_streams_advance_as_for_the_whole_batch():
     model, x = zoo.NnxNet(2, 64, norm=False), zoo.normal(0, 512, 64)
     steps = [

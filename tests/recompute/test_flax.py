@@ -41,6 +41,7 @@ def plain_linen():
         *(lambda s=s: remat(zoo.LinenNet(), s) for s in STRATEGIES),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_linen_keeps_paths_values_masks_and_statistics(build):
     variables, result = linen_step(build())
     jax.tree.map(np.testing.assert_array_equal, variables, plain_linen()[0])
@@ -48,6 +49,7 @@ def test_linen_keeps_paths_values_masks_and_statistics(build):
     zoo.assert_close(result, plain_linen()[1])
 
 
+@pytest.mark.slow
 def test_linen_methods_setup_and_repeated_calls():
     def build(wrap):
         class Inner(nn.Module):
@@ -107,6 +109,7 @@ def plain_nnx():
         *((lambda s=s: remat(zoo.NnxNet(), s), lambda m: m) for s in STRATEGIES),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_nnx_gives_two_masks_and_advances_statistics_once_a_call(build, call):
     result = nnx_steps(build(), call)
     assert result[0][0] != result[1][0]
@@ -126,6 +129,7 @@ def test_an_nnx_instance_shares_its_variables_and_is_not_modified():
     np.testing.assert_array_equal(lean(X), lean(X))
 
 
+@pytest.mark.slow
 def test_tied_embeddings_get_one_summed_gradient():
     def grads(model):
         return nnx.grad(lambda m: jnp.mean(m(jnp.arange(11)) ** 2))(model)

@@ -31,6 +31,7 @@ def test_blocks_under_the_users_own_checkpoint_are_still_layers():
 @pytest.mark.parametrize(
     ("name", "count"), [("gpt", 8), ("gpt-scanned", 8), ("vit", 8), ("resnet", 9), ("unet", 7)]
 )
+@pytest.mark.slow_after(2)
 def test_layers_of_common_architectures(name, count):
     case = CASES[name]
     assert len(linen_plan(case.model, jax.eval_shape(case.batch)).layers) == count

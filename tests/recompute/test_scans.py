@@ -22,6 +22,7 @@ def rnn(params, xs, reverse=False):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("strategy", [*STRATEGIES, MemoryBased("24KiB")], ids=repr)
+@pytest.mark.slow_after(2)
 def test_a_recurrence_of_prime_length(strategy, reverse):
     args = (zoo.mlp_weights(1)[0], zoo.normal(0, 13, 4, 16), reverse)
     lean, plain = (

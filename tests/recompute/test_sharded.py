@@ -38,6 +38,7 @@ def test_constraints_hold_in_the_forward_pass_and_in_the_recomputation(strategy)
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("inside", [False, True], ids=["around", "inside"])
+@pytest.mark.slow_after(1)
 def test_recomputation_around_and_inside_shard_map(kind, inside):
     def mapped(fn, out_specs):
         return jax.shard_map(fn, in_specs=(P(), P("data")), out_specs=out_specs)

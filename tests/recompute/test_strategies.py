@@ -33,6 +33,7 @@ STRATEGIES = [
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+@pytest.mark.slow_after(4)
 def test_each_strategy_lowers_compiled_memory_and_keeps_the_gradient(form, strategy):
     loss, weights = FORMS[form]
     lean = jax.jit(jax.value_and_grad(remat(loss, strategy))).lower(weights, X).compile()

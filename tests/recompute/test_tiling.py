@@ -14,6 +14,7 @@ def head(w, hidden, labels):
 
 
 @pytest.mark.parametrize("length", [1, 4, 5, 12, 13])
+@pytest.mark.slow_after(1)
 def test_a_summed_head_of_any_length(length):
     args = (W, zoo.normal(1, length, 8), jnp.arange(length))
     lean = tiled(head, size=4, in_axes=(None, 0, 0), reduce="sum")
@@ -81,6 +82,7 @@ def test_bad_input_is_refused(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_the_tiles_of_many_layers_do_not_hold_their_buffers_at_once():
     def loss(weights, x):
         for i, w in enumerate(weights):

@@ -65,6 +65,7 @@ def leanest(loss, *args, slack=1.0):
 
 
 @pytest.mark.parametrize("piece", PIECES)
+@pytest.mark.slow_after(3)
 def test_gradients_through(piece):
     loss = network(PIECES[piece])
     expected = jax.jit(jax.value_and_grad(loss, (0, 1)))(W, X)
@@ -97,6 +98,7 @@ def test_under(around, form):
 
 @pytest.mark.parametrize("strategy", [None, "uniform", Uniform(2, nested=True)], ids=repr)
 @pytest.mark.parametrize("kind", ["debug", "ordered", "io", "in cond", "in scan"])
+@pytest.mark.slow_after(4)
 def test_callbacks_run_once(strategy, kind):
     seen = []
 

@@ -17,6 +17,7 @@ FOLDER = pathlib.Path(__file__).with_name("71a7ce1")
 
 
 @pytest.mark.parametrize("name", programs.PLANNED)
+@pytest.mark.slow_after(1)
 def test_a_stored_plan_gives_its_step(name):
     path = FOLDER / "plan-{}-jax-{}.{}.json".format(name, *jax.__version_info__)
     if not path.exists():

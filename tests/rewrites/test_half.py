@@ -100,6 +100,7 @@ def layer(w, x):
 
 @pytest.mark.parametrize("strategy", ["uniform", "sqrt", "custom:1", "memory:1MiB"])
 @pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.slow_after(2)
 def test_strategies_on_jitted_and_scanned_layers(strategy, scanned):
     @jax.jit
     def block(x, w):

@@ -47,6 +47,7 @@ def assert_same_bits(actual, expected):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(2)
 def test_half_precision_composes_and_keeps_float32_weights(precision, options):
     options = dict(options)
     loss_fn, weights = (
@@ -100,6 +101,7 @@ WIDE, FEW = zoo.mlp_weights(4, 128, 512), zoo.normal(0, 32, 128)
 
 
 @pytest.mark.parametrize("size", [None, 8])
+@pytest.mark.slow_after(1)
 def test_8_bit_state_lowers_the_compiled_peak_by_what_it_saves(size):
     plain, small = (
         make_train_step(
@@ -112,6 +114,7 @@ def test_8_bit_state_lowers_the_compiled_peak_by_what_it_saves(size):
     assert plain.peak_bytes - small.peak_bytes >= 0.8 * (before - after)
 
 
+@pytest.mark.slow
 def test_8_bit_state_under_float16_resumes_bit_for_bit(tmp_path):
     memory = MemoryConfig(compress_state=True)
     step = make_train_step(scoped, ADAM, WIDE, FEW, memory=memory, precision="float16")

@@ -85,7 +85,8 @@ def test_accumulate_gets_the_losss_weight(mode):
     assert state.model == {"weighted_mean": -5, "mean": -6}[mode]
 
 
-@pytest.mark.parametrize("backtrack", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backtrack", [False, True])
+@pytest.mark.slow
 def test_a_line_search_takes_the_steps_of_a_hand_written_loop(backtrack):
     search = {"linesearch": optax.scale_by_backtracking_linesearch(8, store_grad=True)}
     optimizer, weights = optax.lbfgs(**search if backtrack else {}), WEIGHTS[:1]

@@ -25,7 +25,7 @@ from tests.training import sharded
 from tests.training.sharded import KEY, collectives, train
 
 TX = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1, momentum=0.9))
-QUICK = {("dp", False), ("fsdp", False), ("tp", True), ("dp+tp", True)}
+QUICK = {("dp", False), ("dp+tp", True)}
 EVERY_LAYOUT = [
     pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow])
     for case in ((layout, explicit) for layout in sharded.LAYOUTS for explicit in (False, True))
@@ -131,7 +131,8 @@ def test_eager_reduction_has_the_lower_peak():
     assert peak(False) < peak(True) - local_bytes(weights) / 3
 
 
-@pytest.mark.parametrize("explicit", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.slow
 def test_8_bit_state_follows_the_parameters(explicit):
     weights, memory = sharded.weights(1, 32, 256), MemoryConfig(compress_state=True)
     loss_fn, model, batch = sharded.setup("fsdp", explicit, weights)
@@ -208,7 +209,8 @@ def test_statistics_and_masks_are_those_of_one_device():
 
     model, x = zoo.NnxNet(depth=2), zoo.normal(0, 16, 8)
     rows = on_rows(x, data_mesh())
-    alone, step = (make_train_step(loss_fn, TX, model, b, microbatch_size=8) for b in (x, rows))
+    with pytest.warns(UserWarning, match="mixes rows"):
+        alone, step = (make_train_step(loss_fn, TX, model, b, microbatch_size=8) for b in (x, rows))
     assert "after each microbatch, as the model updates statistics" in step.plan.notes[-1]
     results = [train(*case)[0].model for case in ((step, model, rows), (alone, model, x))]
     zoo.assert_close(*(nnx.state(m, (nnx.Param, nnx.BatchStat)) for m in results))

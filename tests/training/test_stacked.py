@@ -43,6 +43,7 @@ def gradients(loss_fn, model, batch, **options):
         ("forward", {"strategy": Custom([1, 2])}),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_the_gradients_are_the_full_batchs(name, options):
     def loss_fn(weights, batch, key):
         errors = jnp.mean(MODELS[name](weights, batch["x"]) ** 2, (1, 2))
@@ -60,7 +61,8 @@ def test_half_precision_weights_are_added_in_float32():
         return Loss(total, weight=1)
 
     # In bfloat16, 256 + 1 is 256.
-    grads = gradients(loss_fn, jnp.ones(2, jnp.bfloat16), jnp.ones(1024), microbatch_size=1)
+    with pytest.warns(UserWarning, match="mixes rows"):
+        grads = gradients(loss_fn, jnp.ones(2, jnp.bfloat16), jnp.ones(1024), microbatch_size=1)
     assert grads.tolist() == [1, 1] and grads.dtype == jnp.bfloat16
 
 

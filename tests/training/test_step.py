@@ -29,6 +29,7 @@ def run(step, model, batch, count=3):
 
 
 @pytest.mark.parametrize("strategy", [None, "sqrt"])
+@pytest.mark.slow_after(1)
 def test_nnx_state_advances_as_in_a_hand_written_loop(strategy):
     model = zoo.NnxNet()
     state, metrics = run(make_train_step(squared, TX, model, X, strategy=strategy), model, X)
@@ -77,6 +78,7 @@ def test_linen_state_advances_as_in_a_hand_written_loop():
 
 
 @pytest.mark.parametrize("size", [1, 4, 5, 100])
+@pytest.mark.slow_after(2)
 def test_microbatches_of_unequal_weight_give_the_full_batchs_step(size):
     weights = zoo.mlp_weights(2, width=8)
     batch = {"x": X, "mask": np.arange(12) % 5 > 1}
