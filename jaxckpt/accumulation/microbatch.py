@@ -116,6 +116,8 @@ def _warn_if_changed(
     except Exception:  # The loss may be written for a microbatch alone. Any other fault recurs.
         return
     summary = Summary(extras[0].weight is not None, (), None)
-    if objection := judge(rows, summary, mode, size, trace_at).objection:
+    if objection := judge(
+        rows, summary, mode, size if size > 1 else 2 * length, trace_at
+    ).objection:
         remedy = "make_train_step with a budget gives the whole batch's result for any loss."
         warn_of_change(size, objection, remedy)

@@ -13,7 +13,7 @@ from jaxckpt.ir.axes.states import SUM, Carried, Reduced, is_lost
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.flow import downstream, needed
-from jaxckpt.ir.program import Node, Program, is_float, trace
+from jaxckpt.ir.program import Node, Program, is_float, is_ref, trace
 from jaxckpt.types import Value
 
 
@@ -80,6 +80,8 @@ class Phases:
 def phases_of(rows: Rows) -> Phases | None:
     """None if no trained weight could run in tiles."""
     axes, program = rows.axes, rows.axes.program
+    if any(is_ref(aval) for aval in program.avals):  # Values would pass between phases unseen.
+        return None
     active = downstream(program.nodes, program.inputs[: rows.trained]) & rows.behind_loss[1]
 
     def must_wait(node: Node) -> bool:

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 import jax
 
 from jaxckpt.accumulation.batches import BatchAxes
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse
-from jaxckpt.ir.axes.states import Carried, Mixed
+from jaxckpt.ir.axes.states import Carried, Mixed, State
 from jaxckpt.ir.flow import downstream, needed
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
@@ -77,14 +78,17 @@ class Rows:
         state = self.axes.states.get(self.program.outputs[0])
         return state.node if isinstance(state, Mixed) else None
 
-    def in_groups(self) -> tuple["Rows", Node | None]:
+    def in_groups(self, *, of_data: bool = False) -> tuple["Rows", Node | None]:
         """The rows in groups that no reshape cuts apart, and the first one that asks for them."""
-        states = (s for v, s in self.axes.states.items() if v in self.behind_loss[1])
+        states: Iterable[State] = (
+            s for v, s in self.axes.states.items() if v in self.behind_loss[1]
+        )
+        states = itertools.chain(self.axes.lifted.values() if of_data else (), states)
         found = next((s for s in states if isinstance(s, Mixed) and s.group > 1), None)
         group = self.group * (found.group if found else 1)
         if not found or self.length % group or group == self.length:
             return self, None
-        return dataclasses.replace(self, group=group).in_groups()[0], found.node
+        return dataclasses.replace(self, group=group).in_groups(of_data=of_data)[0], found.node
 
 
 def named(node: Node) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 
 from jaxckpt.accumulation import means
+from jaxckpt.accumulation.forms import COUNT
 from jaxckpt.accumulation.modes import GcAccumulationMode, takes_weight
 from jaxckpt.accumulation.objective import Summary
 from jaxckpt.accumulation.rows import Rows, named
@@ -24,12 +25,12 @@ class Verdict:
     Attributes:
         objection: Why the loss or its gradient would change, or nothing.
         proven: Whether they are known not to, but for random draws and any unchecked operation.
-        keeps_aux: Whether the same is known of `aux`.
+        changes_aux: Whether the rules for `aux` may not give the whole batch's.
     """
 
     objection: str = ""
     proven: bool = False
-    keeps_aux: bool = False
+    changes_aux: bool = False
 
 
 def judge(
@@ -39,9 +40,7 @@ def judge(
     size: int,
     trace_at: Callable[[int], Program],
 ) -> Verdict:
-    """`size` is one that the loss is traced at anyway."""
-    if size == 1:  # JAX broadcasts a dimension of 1 with other operations.
-        size = 2 * rows.length
+    """Compares the loss's trace with one at `size`, which must be above 1."""
     try:
         other = trace_at(size)
     except Exception:  # The loss may be written for one size alone.
@@ -51,7 +50,7 @@ def judge(
     states, outputs = rows.axes.states, rows.program.outputs
     if not forms or isinstance(states.get(outputs[0]), Unknown):
         return Verdict(f"{named(rows.mixing)} mixes rows" if rows.mixing else "")
-    value, weight = forms[0], forms[1] if summary.weighted else means.COUNT
+    value, weight = forms[0], forms[1] if summary.weighted else COUNT
     if value.fault:
         mixing = rows.mixing or (value.fault if value.fault in rows.axes.lifted else None)
         if mixing:
@@ -69,7 +68,7 @@ def judge(
     keeps_aux = all(
         means.combines(form, states.get(v), x, weight, rows.length) for form, v, x in leaves
     )
-    return Verdict(proven=True, keeps_aux=keeps_aux)
+    return Verdict(proven=value.survives(weight), changes_aux=not keeps_aux)
 
 
 def warn_of_change(size: int, objection: str, remedy: str) -> None:

@@ -2,13 +2,14 @@
 
 import math
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 
@@ -81,6 +82,23 @@ def mapped_specs(program: Program) -> Iterator[PartitionSpec]:
     for node in program.walk():
         if node.name == "shard_map":
             yield from (*node.params["in_specs"], *node.params["out_specs"])
+
+
+def exchanges_along(node: Node, dims: Sequence[int | None]) -> bool:
+    """Whether a `shard_map` sends other devices its parts of these dimensions of its operands."""
+    if node.name != "shard_map":
+        return False
+    (body,), cut = node.bodies, [(i, dim) for i, dim in enumerate(dims) if dim is not None]
+    names = set(
+        jax.tree.leaves([tuple(node.params["in_specs"][i])[dim : dim + 1] for i, dim in cut])
+    )
+    reached = downstream(body.nodes, (body.inputs[i] for i, _ in cut))
+    return any(
+        inner.name.startswith(("all_gather", "ppermute"))
+        and names.intersection(jax.tree.leaves(inner.params["axis_name"]))
+        and reached.intersection(inner.inputs)
+        for inner in body.nodes
+    )
 
 
 def asks_for_precision(product: Node) -> bool:

@@ -22,6 +22,7 @@ class Op(enum.Enum):
 
     # Single operations.
     ADD = "add add_any"
+    AND = "and"
     BARRIER = "optimization_barrier"
     BROADCAST = "broadcast_in_dim"
     CAST = "convert_element_type"
@@ -33,6 +34,7 @@ class Op(enum.Enum):
     NAME = "name"
     RANDOM_BITS = "random_bits"
     SCATTER_ADD = "scatter-add"
+    SELECT = "select_n"
     STOP_GRADIENT = "stop_gradient"
     SUB = "sub"
     SUM = "reduce_sum"
@@ -44,6 +46,8 @@ class Op(enum.Enum):
     ARITHMETIC = "add add_any sub mul div"
     BOUNDED = "tanh logistic erf erfc"  # Whatever goes in, the result is small.
     POWER = "integer_pow square"
+    COMPARISON = "eq ne lt le gt ge is_finite"
+    ZERO_AT_ZERO = "abs square sqrt tanh"
     PERIODIC = "sin cos tan"
     REDUCTION = "reduce*"
     RANDOM = "random_*"

@@ -54,11 +54,14 @@ class Candidates:
         else:
             self.sizes = sizes_of(prices.traces) if split else [self._length]
         self._options = functools.cache(self._find_options)
+        self._is_sound = functools.cache(self._check)
 
     def search(self, budget: int, report: Callable[[str], None]) -> Search[Executable]:
         return Search(self, lambda c: build(self.prices.traces, c.plan()), budget, report)
 
     def of_size(self, size: int) -> list[Candidate]:
+        if not self._is_sound(size):
+            return []
         ledger = self.prices.ledger(size)
         return [
             Candidate(
@@ -92,6 +95,13 @@ class Candidates:
     def _with(self, size: int, recipes: dict[int, Recipe]) -> StepPlan:
         traces = self.prices.traces
         return StepPlan(size, traces.rewrites, recipes, bool(traces.phases) and size < self._length)
+
+    def _check(self, size: int) -> bool:
+        """A loss may compute otherwise below some size, as with `min(len(batch), 16)`."""
+        traces = self.prices.traces
+        if self.size_is_pinned or traces.phases or size >= self.sizes[min(1, len(self.sizes) - 1)]:
+            return True
+        return not traces.verdict(self.sizes[-2] if size == self.sizes[-1] else size).objection
 
     def _rows(self, size: int) -> list[int]:
         return [n for n in (size, self._length % size) if n]
@@ -132,12 +142,11 @@ def splitting_of(prices: Prices, *, tiles: bool = True) -> tuple[Prices, bool, s
     if traces is prices.traces:
         return prices, allowed, note
     in_tiles = Prices(traces, prices.selectors)
-    if (mixing := prices.traces.rows.mixing) and in_tiles.tiles_save_little():
-        return (
-            prices,
-            False,
-            f"The batch is not split, as {named(mixing)} mixes rows before most of the work.",
-        )
+    rows = prices.traces.rows
+    if (node := rows.mixing or rows.unknown) and in_tiles.tiles_save_little():
+        fault = "mixes rows" if rows.mixing else "could not be checked,"
+        note = f"The batch is not split, as {named(node)} {fault} before most of the work."
+        return prices, False, note
     return in_tiles, True, note
 
 

@@ -130,7 +130,7 @@ class Search(Generic[Result]):
         low, high = 0, whole
         while high - low > unit:
             size = max(self._likely_size(low, high), low + unit)
-            fits = self.fits(self._try(self.options.of_size(size)[0]))
+            fits = any(self.fits(self._try(c)) for c in self.options.of_size(size)[:1])
             low, high = (size, high) if fits else (low, size)
         return low or (leanest_of(self.options).size if self.fits(self.compile_leanest()) else 0)
 
@@ -157,8 +157,8 @@ class Search(Generic[Result]):
         unit = self.options.sizes[-1]
         while high - low > unit:
             middle = (low + high) // (2 * unit) * unit
-            leanest = self.options.of_size(middle)[0]
-            fits = leanest.fixed + self._corrected(leanest) <= self.budget
+            leanest = self.options.of_size(middle)[:1]
+            fits = any(c.fixed + self._corrected(c) <= self.budget for c in leanest)
             low, high = (middle, high) if fits else (low, middle)
         return low
 

@@ -57,15 +57,17 @@ def choose(traces: Traces, size: int, *, tiles: bool = True) -> Splitting:
     with traces.spec.placement.context():  # Custom derivatives are traced as they are read.
         unknown, mixing = rows.unknown, rows.mixing
     verdict = Verdict(traces.unsplittable) if traces.unsplittable else traces.verdict(size)
+    if tiles and verdict.changes_aux:
+        verdict = Verdict("its aux cannot be combined across microbatches")
     if unknown and not verdict.objection:
         note = "Rows are taken to be independent, as the loss has a weight"
         return Splitting(traces, True, f"{note}: {named(unknown)} could not be checked.")
-    if verdict.proven and (verdict.keeps_aux or not tiles):
+    if verdict.proven:
         note = "Rows are independent and the loss is their mean, so the batch may be split."
         return Splitting(traces, True, note)
     if mixing and _steps_along(rows, mixing):
         reason = f"{named(mixing)} steps along its rows. If they are time, give batch_axis="
-    elif tiles and not unknown and (found := in_tiles(traces)):
+    elif tiles and (found := in_tiles(traces)):
         return found
     elif mixing:
         reason = f"{named(mixing)} mixes rows"
@@ -89,12 +91,11 @@ def tile_traces(traces: Traces) -> Traces:
 def in_tiles(traces: Traces) -> Splitting | None:
     shards, length = traces.reduction.shards, traces.spec.length
     with traces.spec.placement.context():
-        grouped, reshape = traces.rows.in_groups()
-        options = (
-            [grouped, traces.rows]
-            if length // grouped.group >= _FEW_GROUPS
-            else [traces.rows, grouped]
-        )
+        plain, (grouped, reshape) = traces.rows, traces.rows.in_groups()
+        options = [grouped, plain] if length // grouped.group >= _FEW_GROUPS else [plain, grouped]
+        # Data that is regrouped before the model sees it leaves single rows nothing to follow.
+        regrouped, first = plain.in_groups(of_data=True)
+        options, reshape = [*options, regrouped], reshape or first
         for rows in dict.fromkeys(options):
             unit = rows.group * shards
             phases = phases_of(rows) if length % unit == 0 and unit < length else None

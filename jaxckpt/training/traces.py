@@ -66,13 +66,17 @@ class Traces:
         return Rows.of(self.program(self.spec.length), self.spec.args, self.spec.axes)
 
     def verdict(self, size: int) -> Verdict:
-        """On plain microbatches. `size` is one that will be traced anyway."""
+        """On plain microbatches of `size`."""
+        replicas, length = self.replicas_at(size), self.spec.length
+        share = size // replicas.count if replicas else size
 
         def trace_at(rows: int) -> Program:
-            return (self._trace(rows, None) if self.replicas_at(rows) else self.call(rows)).program
+            return self.program(size) if rows == share else self._trace(rows, None).program
 
         with self.spec.placement.context():
-            return judge(self.rows, self.summary, WeightedMean(), size, trace_at)
+            # JAX broadcasts a dimension of 1 with other operations, so that cannot be compared.
+            other = share if share > 1 else 2 * length
+            return judge(self.rows, self.summary, WeightedMean(), other, trace_at)
 
     @property
     def unsplittable(self) -> str:

@@ -98,6 +98,13 @@ LOSSES = {
     "pulled": (lambda w, x: with_backward(lambda y, g: g + y / 99)(net(w, x)).mean(), TILES),
     "one size": (lambda w, x: jnp.mean(net(w, x.reshape(N, 4, 2, 8).sum(2)) ** 2), TILES),
     "standardized": (lambda w, x: jnp.mean(net(w, x - x.mean(0)) ** 2), TILES),
+    "fixed key": (lambda w, x: jnp.mean(net(w, x) * jax.random.normal(KEY, (len(x), 8))), TILES),
+    "mapped": (lambda w, x: jax.vmap(lambda row: net(w, row[None]).var())(x).mean(), MEAN),
+    "in chunks": (
+        lambda w, x: jax.lax.map(lambda r: net(w, r[None]).var(), x, batch_size=4).mean(),
+        GROUPS,
+    ),
+    "diagonal": (lambda w, x: -nn.log_softmax(net(w, x) @ x[:, 0].T).diagonal().mean(), TWO),
     "mixup": (lambda w, x: jnp.mean(net(w, x + jnp.roll(x, 1, 0)) ** 2), DATA),
     "advantages": (advantages, DATA),
     "frozen judge": (frozen_judge, DATA),
@@ -155,9 +162,59 @@ def test_any_loss_fits_and_gives_the_whole_batchs_result(name):
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_pinned_size_warns_if_and_only_if_it_changes_the_result(name, recwarn):
     fn, case = LOSSES[name]
-    if name != "one size":
+    if name not in ("one size", "in chunks"):
         jax.eval_shape(microbatch_value_and_grad(weighted(fn), microbatch_size=8), W, X)
         assert ["may change the loss" in str(w.message) for w in recwarn] == [True] * (case != MEAN)
+
+
+SPARSE = {"x": X, "on": np.arange(N) % 16 == 3, "share": np.full(N, 0.03, np.float32)}
+COUNTS = {
+    "floored": (
+        lambda e, b: Loss(e @ b["on"] / jnp.maximum(b["on"].sum(), 1), b["on"].sum()),
+        MEAN,
+    ),
+    "guarded": (lambda e, b: Loss(jnp.nan_to_num(e.mean(where=b["on"])), b["on"].sum()), MEAN),
+    "floored weight": (
+        lambda e, b: Loss(e @ b["on"] / (c := jnp.maximum(b["on"].sum(), 1)), c),
+        TILES,
+    ),
+    "unmasked": (lambda e, b: Loss(e.sum() / jnp.maximum(b["on"].sum(), 1), b["on"].sum()), TILES),
+    "fractions": (
+        lambda e, b: Loss(e @ b["share"] / jnp.maximum(b["share"].sum(), 1), b["share"].sum()),
+        TILES,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.slow
+def test_microbatches_with_little_or_no_weight(name):
+    combine, case = COUNTS[name]
+    step = checked(lambda w, b, key: combine(net(w, b["x"])[:, 0] ** 2, b), batch=SPARSE)
+    assert case in note_of(step)
+
+
+def test_what_cannot_be_cut_exactly_stays_whole():
+    def decayed(w, x, key):
+        return net(jax.tree.map(with_backward(jnp.add), w), x).sum()
+
+    for loss_fn in (decayed, weighted(lambda w, x: net(w, x).mean() * min(len(x), 20))):
+        with pytest.raises(BudgetError):
+            checked(loss_fn)
+
+
+def test_gathering_rows_in_a_shard_map_mixes_them():
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=PartitionSpec("data"), out_specs=PartitionSpec("data"))
+    def scores(z):
+        return (z @ jax.lax.all_gather(z, "data", tiled=True).T).max(1)
+
+    x = jax.device_put(X, NamedSharding(mesh, PartitionSpec("data")))
+    step = checked(
+        weighted(lambda w, x: scores(net(w, x)).mean()), batch=x, memory=MemoryConfig("300kB")
+    )
+    assert "through the shard_map" in note_of(step)
 
 
 def test_a_pinned_size_keeps_its_meaning():
@@ -231,7 +288,7 @@ def test_a_weight_is_believed_where_an_operation_is_unknown():
     step = checked(weighted(lambda w, x: jnp.mean(net(w, kernel(x)) ** 2)))
     assert "pure_callback at" in note_of(step) and "taken to be independent" in note_of(step)
     for loss_fn, reason in [
-        (lambda w, x, key: net(w, kernel(x)).mean(), "could not be checked.*declares no weight"),
+        (lambda w, x, key: net(w, kernel(x)).mean(), "pure_callback at .* could not be checked"),
         (weighted(lambda w, x: contrastive(w, kernel(x))), "matmul at .* mixes rows"),
     ]:
         with pytest.raises(BudgetError, match=reason):

@@ -194,6 +194,8 @@ def _match(
             found = _rule_fault(node, match, length) if is_open else None
             if found is None:
                 return match
+    elif params.exchanges_along(node, [s.dim if isinstance(s, Carried) else None for s in given]):
+        found = Mixed(node)
     elif lost := [state for state in given if is_lost(state)]:
         found = next((state for state in lost if isinstance(state, Mixed)), lost[0])
     else:
@@ -235,6 +237,9 @@ def _rule_fault(node: Node, match: Match, length: int) -> State:
     except Exception:  # A rule may refuse, in any way, an argument that is never differentiated.
         logger.debug("A custom derivative cannot be traced.", exc_info=True)
         return Unknown(node)
+    # With no rows among its operands it runs whole in each tile, where a constant term would recur.
+    if not any(match.operands) and not has_linear_rule(node):
+        return Mixed(node)
     if rule.unknown:
         return Unknown(rule.unknown)
     states = (rule.states.get(v) for v in rule.program.outputs)

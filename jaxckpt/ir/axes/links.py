@@ -3,6 +3,7 @@
 Whatever is not listed counts as mixed, so a rule may leave things out but must add nothing false.
 """
 
+import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ def links_of(node: Node, program: Program) -> list[Link] | None:
     rule = _RULES.get(node.name)
     if rule is None and node.is_a(Op.CHEAP, Op.COSTLY, Op.VIEW, Op.POINTWISE):
         rule = _pointwise
-    named = any(not isinstance(axis, int) for axis in node.params.get("axes", ()))
+    named = any(not isinstance(axis, numbers.Integral) for axis in node.params.get("axes", ()))
     if rule is None or named or not node.repeatable:
         return None
     shapes = ([program.shape(v) for v in side] for side in (node.inputs, node.outputs))
