@@ -49,6 +49,21 @@ class Phases:
 
         return trace(fn, *(program.avals[v] for v in program.inputs), jnp.int32(0))
 
+    def finish(
+        self, args: list[Value], scale: Value
+    ) -> tuple[list[Value], dict[int, jax.Array], list[Value]]:
+        """Runs `after`: its outputs, the gradients of the weights it reads, and of `varied`."""
+        after, varied = self.after, [len(self.rows.dims) + i for i in self.varied]
+        read = [i for i in range(self.rows.trained) if after.inputs[i] in after.last_use]
+
+        def loss(moving: dict[int, jax.Array]) -> tuple[jax.Array, list[Value]]:
+            outputs = run(after, [moving.get(i, x) for i, x in enumerate(args)])
+            return outputs[0], outputs
+
+        value, pullback, outputs = jax.vjp(loss, {i: args[i] for i in read + varied}, has_aux=True)
+        (grads,) = pullback(jnp.asarray(scale, value.dtype))
+        return outputs, {i: grads[i] for i in read}, [grads[i] for i in varied]
+
     @functools.cached_property
     def cotangents(self) -> Program:
         """From the inputs of `after` and the loss's cotangent to those of the `varied` results."""

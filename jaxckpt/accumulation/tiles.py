@@ -56,7 +56,7 @@ class TileLoop:
         everything = range(len(phases.tiled.wanted))
         known = self._over_tiles(forward, self._empty(phases.awaited)) if phases.awaited else {}
         if phases.takes_two_passes:
-            outputs, direct, cotangents = self._finish(inputs, known, seed)
+            outputs, direct, cotangents = phases.finish([*inputs, *self._typed(known)], seed)
         else:  # It reads none of those that stand in here.
             stand_ins = self._typed(self._empty(everything) | known)
             cotangents = run(phases.cotangents, [*inputs, *stand_ins, seed])
@@ -68,7 +68,7 @@ class TileLoop:
             backward, (totals, self._empty(set(everything) - known.keys()))
         )
         if not phases.takes_two_passes:
-            outputs, direct, _ = self._finish(inputs, known | others, seed)
+            outputs, direct, _ = phases.finish([*inputs, *self._typed(known | others)], seed)
             totals = self._with(totals, direct)
         return outputs, reducers.cast_like(totals, inputs[:trained])
 
@@ -100,23 +100,6 @@ class TileLoop:
         for i, sink in zip(self.stacked, filled, strict=True):
             totals[i] = sink.total
         return self.place(totals), self._joined(joined, results, tile)
-
-    def _finish(
-        self, inputs: list[Value], joined: Results, seed: jax.Array
-    ) -> tuple[list[Value], Results, list[Value]]:
-        """The outputs, and the gradients of the weights that `after` reads and of `varied`."""
-        after, varied = self.phases.after, self.phases.varied
-        args, offset = [*inputs, *self._typed(joined)], len(inputs)
-        read = [i for i in range(self.phases.rows.trained) if after.inputs[i] in after.last_use]
-
-        def loss(moving: Results) -> tuple[jax.Array, list[Value]]:
-            outputs = run(after, [moving.get(i, x) for i, x in enumerate(args)])
-            return outputs[0], outputs
-
-        moving = {i: args[i] for i in (*read, *(offset + i for i in varied))}
-        _, pullback, outputs = jax.vjp(loss, moving, has_aux=True)
-        (grads,) = pullback(seed)
-        return outputs, {i: grads[i] for i in read}, [grads[offset + i] for i in varied]
 
     def _over_tiles(self, advance: Callable[[T, Tile, int], T], carry: T) -> T:
         count, short = divmod(self.phases.rows.length, self.size)

@@ -52,7 +52,7 @@ class Candidates:
         if size is not None:
             self.sizes = [_spanning(min(size, self._length), unit)]
         else:
-            self.sizes = sizes_of(prices.traces) if split else [self._length]
+            self.sizes = _worth_trying(prices) if split else [self._length]
         self._options = functools.cache(self._find_options)
         self._is_sound = functools.cache(self._check)
 
@@ -131,6 +131,14 @@ class Candidates:
 
 def sizes_of(traces: Traces) -> list[int]:
     return [traces.unit * n for n in _sizes(traces.spec.length // traces.unit)]
+
+
+def _worth_trying(prices: Prices) -> list[int]:
+    sizes = sizes_of(prices.traces)
+    for count, size in enumerate(sizes[1:] if prices.traces.phases else (), 2):
+        if sizes[0] % size == 0 and prices.is_small_enough(size):
+            return sizes[:count]
+    return sizes
 
 
 def splitting_of(prices: Prices, *, tiles: bool = True) -> tuple[Prices, bool, str]:

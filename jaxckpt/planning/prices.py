@@ -13,10 +13,12 @@ from jaxckpt.cost.pricing import forward_pass, price
 from jaxckpt.ir.program import trace
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import Selector
-from jaxckpt.training.build import Executable
+from jaxckpt.training.build import Executable, temporaries_after_tiles
 from jaxckpt.training.memory import ledger_of
 from jaxckpt.training.traces import Traces
 from jaxckpt.types import PyTree
+
+_SLIGHT = 1 / 4
 
 
 class Prices:
@@ -30,8 +32,7 @@ class Prices:
     def temporaries(self, size: int, peak: int) -> int:
         """Those of the step, if one microbatch of `size` has this peak."""
         if self.traces.phases and size < self.spec.length:
-            joined, after = self._untiled
-            peak = joined + max(peak, after.peak)
+            peak = self._untiled[0] + max(peak, self._after_tiles)
         return peak + self.ledger(size).accumulator
 
     def seconds(self, size: int, peak: int, seconds: float) -> float:
@@ -70,6 +71,18 @@ class Prices:
         return self._untiled[0] + self._untiled[1].peak > max(
             price(whole.chain(), ()).peak / 2, whole.front.peaks[0]
         )
+
+    def is_small_enough(self, size: int) -> bool:
+        """Whether a tile of `size` is slight beside what follows it, so that less saves nothing."""
+        whole = price(self.analysis(self.spec.length).chain(), ()).peak
+        return whole * size / self.spec.length <= _SLIGHT * self._after_tiles
+
+    @functools.cached_property
+    def _after_tiles(self) -> int:
+        """No plan changes this peak, and it may be the step's, so the compiler is asked."""
+        measured = temporaries_after_tiles(self.traces)
+        shards = self.traces.reduction.shards
+        return self._untiled[1].peak if measured is None else measured // shards
 
     @functools.cached_property
     def _untiled(self) -> tuple[int, Cost]:

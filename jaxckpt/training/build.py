@@ -69,6 +69,24 @@ def build(traces: Traces, plan: StepPlan, *, to_run: bool = True) -> Executable:
     return Executable(plan, compiled, peak, dataclasses.replace(ledger, accumulator=accumulator))
 
 
+def temporaries_after_tiles(traces: Traces) -> int | None:
+    """What the compiler needs for the part that runs whole, on one device, or None if it refuses."""
+    phases, placement = traces.phases, traces.spec.placement
+    assert phases is not None
+    avals = [phases.after.avals[v] for v in phases.after.inputs]
+    args = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement.sharding(x.sharding.spec))
+        for x in avals
+    ]
+    with placement.context():
+        lowered = jax.jit(phases.finish).lower(args, 1.0)
+    try:
+        memory: Any = lowered.compile(_options(placement, to_run=False)).memory_analysis()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return int(memory.temp_size_in_bytes)
+
+
 def _lower(traces: Traces, plan: StepPlan) -> tuple[jax.stages.Lowered, int]:
     """The step, and the bytes of the arrays that it closes over."""
     spec = traces.spec
