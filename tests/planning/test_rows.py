@@ -194,6 +194,17 @@ def test_microbatches_with_little_or_no_weight(name):
     assert case in note_of(step)
 
 
+def test_tiles_stay_large_when_what_follows_them_sets_the_peak():
+    x = jax.ShapeDtypeStruct((1024, 8, 8), jnp.float32)
+    problem = (lambda w, x, key: contrastive(w, x), SGD, W, x)
+    with pytest.raises(BudgetError) as refusal:
+        make_train_step(*problem, memory=MemoryConfig("1MB"))
+    for budget in (refusal.value.minimum_bytes, refusal.value.minimum_bytes * 3 // 2):
+        plan = make_train_step(*problem, memory=MemoryConfig(budget)).plan
+        assert plan.peak_bytes <= budget
+        assert plan.settings.max_batch_size >= 16
+
+
 def test_what_cannot_be_cut_exactly_stays_whole():
     def decayed(w, x, key):
         return net(jax.tree.map(with_backward(jnp.add), w), x).sum()
