@@ -70,7 +70,7 @@ def build(traces: Traces, plan: StepPlan, *, to_run: bool = True) -> Executable:
 
 
 def temporaries_after_tiles(traces: Traces) -> int | None:
-    """What the compiler needs for the part that runs whole, on one device, or None if it refuses."""
+    """What the part that runs whole needs on one device, or None if the compiler refuses it."""
     phases, placement = traces.phases, traces.spec.placement
     assert phases is not None
     avals = [phases.after.avals[v] for v in phases.after.inputs]
