@@ -130,7 +130,7 @@ def test_the_report_is_plain_and_narrow(plain):
     assert max(map(len, text.splitlines())) <= 80
 
 
-@pytest.mark.parametrize(("loss_fn", "share"), [(weighted, 0.45), (unweighted, 0.6)])
+@pytest.mark.parametrize(("loss_fn", "share"), [(weighted, 0.3), (unweighted, 0.6)])
 @pytest.mark.slow_after(1)
 def test_recommended_settings_fit_and_one_more_example_does_not(plain, loss_fn, share):
     budget = int(plain.plan.peak_bytes * share)
@@ -142,6 +142,7 @@ def test_recommended_settings_fit_and_one_more_example_does_not(plain, loss_fn, 
         assert settings == MemorySettings(12, True, False, 1)
         return
     size = settings.max_batch_size + 1
+    assert size <= 12
     larger = MemorySettings(size, settings.use_gradient_checkpointing, False, -(-12 // size))
     with pytest.raises(BudgetError):
         plan_for(loss_fn, budget, settings=larger)
