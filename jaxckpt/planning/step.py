@@ -56,13 +56,13 @@ class TrainStep:
                 Otherwise they are copied, and yours are not part of the planned peak.
         """
         checks.flag("donate", donate)
+        self._require_hardware()
         layout, params, rest = self._spec.layout.adopt(model)
         _check_like("model", (params, rest), (self._spec.params, self._spec.rest), skip=1)
         with jax.core.eval_context():  # Planning is no part of a caller's `jit` or `eval_shape`.
             self._switch_to(layout)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((params, rest))):
             return jax.tree.map(lambda x: x, self._spec.state)
-        self._require_hardware()
         return first_state(self._traces, params, rest, key, donate=donate)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:

@@ -77,7 +77,8 @@ def test_a_missing_compiler_gives_the_install_command(target, extra):
 def test_a_small_step_compiles_and_cannot_run(target):
     args = mlp()
     step = make_train_step(*args, target=target)
-    kind, usable = {"v5e": ("TPU v5 lite", 15.75), "h100": ("NVIDIA H100", 79.1 * 0.75)}[target]
+    share = 1 if jax.__version_info__ >= (0, 12, 1) else 0.75  # There a GPU's pool can grow.
+    kind, usable = {"v5e": ("TPU v5 lite", 15.75), "h100": ("NVIDIA H100", 79.1 * share)}[target]
     assert step.plan.device.startswith(kind)
     assert step.plan.max_memory_bytes == pytest.approx(0.95 * usable * GIB, rel=0.001)
     assert step.plan.peak_bytes >= step.plan.breakdown["parameters"] == 2**20
