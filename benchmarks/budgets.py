@@ -48,11 +48,9 @@ class Result:
 
 
 def point_of(name: str, compiled: Any, variables: Any, microbatches: int, *rest: Any) -> Point:
-    memory = compiled.memory_analysis()
-    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     accumulator = sum(x.nbytes for x in jax.tree.leaves(variables["params"])) * (microbatches > 1)
-    temporaries = memory.temp_size_in_bytes
-    return Point(name, kept + temporaries, temporaries - accumulator, *rest)
+    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    return Point(name, peer.peak_of(compiled), temporaries - accumulator, *rest)
 
 
 def peer_points(case: Case, variables: Any) -> list[Point]:

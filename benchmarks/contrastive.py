@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxckpt
+from benchmarks.peer import peak_of
 from benchmarks.timing import in_turn, mib, print_setting, print_table, stepping
 
 ROWS, TOKENS, WIDTH = 4096, 16, 64
@@ -65,12 +66,6 @@ def by_hand(chunk: int) -> Callable[..., Any]:
         return (optax.apply_updates(params, updates), opt_state), loss
 
     return jax.jit(step, donate_argnums=0)
-
-
-def peak_of(compiled: Any) -> int:
-    m = compiled.memory_analysis()
-    kept = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
-    return kept + m.temp_size_in_bytes
 
 
 def main() -> None:

@@ -15,6 +15,12 @@ from jaxckpt.ir.lines import drops_barriers
 OPTIMIZER = optax.adamw(1e-4)
 
 
+def peak_of(compiled: Any) -> int:
+    memory = compiled.memory_analysis()
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return kept + memory.temp_size_in_bytes
+
+
 def settings(case: Case, variables: Any) -> Iterator[tuple[Stock, int]]:
     """Each stock policy, with each power-of-two microbatch that leaves the result unchanged."""
     sizes = [case.batch_size]

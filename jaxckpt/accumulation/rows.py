@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 import jax
 
 from jaxckpt.accumulation.batches import BatchAxes
+from jaxckpt.cost.operations import is_product
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse
 from jaxckpt.ir.axes.states import Carried, Mixed, State
 from jaxckpt.ir.flow import downstream, needed
-from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.types import PyTree
 
@@ -43,8 +43,7 @@ class Rows:
     def heavy(self) -> set[int]:
         """What follows from a trained weight or a product. The rest is only prepared data."""
         nodes = self.program.nodes
-        holders = (n for n in nodes for inner in (n, *_within(n)) if inner.is_a(Op.PRODUCT))
-        made = (v for node in holders for v in node.outputs)
+        made = (v for node in filter(is_product, nodes) for v in node.outputs)
         return downstream(nodes, [*self.program.inputs[: self.trained], *made])
 
     @functools.cached_property
@@ -93,7 +92,3 @@ class Rows:
 
 def named(node: Node) -> str:
     return f"the {params.label(node)} at {node.source}"
-
-
-def _within(node: Node) -> list[Node]:
-    return [inner for body in node.bodies for inner in body.walk()]

@@ -35,9 +35,7 @@ def kind_of(node: Node, program: Program) -> Fusion:
 
 def is_product(node: Node) -> bool:
     """Whether the node is, or calls, a matrix product or a convolution."""
-    return node.is_a(Op.PRODUCT) or any(
-        inner.is_a(Op.PRODUCT) for body in node.bodies for inner in body.walk()
-    )
+    return any(inner.is_a(Op.PRODUCT) for inner in node.walk())
 
 
 def is_unknown(node: Node) -> bool:

@@ -110,6 +110,12 @@ class Node:
         """The programs that the node calls: a loop's body, a `cond`'s branches."""
         return tuple(read(jaxpr, expand=False) for jaxpr in jaxprs_in(self.params))
 
+    def walk(self) -> Iterator[Node]:
+        """The node, and every node in the programs that it calls."""
+        yield self
+        for body in self.bodies:
+            yield from body.walk()
+
     def entering(self, body: Program) -> Iterator[tuple[int, int]]:
         """Each operand that goes into the body, with its number there."""
         return zip(self.inputs[::-1], body.inputs[::-1], strict=False)
@@ -262,13 +268,11 @@ class Program:
     def walk(self) -> Iterator[Node]:
         """Every node, those in nested programs included."""
         for node in self.nodes:
-            yield node
-            for body in node.bodies:
-                yield from body.walk()
+            yield from node.walk()
 
     def constants(self) -> list[Value]:
         """The arrays that the program closes over, in nested programs too, each once."""
-        used = {*self.outputs, *(v for node in self.nodes for v in node.inputs)}
+        used = self.last_use
         found = [x for v, x in self.given.items() if v in used and byte_size(self.avals[v]) > _TINY]
         found += (x for node in self.nodes for body in node.bodies for x in body.constants())
         return list({id(x): x for x in found}.values())

@@ -67,15 +67,16 @@ class Prices:
 
     def tiles_save_little(self) -> bool:
         """Whether most of the memory lies after rows are mixed, as with batch statistics."""
-        whole = self.analysis(self.spec.length)
-        return self._untiled[0] + self._untiled[1].peak > max(
-            price(whole.chain(), ()).peak / 2, whole.front.peaks[0]
-        )
+        leanest = self.analysis(self.spec.length).front.peaks[0]
+        return self._untiled[0] + self._untiled[1].peak > max(self._plain_peak / 2, leanest)
 
     def is_small_enough(self, size: int) -> bool:
         """Whether a tile of `size` is slight beside what follows it, so that less saves nothing."""
-        whole = price(self.analysis(self.spec.length).chain(), ()).peak
-        return whole * size / self.spec.length <= _SLIGHT * self._after_tiles
+        return self._plain_peak * size / self.spec.length <= _SLIGHT * self._after_tiles
+
+    @functools.cached_property
+    def _plain_peak(self) -> int:
+        return price(self.analysis(self.spec.length).chain(), ()).peak
 
     @functools.cached_property
     def _after_tiles(self) -> int:

@@ -223,8 +223,7 @@ def _guess(node: Node, program: Program, given: Sequence[State], otherwise: Stat
 
 
 def _has_backward_rule(node: Node) -> bool:
-    inner = (n for body in node.bodies for n in body.walk())
-    return any(n.is_a(Op.CUSTOM_DERIVATIVE) and not n.is_a(Op.CUSTOM_JVP) for n in (node, *inner))
+    return any(n.is_a(Op.CUSTOM_DERIVATIVE) and not n.is_a(Op.CUSTOM_JVP) for n in node.walk())
 
 
 def _rule_fault(node: Node, match: Match, length: int) -> State:

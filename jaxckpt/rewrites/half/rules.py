@@ -57,7 +57,7 @@ def multiplies(node: Node, program: Program) -> bool:
 
 def is_solver(node: Node) -> bool:
     """Whether the node iterates to a tolerance, which half precision might never meet."""
-    loops = (inner.is_a(Op.WHILE) for body in node.bodies for inner in body.walk())
+    loops = (inner.is_a(Op.WHILE) for inner in node.walk())
     return node.is_a(Op.LINEAR_SOLVE) or (node.is_a(Op.CUSTOM_DERIVATIVE) and any(loops))
 
 
