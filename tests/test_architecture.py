@@ -55,6 +55,5 @@ def test_only_the_ir_knows_how_jax_spells_things(pattern):
     assert [module for module in outside if re.search(pattern, SOURCES[module])] == []
 
 
-def test_each_folder_says_what_goes_in_and_what_comes_out():
-    folders = [text for module, text in SOURCES.items() if module.endswith(".__init__")]
-    assert all(re.match(r'"""In: .* Out: ', text) for text in folders) and folders
+def test_each_module_has_a_docstring():
+    assert [name for name, text in SOURCES.items() if not ast.get_docstring(ast.parse(text))] == []

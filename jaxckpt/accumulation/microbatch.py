@@ -13,7 +13,7 @@ from jaxckpt.accumulation.loss import Loss
 from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean, parse_mode
 from jaxckpt.accumulation.objective import Extras, Objective, make_objective
 from jaxckpt.accumulation.pinned import objection_to, warn_of_change
-from jaxckpt.accumulation.rows import Rows
+from jaxckpt.accumulation.rows import BatchAnalysis
 from jaxckpt.ir.program import Program, trace
 from jaxckpt.models.partition import Layout, split_model
 from jaxckpt.models.paths import named_leaves
@@ -112,7 +112,7 @@ def _warn_if_changed(
         return trace(flat, params, rest, axes.resized(batch, rows), key)
 
     try:
-        rows = Rows.of(trace_at(length), (params, rest, batch, key), axes)
+        rows = BatchAnalysis.of(trace_at(length), (params, rest, batch, key), axes)
     except Exception:  # The loss may be written for a microbatch alone. Any other fault recurs.
         return
     if objection := objection_to(rows, size, mode, extras[0].weight is not None, trace_at):

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxckpt.accumulation.rows import Rows
+from jaxckpt.accumulation.rows import BatchAnalysis
 from jaxckpt.ir.axes.analysis import Axes
-from jaxckpt.ir.axes.states import SUM, Carried, Reduced, is_lost
+from jaxckpt.ir.axes.states import SUM, Mapped, Reduced, is_lost
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.flow import downstream, needed
@@ -18,21 +18,21 @@ from jaxckpt.types import Aval, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Phases:
+class TilePhases:
     """Each phase takes the loss's inputs, and then the results of the phase before it.
 
     Attributes:
         before: Prepares the data that mixes rows, such as the total of a mask.
         tiled: The model, as far as its rows stay apart. `wanted` says how its results are joined.
         after: The rest, up to the loss's own outputs.
-        varied: The results of `tiled` that the gradient flows through, by position.
+        needs_grad: The results of `tiled` that the gradient flows through, by position.
     """
 
-    rows: Rows
+    rows: BatchAnalysis
     before: Program
     tiled: Axes
     after: Program
-    varied: list[int]
+    needs_grad: list[int]
 
     def tile(self, size: int, shards: int, start: Value, replicas: int = 1) -> Tile:
         """Returns the tile of `size` rows in all, as it lies in one replica's own arrays."""
@@ -70,29 +70,31 @@ class Phases:
     def finish(
         self, args: list[Value], scale: Value
     ) -> tuple[list[Value], dict[int, jax.Array], list[Value]]:
-        """Runs `after`: its outputs, the gradients of the weights it reads, and of `varied`."""
-        after, varied = self.after, [len(self.rows.dims) + i for i in self.varied]
+        """Runs `after`: its outputs, the gradients of the weights it reads, and of `needs_grad`."""
+        after, needs_grad = self.after, [len(self.rows.dims) + i for i in self.needs_grad]
         read = [i for i in range(self.rows.trained) if after.inputs[i] in after.last_use]
 
         def loss(moving: dict[int, jax.Array]) -> tuple[jax.Array, list[Value]]:
             outputs = run(after, [moving.get(i, x) for i, x in enumerate(args)])
             return outputs[0], outputs
 
-        value, pullback, outputs = jax.vjp(loss, {i: args[i] for i in read + varied}, has_aux=True)
+        value, pullback, outputs = jax.vjp(
+            loss, {i: args[i] for i in read + needs_grad}, has_aux=True
+        )
         (grads,) = pullback(jnp.asarray(scale, value.dtype))
-        return outputs, {i: grads[i] for i in read}, [grads[i] for i in varied]
+        return outputs, {i: grads[i] for i in read}, [grads[i] for i in needs_grad]
 
     @functools.cached_property
     def cotangents(self) -> Program:
-        """From the inputs of `after` and the loss's cotangent to those of the `varied` results."""
+        """Maps the inputs of `after` and the loss's cotangent to those of the tiles' results."""
         after, count = self.after, len(self.rows.dims)
 
         def fn(args: list[Value], seed: jax.Array) -> list[Value]:
-            def loss(varied: list[Value]) -> jax.Array:
-                new = dict(zip((count + i for i in self.varied), varied, strict=True))
+            def loss(needs_grad: list[Value]) -> jax.Array:
+                new = dict(zip((count + i for i in self.needs_grad), needs_grad, strict=True))
                 return run(after, [new.get(i, x) for i, x in enumerate(args)])[0]
 
-            return jax.vjp(loss, [args[count + i] for i in self.varied])[1](seed)[0]
+            return jax.vjp(loss, [args[count + i] for i in self.needs_grad])[1](seed)[0]
 
         program = trace(fn, [after.avals[v] for v in after.inputs], after.avals[after.outputs[0]])
         return _part(program, program.inputs, program.outputs)
@@ -103,14 +105,14 @@ class Phases:
         program = self.cotangents
         results = program.inputs[len(self.rows.dims) : -1]
         found = [i for i, v in enumerate(results) if v in program.last_use]
-        return list(range(len(results))) if set(found) & set(self.varied) else found
+        return list(range(len(results))) if set(found) & set(self.needs_grad) else found
 
     @property
     def takes_two_passes(self) -> bool:
-        return not set(self.varied).isdisjoint(self.awaited)
+        return not set(self.needs_grad).isdisjoint(self.awaited)
 
 
-def phases_of(rows: Rows) -> Phases | None:
+def phases_of(rows: BatchAnalysis) -> TilePhases | None:
     """None if no trained weight could run in tiles."""
     axes, program = rows.axes, rows.axes.program
     if any(is_ref(aval) for aval in program.avals):  # Values would pass between phases unseen.
@@ -133,22 +135,22 @@ def phases_of(rows: Rows) -> Phases | None:
     in_tiles = {v for node in axes.matches for v in node.outputs if v in rows.heavy} - late
     whole = _part(program, in_tiles, program.outputs, effects=True)
     results = sorted(in_tiles & whole.last_use.keys())
-    varied = [i for i, v in enumerate(results) if v in active and is_float(program.avals[v])]
+    needs_grad = [i for i, v in enumerate(results) if v in active and is_float(program.avals[v])]
     # A function that is only evaluated has a constant for its loss.
-    cut = varied if program.outputs[0] in axes.states else range(len(results))
-    if not any(isinstance(axes.states.get(results[i]), Carried | Reduced) for i in cut):
+    cut = needs_grad if program.outputs[0] in axes.states else range(len(results))
+    if not any(isinstance(axes.states.get(results[i]), Mapped | Reduced) for i in cut):
         return None
     lifted = {v for node in axes.lifted for v in node.outputs}
     prepared = sorted(lifted & _part(program, lifted, results).last_use.keys())
     tiled = _part(program, [*program.inputs, *prepared], results)
-    return Phases(
+    return TilePhases(
         rows,
         before=_part(program, program.inputs, prepared),
         tiled=dataclasses.replace(
             axes, program=tiled, wanted=[axes.states.get(v) for v in results]
         ),
         after=dataclasses.replace(whole, inputs=(*program.inputs, *results)),
-        varied=varied,
+        needs_grad=needs_grad,
     )
 
 

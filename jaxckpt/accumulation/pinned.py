@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from jaxckpt.accumulation.modes import GcAccumulationMode, takes_weight
-from jaxckpt.accumulation.rows import Rows, named
+from jaxckpt.accumulation.rows import BatchAnalysis, named
 from jaxckpt.callers import warn
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse, has_linear_rule
-from jaxckpt.ir.axes.states import SUM, Carried, Mixed, Unknown
+from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Unknown
 from jaxckpt.ir.derivatives import full_rule_of
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.flow import downstream
@@ -28,7 +28,7 @@ _HALVES = (1.25, 1.75)
 
 
 def objection_to(
-    rows: Rows,
+    rows: BatchAnalysis,
     size: int,
     mode: GcAccumulationMode,
     weighted: bool,
@@ -75,17 +75,17 @@ def warn_of_change(size: int, objection: str, remedy: str) -> None:
     warn(f"{message} {remedy}")
 
 
-def _opened(rows: Rows) -> Axes:
+def _opened(rows: BatchAnalysis) -> Axes:
     """Follows the rows through checkpoints and custom derivatives, and past each reduction."""
     given = rows.program
     program = trace(
         lambda *xs: run(given, xs), *(given.avals[v] for v in given.inputs), expand=True
     )
-    seeds = [None if dim is None else Carried(dim) for dim in rows.dims]
+    seeds = [None if dim is None else Mapped(dim) for dim in rows.dims]
     return analyse(program, seeds, rows.length, lift=lambda node: True, read_rules=False)
 
 
-def _found_in_the_trace(rows: Rows, axes: Axes) -> str:
+def _found_in_the_trace(rows: BatchAnalysis, axes: Axes) -> str:
     """Looks for what the miniature cannot show."""
     program = axes.program
     nodes = leading_to(program.nodes, program.outputs[:1])
@@ -116,13 +116,13 @@ def _is_key(program: Program, v: int) -> bool:
 
 def _tells_rows_apart(node: Node, axes: Axes, renewed: set[int]) -> bool:
     """Whether it counts along the rows, or draws or reads numbers that each part would repeat."""
-    for match in axes.schedule[0].get(node, ()):
-        made = [s.dim for s in match.results if isinstance(s, Carried)]
+    for match in axes.demand[0].get(node, ()):
+        made = [s.dim for s in match.results if isinstance(s, Mapped)]
         draws = (
             node.is_a(Op.RANDOM) and node not in axes.matches and renewed.isdisjoint(node.inputs)
         )
         given = zip(node.inputs, match.operands, strict=True)
-        reads = any(isinstance(s, Carried) and v in axes.program.given for v, s in given)
+        reads = any(isinstance(s, Mapped) and v in axes.program.given for v, s in given)
         if reads or (made and draws) or params.counted_axis(node) in made:
             return True
     return False
@@ -169,7 +169,7 @@ def _body_of(node: Node, axes: Axes) -> Axes | None:
     states = [axes.states.get(v) for v in node.inputs]
     for body in analyse(alone, states, axes.length, read_rules=False).matches[node].bodies:
         seeds = [
-            s if isinstance(s := body.states.get(v), Carried) else None for v in body.program.inputs
+            s if isinstance(s := body.states.get(v), Mapped) else None for v in body.program.inputs
         ]
         return analyse(body.program, seeds, axes.length, lift=lambda node: True, read_rules=False)
     return None

@@ -8,17 +8,17 @@ from collections.abc import Iterable, Sequence
 import jax
 
 from jaxckpt.accumulation.batches import BatchAxes
-from jaxckpt.cost.operations import is_product
+from jaxckpt.cost.operations import is_matmul
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse
-from jaxckpt.ir.axes.states import Carried, Mixed, State
+from jaxckpt.ir.axes.states import Mapped, Mixed, State
 from jaxckpt.ir.flow import downstream, needed
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.types import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Rows:
+class BatchAnalysis:
     """A loss on a whole batch of `length`, whose rows are taken in groups of `group`.
 
     Attributes:
@@ -33,7 +33,7 @@ class Rows:
     group: int = 1
 
     @classmethod
-    def of(cls, program: Program, args: PyTree, axes: BatchAxes) -> "Rows":
+    def of(cls, program: Program, args: PyTree, axes: BatchAxes) -> "BatchAnalysis":
         """`args` are the `(params, rest, batch, key)` that the program was traced with."""
         trained, rest, _, keys = (len(jax.tree.leaves(part)) for part in args)
         dims = (*[None] * (trained + rest), *axes.dims, *[None] * keys)
@@ -43,13 +43,13 @@ class Rows:
     def heavy(self) -> set[int]:
         """What follows from a trained weight or a product. The rest is only prepared data."""
         nodes = self.program.nodes
-        made = (v for node in filter(is_product, nodes) for v in node.outputs)
+        made = (v for node in filter(is_matmul, nodes) for v in node.outputs)
         return downstream(nodes, [*self.program.inputs[: self.trained], *made])
 
     @functools.cached_property
     def axes(self) -> Axes:
         """Prepared data may mix rows, as it can be made for the whole batch at once."""
-        seeds = [None if dim is None else Carried(dim, self.group) for dim in self.dims]
+        seeds = [None if dim is None else Mapped(dim, self.group) for dim in self.dims]
 
         def is_light(node: Node) -> bool:
             return not node.has_effects and self.heavy.isdisjoint(node.outputs)
@@ -77,7 +77,7 @@ class Rows:
         state = self.axes.states.get(self.program.outputs[0])
         return state.node if isinstance(state, Mixed) else None
 
-    def in_groups(self, *, of_data: bool = False) -> tuple["Rows", Node | None]:
+    def in_groups(self, *, of_data: bool = False) -> tuple["BatchAnalysis", Node | None]:
         """The rows in groups that no reshape cuts apart, and the first one that asks for them."""
         states: Iterable[State] = (
             s for v, s in self.axes.states.items() if v in self.behind_loss[1]

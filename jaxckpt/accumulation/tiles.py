@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt.accumulation import reducers
-from jaxckpt.accumulation.phases import Phases
+from jaxckpt.accumulation.phases import TilePhases
 from jaxckpt.accumulation.sinks import Sink
-from jaxckpt.ir.axes.states import SUM, Carried, Reduced, State
+from jaxckpt.ir.axes.states import SUM, Mapped, Reduced, State
 from jaxckpt.ir.axes.tiles import Tile
 from jaxckpt.ir.derivatives import zeros_of
 from jaxckpt.ir.evaluate import run
@@ -34,7 +34,7 @@ class Apart(Protocol):
     @property
     def count(self) -> int: ...
     @property
-    def phases(self) -> Phases: ...
+    def phases(self) -> TilePhases: ...
 
     def map(
         self,
@@ -57,7 +57,7 @@ class TileLoop:
         mark: Is applied to the cotangents with which a tile's backward pass starts.
     """
 
-    phases: Phases
+    phases: TilePhases
     size: int
     shards: int
     run_tile: RunTile
@@ -105,7 +105,7 @@ class TileLoop:
             return [*totals, *(found[i] for i in positions)]
 
         states = [*map(axes.states.get, axes.program.inputs)]
-        states += [axes.wanted[i] for i in phases.varied[: len(cotangents)]]
+        states += [axes.wanted[i] for i in phases.needs_grad[: len(cotangents)]]
         trained = [] if direct is None else args[: phases.rows.trained]
         wanted: list[tuple[State, Aval]] = [(SUM, jax.typeof(x)) for x in trained]
         wanted += [(axes.wanted[i], self._aval(i)) for i in positions]
@@ -144,7 +144,7 @@ class TileLoop:
 
         def forward(params: list[Value], sinks: list[Sink]) -> tuple[object, list[Value]]:
             results = self.run_tile(rows, [*params, *args[trained:], tile.start], sinks)
-            return ([results[i] for i in phases.varied], results[count:]), results[:count]
+            return ([results[i] for i in phases.needs_grad], results[count:]), results[:count]
 
         def share(cotangent: Value, state: State) -> Value:
             """Each tile gets all of a sum's. One alone gets that of a value which all make."""
@@ -154,7 +154,7 @@ class TileLoop:
 
         sinks = [Sink(totals[i], reducers.as_weight(1)) for i in self.stacked]
         _, pullback, results = jax.vjp(forward, args[:trained], sinks, has_aux=True)
-        own = map(share, cotangents, (phases.tiled.wanted[i] for i in phases.varied))
+        own = map(share, cotangents, (phases.tiled.wanted[i] for i in phases.needs_grad))
         grads, filled = pullback((list(map(self.mark, own)), sinks))
         totals = self._with(totals, dict(enumerate(self.place(grads))))
         for i, sink in zip(self.stacked, filled, strict=True):
@@ -190,7 +190,7 @@ class TileLoop:
 
     def _joined(self, totals: Results, parts: Sequence[Value], tile: Tile) -> Results:
         def join(total: jax.Array, part: jax.Array, state: State) -> jax.Array:
-            if isinstance(state, Carried):
+            if isinstance(state, Mapped):
                 return tile.paste(total, part, state)
             if state == SUM:
                 return total + part.astype(total.dtype)
@@ -201,7 +201,7 @@ class TileLoop:
         return {i: join(x, parts[i], self.phases.tiled.wanted[i]) for i, x in totals.items()}
 
 
-def _empty(phases: Phases, positions: Sequence[int], replicas: int) -> Results:
+def _empty(phases: TilePhases, positions: Sequence[int], replicas: int) -> Results:
     """Returns one replica's totals before any tile. Sums of floats are in float32 or wider."""
     outputs, wanted = phases.tiled.program.outputs, phases.tiled.wanted
     empty = {i: zeros_of(phases.share(outputs[i], replicas)) for i in positions}

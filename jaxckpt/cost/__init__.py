@@ -1,1 +1,1 @@
-"""In: a `Program`, a `Recipe` and a device's rates. Out: estimates of bytes and time, by use."""
+"""In: a `Program`, a remat schedule and a device's rates. Out: estimates of bytes and time."""

@@ -19,7 +19,7 @@ from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.identity import outline
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_float
-from jaxckpt.ir.recipe import Loop, Recipe
+from jaxckpt.ir.schedule import RematSchedule, ScanSchedule
 from jaxckpt.types import Aval
 
 # What becomes of the gradients of the program's inputs: they are the caller's results, or each is
@@ -91,9 +91,9 @@ def describe(
     gradients: Gradients = "results",
     with_sinks: Collection[int] = (),
     cuts: Iterable[int] = (),
-    recipe: Recipe = (),
+    schedule: RematSchedule = (),
 ) -> Chain:
-    """Cuts the program into stages, at least at `cuts` and at the ends of `recipe`'s spans.
+    """Cuts the program into stages, at least at `cuts` and at the ends of `schedule`'s spans.
 
     `differentiated` lists the inputs that gradients are taken for. By default all are. Those in
     `with_sinks` have a sink, so their scan builds no gradient.
@@ -105,7 +105,7 @@ def describe(
         differentiated = (*program.inputs, *traced)
     given = {*program.inputs, *program.closed_over}
     return _chain(
-        program, hardware, differentiated, given, given, gradients, cuts, [recipe], with_sinks
+        program, hardware, differentiated, given, given, gradients, cuts, [schedule], with_sinks
     )
 
 
@@ -144,12 +144,12 @@ def _chain(
     invariant: Collection[int],
     gradients: Gradients,
     cuts: Iterable[int],
-    recipes: list[Recipe],
+    schedules: list[RematSchedule],
     with_sinks: Collection[int] = (),
 ) -> Chain:
     """`arguments` are the inputs whose memory is someone else's: all but a scan's carry."""
     active = _active(program, differentiated)
-    items = [item for recipe in recipes for item in _flatten(recipe)]
+    items = [item for schedule in schedules for item in _flatten(schedule)]
     ends = {*cuts, *(end for item in items for end in (item.start, item.stop))}
     places = find_cuts(program, ends, active)
     ranges = list(itertools.pairwise(places))
@@ -189,7 +189,9 @@ def _chain(
         node = program.nodes[start]
         content: Differentiated | ScanStage
         if stop == start + 1 and node.scan:
-            loops = [item for item in items if isinstance(item, Loop) and item.start == start]
+            loops = [
+                item for item in items if isinstance(item, ScanSchedule) and item.start == start
+            ]
             bodies = [run.body for loop in loops for run in loop.runs]
             content = _looping(program, node, roles, hardware, bodies)
         else:
@@ -201,8 +203,8 @@ def _chain(
     return Chain(program, hardware, tuple(stages))
 
 
-def _flatten(recipe: Recipe) -> Recipe:
-    return recipe + tuple(i for item in recipe for i in _flatten(getattr(item, "inner", ())))
+def _flatten(schedule: RematSchedule) -> RematSchedule:
+    return schedule + tuple(i for item in schedule for i in _flatten(getattr(item, "inner", ())))
 
 
 def _active(program: Program, differentiated: Iterable[int]) -> set[int]:
@@ -240,7 +242,11 @@ def _is_single(aval: Aval) -> bool:
 
 
 def _looping(
-    program: Program, node: Node, roles: dict[int, Role], hardware: Hardware, recipes: list[Recipe]
+    program: Program,
+    node: Node,
+    roles: dict[int, Role],
+    hardware: Hardware,
+    schedules: list[RematSchedule],
 ) -> ScanStage:
     scan = node.scan
     assert scan is not None
@@ -250,13 +256,13 @@ def _looping(
         body.inputs[scan.consts : split],
         body.inputs[split:],
     )
-    varied = [
+    needs_grad = [
         inner
         for outer, inner in zip(node.inputs, body.inputs, strict=True)
         if outer in roles and roles[outer].active
     ]
     fixed = {*consts, *body.closed_over}
-    differentiated = (*varied, *carry) if varied else ()
+    differentiated = (*needs_grad, *carry) if needs_grad else ()
     others = {v for v in node.inputs[: scan.consts] + node.inputs[split:] if v in roles}
 
     # A TPU rounds stacked weights to 16 bits before the loop, and keeps them for the backward one.
@@ -268,7 +274,7 @@ def _looping(
 
     return ScanStage(
         body=_chain(
-            body, hardware, differentiated, fixed | set(xs), fixed, "consumed", (), recipes
+            body, hardware, differentiated, fixed | set(xs), fixed, "consumed", (), schedules
         ),
         length=scan.length,
         carry=total(carry, body),

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from jaxckpt.cost.kernels import Fusion
-from jaxckpt.cost.operations import is_product, kind_of
+from jaxckpt.cost.operations import is_matmul, kind_of
 from jaxckpt.ir.program import Program
 
 # A place counts as narrow if it is at most this much wider than the places next to it.
@@ -26,7 +26,7 @@ def find_cuts(program: Program, required: Collection[int], active: Collection[in
         if node.scan and any(v in active for v in node.outputs):
             cuts.update((i, i + 1))
     working = [i for i, node in enumerate(nodes) if any(v in active for v in node.outputs)]
-    anchors = [i for i in working if is_product(nodes[i])]
+    anchors = [i for i in working if is_matmul(nodes[i])]
     anchors = anchors or [i for i in working if kind_of(nodes[i], program) >= Fusion.COSTLY]
 
     width, count = _crossing(program, active)

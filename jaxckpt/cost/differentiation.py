@@ -94,8 +94,8 @@ def differentiate(
         def forward_and_back(args: list[Any], cotangents: list[Any]) -> list[Any]:
             given = dict(zip(taken, args, strict=True))
 
-            def forward(*varied: Value) -> tuple[list[Any], list[Any]]:
-                env = Values(program, [*given.items(), *zip(wrt, varied, strict=True)])
+            def forward(*needs_grad: Value) -> tuple[list[Any], list[Any]]:
+                env = Values(program, [*given.items(), *zip(wrt, needs_grad, strict=True)])
                 env |= {v: jax.new_ref(jax.numpy.zeros(a.shape, a.dtype)) for v, a in refs.items()}
                 evaluate(program, env, start, stop, apply=naming(names))
                 return [env[v] for v in of], [env[v] for v in handed_on]

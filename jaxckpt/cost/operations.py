@@ -34,16 +34,16 @@ def kind_of(node: Node, program: Program) -> Fusion:
     return kind
 
 
-def is_product(node: Node) -> bool:
+def is_matmul(node: Node) -> bool:
     """Whether the node is, or calls, a matrix product or a convolution."""
-    return any(inner.is_a(Op.PRODUCT) for inner in node.walk())
+    return any(inner.is_a(Op.MATMUL) for inner in node.walk())
 
 
 def is_unknown(node: Node) -> bool:
     """Whether nothing tells what the node costs, as with a kernel or a callback."""
     if node.is_a(Op.KERNEL):
         return params.declared_flops(node) is None
-    known = node.is_a(*_FUSION, Op.PRODUCT, Op.ONE_PASS, Op.OUR_KERNEL)
+    known = node.is_a(*_FUSION, Op.MATMUL, Op.ONE_PASS, Op.OUR_KERNEL)
     return not (known or node.bodies) and bool(node.outputs)
 
 
@@ -92,7 +92,7 @@ def convolution_gradient_flops(program: Program, differentiated: Collection[int]
         if operands := sum(v in active for v in node.inputs):
             if node.is_a(Op.CONVOLUTION):
                 flops += (
-                    operands * params.product_flops(node, program) / program.shards(node.outputs[0])
+                    operands * params.matmul_flops(node, program) / program.shards(node.outputs[0])
                 )
             elif node.is_a(Op.CHECKPOINT):
                 (body,) = node.bodies
@@ -107,9 +107,9 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Operation:
     op = Operation(kind_of(node, program), node.inputs, node.outputs)
     if op.kind in (Fusion.VIEW, Fusion.FENCE, Fusion.MOVE):
         return op
-    if node.is_a(Op.PRODUCT):
+    if node.is_a(Op.MATMUL):
         exchange = exchange_of(node, program)
-        flops = params.product_flops(node, program) / exchange.devices
+        flops = params.matmul_flops(node, program) / exchange.devices
         rate = hardware.matmul_flops(*params.multiplied_as(node, program))
         # A CPU first packs the second operand, which is what small microbatches cost there.
         packed = program.sizes[node.inputs[1]] if hardware.platform == "cpu" else 0
@@ -156,7 +156,7 @@ def _fusing_kind(node: Node, program: Program, platform: str, kind: Fusion) -> F
         return Fusion.MOVE if picks else Fusion.REDUCE
     if platform != "tpu":
         return kind
-    if node.is_a(Op.PRODUCT):  # They compute their operands as they read them.
+    if node.is_a(Op.MATMUL):  # They compute their operands as they read them.
         return Fusion.REDUCE
     if kind != Fusion.COSTLY or not node.is_a(Op.COSTLY):
         return kind

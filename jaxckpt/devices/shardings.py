@@ -66,7 +66,7 @@ def constrain_like(tree: PyTree, like: PyTree) -> Any:
     return jax.tree.map(lambda x, y: constrain(x, spec_of(axes_of(y))), tree, like)
 
 
-def spread(x: Value, names: Iterable[str]) -> Any:
+def sharded_over(x: Value, names: Iterable[str]) -> Any:
     """The abstract `x`, sharded on these mesh axes too, as far as they divide a dimension."""
     for name in names:
         axes, shard = list(axes_of(x)), x.sharding.shard_shape(x.shape)

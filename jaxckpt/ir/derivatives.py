@@ -41,8 +41,10 @@ def with_rule(
         moving = varying(not isinstance(x, SymbolicZero) for x in tangents)
 
         def pushed(args: Sequence[Value], tangents: list[Value]) -> Any:
-            varied = [args[i] for i in moving]
-            return jax.jvp(_varying(node, args, moving, floats), varied, tangents, has_aux=True)[1:]
+            needs_grad = [args[i] for i in moving]
+            return jax.jvp(
+                _varying(node, args, moving, floats), needs_grad, tangents, has_aux=True
+            )[1:]
 
         changes, results = transform(pushed)(args, [tangents[i] for i in moving])
         zeros = [np.zeros(x.shape, jax.dtypes.float0) for x in results]
@@ -52,9 +54,9 @@ def with_rule(
         moving = varying(x.perturbed for x in primals)
 
         def run(*args: Value) -> tuple[list[Value], Any]:
-            varied = (args[i] for i in moving)
+            needs_grad = (args[i] for i in moving)
             _, pullback, results = jax.vjp(
-                _varying(node, args, moving, floats), *varied, has_aux=True
+                _varying(node, args, moving, floats), *needs_grad, has_aux=True
             )
             return results, pullback
 
@@ -96,11 +98,11 @@ def rule_of(node: Node, varies: Sequence[bool], seeded: Sequence[bool] | None = 
     floats = [i for i, x in enumerate(outs) if is_float(x) and (seeded is None or seeded[i])]
 
     def derivative(args: list[Value], seeds: list[Value]) -> list[Value]:
-        fn, varied = _varying(node, args, moving, floats), [args[i] for i in moving]
+        fn, needs_grad = _varying(node, args, moving, floats), [args[i] for i in moving]
         if node.is_a(Op.CUSTOM_JVP):
-            _, tangents, results = jax.jvp(fn, varied, seeds, has_aux=True)
+            _, tangents, results = jax.jvp(fn, needs_grad, seeds, has_aux=True)
             return [*results, *tangents]
-        _, pullback, results = jax.vjp(fn, *varied, has_aux=True)
+        _, pullback, results = jax.vjp(fn, *needs_grad, has_aux=True)
         return [*results, *pullback(seeds)]
 
     known, key = _rules.setdefault(node, {}), (tuple(moving), tuple(floats))
@@ -219,8 +221,8 @@ def _varying(
 ) -> Callable[..., tuple[list[Value], list[Value]]]:
     """The node as a function of its `moving` operands, to its `floats` and to all its results."""
 
-    def call(*varied: Value) -> tuple[list[Value], list[Value]]:
-        results = node.apply(_replaced(args, moving, varied))
+    def call(*needs_grad: Value) -> tuple[list[Value], list[Value]]:
+        results = node.apply(_replaced(args, moving, needs_grad))
         return [results[i] for i in floats], results
 
     return call

@@ -90,8 +90,8 @@ def _define(name: str) -> core.Primitive:
             return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
-        def exact(varied: dict[int, Value]) -> list[Value]:
-            return list(params["exact"](*(varied.get(i, x) for i, x in enumerate(args))))
+        def exact(needs_grad: dict[int, Value]) -> list[Value]:
+            return list(params["exact"](*(needs_grad.get(i, x) for i, x in enumerate(args))))
 
         return results, jax.jvp(exact, [{i: args[i] for i in moving}], [moving])[1]
 

@@ -238,7 +238,7 @@ def multiplied_as(product: Node, program: Program) -> tuple[str, int]:
     return max(levels, key=lambda level: level.value).name.lower(), 1
 
 
-def product_flops(node: Node, program: Program) -> float:
+def matmul_flops(node: Node, program: Program) -> float:
     lhs, rhs = (program.avals[v].shape for v in node.inputs[:2])
     results = math.prod(program.avals[node.outputs[0]].shape)
     if node.name == "dot_general":

@@ -60,7 +60,7 @@ class Op(enum.Enum):
     VMAPPED = "vprim"
 
     # By what they do to numbers.
-    PRODUCT = "dot_general conv_general_dilated ragged_dot_general"
+    MATMUL = "dot_general conv_general_dilated ragged_dot_general"
     ARITHMETIC = "add add_any sub mul div"
     BOUNDED = "tanh logistic erf erfc"  # Whatever goes in, the result is small.
     POWER = "integer_pow square"

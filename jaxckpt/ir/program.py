@@ -17,7 +17,7 @@ from jax import ad_checkpoint
 from jax.extend import core, source_info_util
 
 from jaxckpt.callers import LIBRARIES, OURS, PACKAGES
-from jaxckpt.ir import lines, masking
+from jaxckpt.ir import masking, versions
 from jaxckpt.ir.flow import needed
 from jaxckpt.ir.primitives import Op, families
 from jaxckpt.types import Aval, Policy, PyTree, Value
@@ -60,11 +60,11 @@ class Node:
 
     @functools.cached_property
     def name(self) -> str:
-        return lines.spelling(self.eqn)[0]
+        return versions.spelling(self.eqn)[0]
 
     @functools.cached_property
-    def params(self) -> lines.Params:
-        return lines.spelling(self.eqn)[1]
+    def params(self) -> versions.Params:
+        return versions.spelling(self.eqn)[1]
 
     @functools.cached_property
     def families(self) -> frozenset[Op]:
@@ -80,14 +80,14 @@ class Node:
     @property
     def prints(self) -> bool:
         """Whether the node is or holds a debug callback."""
-        return any(map(lines.is_printing, self.eqn.effects))
+        return any(map(versions.is_printing, self.eqn.effects))
 
     @functools.cached_property
     def repeatable(self) -> bool:
         """Whether the node may stand inside a `jax.checkpoint`."""
         if any(is_ref(var.aval) for var in (*self.eqn.invars, *self.eqn.outvars)):
             return False
-        return all(map(lines.is_repeatable, self.eqn.effects))
+        return all(map(versions.is_repeatable, self.eqn.effects))
 
     @property
     def source(self) -> str:
@@ -153,7 +153,7 @@ class Node:
             return None
         (body,) = self.bodies
         options = (self.params[key] for key in ("length", "reverse", "unroll"))
-        return Scan(body, *lines.scan_counts(self.params), *options)
+        return Scan(body, *versions.scan_counts(self.params), *options)
 
     def verdict(self, policy: Policy) -> Literal["recomputed", "kept", "offloaded"]:
         """What a checkpoint policy does with the node's results."""
@@ -324,7 +324,7 @@ def is_ref(aval: Aval) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 
 
-def jaxprs_in(params: lines.Params) -> Iterator[Jaxpr]:
+def jaxprs_in(params: versions.Params) -> Iterator[Jaxpr]:
     for value in params.values():
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
@@ -336,7 +336,7 @@ def _opened(jaxpr: Any) -> Jaxpr:
 
 
 def _inlines(eqn: core.JaxprEqn, expand: bool) -> bool:
-    name, params = lines.spelling(eqn)
+    name, params = versions.spelling(eqn)
     if Op.CALL not in families(name):
         opened = (Op.CUSTOM_DERIVATIVE, Op.CHECKPOINT, Op.OUR_PASS)
         return expand and not families(name).isdisjoint(opened)
@@ -385,11 +385,11 @@ class _Reader:
         entries: dict[int, Frame] = {}
         for eqn in jaxpr.eqns:
             inputs = tuple(map(number_of, eqn.invars))
-            scopes = [s for s in eqn.source_info.name_stack.stack if isinstance(s, lines.Scope)]
+            scopes = [s for s in eqn.source_info.name_stack.stack if isinstance(s, versions.Scope)]
             inner = frames + tuple(entries.setdefault(id(s), Frame(s.name)) for s in scopes)
             inner_stack = stack + eqn.source_info.name_stack
             if _inlines(eqn, self.expand):
-                name, params = lines.spelling(eqn)
+                name, params = versions.spelling(eqn)
                 if name == "remat2" and params["differentiated"]:
                     inputs = self.fence(eqn, inputs, inner, inner_stack)
                 called = Frame(params.get("name", "call"), jitted=True)

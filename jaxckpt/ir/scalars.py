@@ -92,7 +92,7 @@ def in_miniature(
         elif node.is_a(Op.SUM):
             before, after = (math.prod(program.shape(v[0])) for v in (node.inputs, node.outputs))
             result = xs[0] * before / max(after, 1)
-        elif node.is_a(Op.PRODUCT) and adds_rows:
+        elif node.is_a(Op.MATMUL) and adds_rows:
             result = xs[0] * xs[1]
         elif node.name in ("concatenate", "stack") and not any(per_row):
             result = xs.mean()

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import jax
 
+from jaxckpt.cost.estimates import estimate_cost
 from jaxckpt.cost.ledger import Ledger
-from jaxckpt.cost.pricing import price
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.jitting.sites import Surroundings
 from jaxckpt.planning import stored
@@ -103,10 +103,10 @@ def described(
 
 
 def _flops(prices: Prices, plan: StepPlan) -> float:
-    size, recipe = plan.microbatch_size, plan.recipe
-    return prices.flops(size, price(prices.chain(size, recipe), recipe).flops)
+    size, schedule = plan.microbatch_size, plan.schedule
+    return prices.flops(size, estimate_cost(prices.chain(size, schedule), schedule).flops)
 
 
 def _how(prices: Prices, plan: StepPlan) -> str:
     rows = f"in tiles of {plan.microbatch_size} rows" if plan.tiled else "on its whole batch"
-    return f"runs {rows}, and recomputes {'a part' if plan.recipe else 'nothing'}"
+    return f"runs {rows}, and recomputes {'a part' if plan.schedule else 'nothing'}"

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxckpt.frameworks import is_nnx, nnx
-from jaxckpt.ir.lines import is_being_differentiated
+from jaxckpt.ir.versions import is_being_differentiated
 from jaxckpt.jitting.arguments import holds_equinox
 from jaxckpt.jitting.tracing import current, holds_nnx, name_of, planned
 

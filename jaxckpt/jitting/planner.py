@@ -42,7 +42,7 @@ from jaxckpt.planning.search import Candidate, Search
 from jaxckpt.planning.train_plan import TrainPlan
 from jaxckpt.planning.tuning import Choice, Tuner, chosen, replayed
 from jaxckpt.recompute.strategies import Uniform
-from jaxckpt.rewrites.step.marks import Whole, partners_in
+from jaxckpt.rewrites.step.marks import MarkedStep, infer_aliases
 from jaxckpt.sizes import format_size
 from jaxckpt.training.build import Conduct, Executable, described_alike, measured
 from jaxckpt.training.memory import constant_bytes
@@ -225,7 +225,8 @@ class Planner:
 
         def with_rewrites(call: Call) -> list[Value]:
             return run(
-                rewritten(Whole(call.program, partners_in(call.program)), traces, main), call.arrays
+                rewritten(MarkedStep(call.program, infer_aliases(call.program)), traces, main),
+                call.arrays,
             )
 
         is_whole = self._applies and not self._sites[0].work.trained
@@ -255,7 +256,7 @@ class Planner:
         length = self._sites[self._main].traces.spec.length
         return self._measured(Tracer(), None, StepPlan.plain(length), to_run=False).peak
 
-    def _marked(self, index: int) -> Whole | None:
+    def _marked(self, index: int) -> MarkedStep | None:
         """The plain step, with marks on one site's backward pass."""
         site = self._sites[index]
         if not site.work.trained:

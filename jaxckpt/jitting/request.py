@@ -11,7 +11,7 @@ from jax.experimental import checkify
 
 from jaxckpt.errors import ConfigError
 from jaxckpt.frameworks import nnx
-from jaxckpt.ir import lines
+from jaxckpt.ir import versions
 from jaxckpt.ir.derivatives import zeros_of
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import fingerprint, is_same
@@ -21,8 +21,8 @@ from jaxckpt.jitting.arguments import Arguments, Chosen, hidden, replaced, shown
 from jaxckpt.jitting.sites import Runner, Surroundings
 from jaxckpt.jitting.tracing import Work
 from jaxckpt.models.calls import Call
-from jaxckpt.rewrites.step.marks import Whole, partners_in
-from jaxckpt.rewrites.tiling.graph import products_in
+from jaxckpt.rewrites.step.marks import MarkedStep, infer_aliases
+from jaxckpt.rewrites.tiling.graph import matmuls_in
 from jaxckpt.types import Value
 
 Edit = Callable[[Call], Sequence[Value]]
@@ -135,7 +135,7 @@ class Request:
         )
         with dispatch.permitting():
             traced = self._traced(jitted := jit())
-            if "keep_unused" not in self.options and lines.drops_arguments(traced):
+            if "keep_unused" not in self.options and versions.drops_arguments(traced):
                 traced = self._traced(jitted := jit(keep_unused=True))
             with self._context():
                 return self._callable(jitted), traced.lower().compile()
@@ -197,7 +197,7 @@ class Request:
         step.__name__ = self.name
         return step
 
-    def whole(self, tracer: Tracer) -> Whole | None:
+    def whole(self, tracer: Tracer) -> MarkedStep | None:
         """The function's program, or None if it can only run as it is."""
         found: list[Program] = []
 
@@ -206,7 +206,7 @@ class Request:
             return run(call.program, call.arrays)
 
         self.trace(tracer, note)
-        return Whole(found[0], partners_in(found[0])) if found else None
+        return MarkedStep(found[0], infer_aliases(found[0])) if found else None
 
 
 def _is_error(x: object) -> bool:
@@ -218,7 +218,7 @@ def plain_gradient(program: Program) -> Node | None:
     for node in program.nodes:
         if any(frame.name == tracing.SCOPE for frame in node.frames):
             continue
-        if lines.is_transposed(node.name_stack) and products_in([node]):
+        if versions.is_transposed(node.name_stack) and matmuls_in([node]):
             return node
         if found := next(filter(None, map(plain_gradient, node.bodies)), None):
             return found
@@ -231,7 +231,7 @@ def is_differentiated_again(program: Program, outer: int = 0) -> bool:
     A `jit` or a loop between the two hides that while the gradient is traced.
     """
     for node in program.nodes:
-        count = outer + lines.derivatives_around(node.name_stack, tracing.SCOPE)
+        count = outer + versions.derivatives_around(node.name_stack, tracing.SCOPE)
         if any(frame.name == tracing.SCOPE for frame in node.frames):
             if count > 1:
                 return True

@@ -15,14 +15,14 @@ from jaxckpt.accumulation.loss import Loss
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import axes_of, spec_of
 from jaxckpt.ir.axes import rules
-from jaxckpt.ir.axes.states import Carried
+from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Program, byte_size, is_ref
 from jaxckpt.ir.splice import leading_to
 from jaxckpt.jitting.tracing import Work
 from jaxckpt.models.partition import split_model
 from jaxckpt.recompute.rebuild import Recomputer
-from jaxckpt.rewrites.step.marks import Whole, as_gradients, with_seed
+from jaxckpt.rewrites.step.marks import MarkedStep, as_gradients, with_seed
 from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.function import tile_loop
 from jaxckpt.training.plan import StepPlan
@@ -60,7 +60,9 @@ class Site:
     A function with no gradient gets a loss of zero and a weight that nothing else reads.
     """
 
-    def __init__(self, work: Work, around: Surroundings, whole: Callable[[], Whole | None]) -> None:
+    def __init__(
+        self, work: Work, around: Surroundings, whole: Callable[[], MarkedStep | None]
+    ) -> None:
         self.work, program = work, work.program
         rows = _with_rows(program, work.trained)
         others = [i for i in range(len(program.inputs)) if i not in (*work.trained, *rows)]
@@ -85,12 +87,12 @@ class Site:
         traces = traces.with_tilings(plan.tilings, plan.widens_late)
         count, is_loss = len(self.work.trained) or 1, bool(self.work.trained)
         loop = tile_loop(traces, plan, marked=marked) if plan.tiled else None
-        programs = {rows: traces.program(rows) for rows in plan.recipes}
+        programs = {rows: traces.program(rows) for rows in plan.schedules}
         eager = traces.spec.placement.device.platform == "cpu"
 
         def whole(trained: list[Value], others: list[Value]) -> tuple[Value, list[Value]]:
             recomputer = Recomputer(programs[plan.microbatch_size], eager=eager)
-            results = recomputer([*trained, *others], plan.recipe)
+            results = recomputer([*trained, *others], plan.schedule)
             return results[0], results
 
         def run(args: list[Value]) -> tuple[list[Value], list[Value]]:
@@ -137,13 +139,13 @@ def _with_rows(program: Program, trained: Sequence[int]) -> list[int]:
 
     def keeps_rows(v: int, length: int) -> Iterator[bool]:
         for node, position in readers[v]:
-            given = [Carried(0) if i == position else None for i in range(len(node.inputs))]
+            given = [Mapped(0) if i == position else None for i in range(len(node.inputs))]
             if node.scan:
                 yield position < node.scan.consts + node.scan.carry
             elif node.bodies:
                 yield True
             elif isinstance(sides := rules.forward(node, program, given, length), tuple):
-                is_first = any(isinstance(s, Carried) and s.dim == 0 for s in sides[1])
+                is_first = any(isinstance(s, Mapped) and s.dim == 0 for s in sides[1])
                 is_view = is_first and node.is_a(Op.VIEW, Op.CAST)
                 yield from keeps_rows(node.outputs[0], length) if is_view else [is_first]
 

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxckpt.ir.lines import drops_barriers
 from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.versions import drops_barriers
 from jaxckpt.numerics import packing, quantization
 from jaxckpt.numerics.inplace import Leaf
 from jaxckpt.numerics.packing import Packed

@@ -10,7 +10,7 @@ from jaxckpt.devices.free_memory import OUTSIDE_POOL
 from jaxckpt.devices.host_pool import LIMIT_VARIABLE
 from jaxckpt.devices.placement import Placement
 from jaxckpt.errors import ConfigError
-from jaxckpt.ir.lines import POOL_GROWS
+from jaxckpt.ir.versions import POOL_GROWS
 from jaxckpt.planning.config import MemoryConfig
 from jaxckpt.planning.tuning import shared_limit
 from jaxckpt.sizes import format_size

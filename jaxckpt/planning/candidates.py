@@ -10,14 +10,14 @@ from jax import checkpoint_policies
 
 from jaxckpt.accumulation.rows import named
 from jaxckpt.cost.chain import Chain
-from jaxckpt.cost.pricing import price
+from jaxckpt.cost.estimates import estimate_cost
 from jaxckpt.errors import BudgetError, ConfigError
-from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.planning import offloads
 from jaxckpt.planning.offers import Offers
 from jaxckpt.planning.prices import Prices
 from jaxckpt.planning.search import Candidate, Search, Variant
-from jaxckpt.recompute.choices import spread
+from jaxckpt.recompute.choices import evenly_spaced
 from jaxckpt.recompute.strategies import CheckpointStrategy, SqrtStrategy, Uniform
 from jaxckpt.training.build import Executable, build
 from jaxckpt.training.plan import Offload, StepPlan
@@ -49,13 +49,13 @@ _STOCK: dict[str, CheckpointStrategy | None] = {
 class _Option:
     peak: int
     seconds: float
-    recipe: Callable[[], Recipe]
+    schedule: Callable[[], RematSchedule]
     flops: Callable[[], float]
 
     @classmethod
-    def of(cls, chain: Chain, recipe: Recipe) -> Self:
-        cost = price(chain, recipe)
-        return cls(cost.peak, cost.seconds, lambda: recipe, lambda: cost.flops)
+    def of(cls, chain: Chain, schedule: RematSchedule) -> Self:
+        cost = estimate_cost(chain, schedule)
+        return cls(cost.peak, cost.seconds, lambda: schedule, lambda: cost.flops)
 
 
 class Candidates:
@@ -137,18 +137,18 @@ class Candidates:
 
     def unsolved(self) -> StepPlan:
         """The step for no budget: the largest size, and only what the caller asked to recompute."""
-        recipes = {rows: self._given(rows) for rows in self._rows(self.sizes[0])}
-        return self._with(self.prices, self.sizes[0], recipes)
+        schedules = {rows: self._given(rows) for rows in self._rows(self.sizes[0])}
+        return self._with(self.prices, self.sizes[0], schedules)
 
     def _find_stock(self, size: int) -> list[Candidate]:
         """Of settings that come to the same plan, the first."""
         has_layers = all(self.prices.analysis(rows).layers for rows in self._rows(size))
-        found: dict[Recipe, Candidate] = {}
+        found: dict[RematSchedule, Candidate] = {}
         for name, strategy in _STOCK.items():
             pins = self.prices, size, strategy, bool(strategy)
             if has_layers or not strategy:
                 for c in Candidates(*pins, on_host=self.on_host).of_size(size):
-                    found.setdefault(c.plan().recipe, dataclasses.replace(c, stock=name))
+                    found.setdefault(c.plan().schedule, dataclasses.replace(c, stock=name))
         return list(found.values())
 
     def _find_forms(self, size: int) -> list[tuple[float | None, bool]]:
@@ -180,9 +180,9 @@ class Candidates:
         options = self._options(prices, size)
         staying = [*options, *self._frugal(prices, size)]
         choices = [(x, offloads.priced(prices, size, (), x.peak, self._offload)) for x in staying]
-        for option in spread(options, _MAX_OFFLOADED) if self.host else ():
+        for option in evenly_spaced(options, _MAX_OFFLOADED) if self.host else ():
             found = offloads.choices(
-                prices, size, option.recipe(), option.peak, self.host, self.on_host
+                prices, size, option.schedule(), option.peak, self.host, self.on_host
             )
             choices += ((option, choice) for choice in found)
         candidates = [
@@ -203,20 +203,20 @@ class Candidates:
         return [dataclasses.replace(c, index=i) for i, c in enumerate(candidates)]
 
     def _plan(self, prices: Prices, size: int, chosen: _Option, offload: Offload) -> StepPlan:
-        recipes = {size: chosen.recipe()}
+        schedules = {size: chosen.schedule()}
         for rows in self._rows(size)[1:]:
             options = self._options(prices, rows)
             fitting = [option for option in options if option.peak <= chosen.peak] or options[:1]
-            recipes[rows] = fitting[-1].recipe()
-        return dataclasses.replace(self._with(prices, size, recipes), offload=offload)
+            schedules[rows] = fitting[-1].schedule()
+        return dataclasses.replace(self._with(prices, size, schedules), offload=offload)
 
-    def _with(self, prices: Prices, size: int, recipes: dict[int, Recipe]) -> StepPlan:
+    def _with(self, prices: Prices, size: int, schedules: dict[int, RematSchedule]) -> StepPlan:
         traces = prices.traces
         in_tiles = bool(traces.phases) and size < self._length
         return StepPlan(
             size,
             traces.rewrites,
-            recipes,
+            schedules,
             in_tiles,
             traces.tilings,
             prices.update_passes,
@@ -227,8 +227,8 @@ class Candidates:
     def _rows(self, size: int) -> list[int]:
         return [n for n in (size, self._length % size) if n]
 
-    def _given(self, rows: int) -> Recipe:
-        return self.strategy._recipe(self.prices.analysis(rows)) if self.strategy else ()
+    def _given(self, rows: int) -> RematSchedule:
+        return self.strategy._schedule(self.prices.analysis(rows)) if self.strategy else ()
 
     def _find_options(self, prices: Prices, rows: int) -> Sequence[_Option]:
         analysis = prices.analysis(rows)
@@ -236,15 +236,15 @@ class Candidates:
             front = analysis.front
 
             def flops(i: int) -> float:
-                return price(prices.plain_chain(rows), front.recipe(i)).flops
+                return estimate_cost(prices.plain_chain(rows), front.schedule(i)).flops
 
             points = enumerate(zip(front.peaks.tolist(), front.seconds.tolist(), strict=True))
             return [
-                _Option(*point, functools.partial(front.recipe, i), functools.partial(flops, i))
+                _Option(*point, functools.partial(front.schedule, i), functools.partial(flops, i))
                 for i, point in points
             ]
         try:
-            recipe = self._given(rows)
+            schedule = self._given(rows)
         except BudgetError:  # MemoryBased's own limit, which a smaller microbatch may meet.
             if rows <= self.sizes[-1]:
                 raise
@@ -253,14 +253,17 @@ class Candidates:
             if rows == self._length or not self.prices.traces.phases:
                 raise
             return []
-        return [_Option.of(analysis.chain(recipe), recipe)]
+        return [_Option.of(analysis.chain(schedule), schedule)]
 
     def _frugal(self, prices: Prices, rows: int) -> list[_Option]:
         """For a search that may not recompute more FLOPs than a stock setting does."""
         if self.is_measured or not self.may_tile or prices.update_passes == 2:
             return []
-        front, chain = prices.analysis(rows).frugal_front, prices.plain_chain(rows)
-        return [_Option.of(chain, front.recipe(i)) for i in spread(range(len(front)), _MAX_FRUGAL)]
+        front, chain = prices.analysis(rows).low_flop_front, prices.plain_chain(rows)
+        return [
+            _Option.of(chain, front.schedule(i))
+            for i in evenly_spaced(range(len(front)), _MAX_FRUGAL)
+        ]
 
 
 def within_host(executable: Executable, limit: int) -> Executable:

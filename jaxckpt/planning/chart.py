@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxckpt.cost.pricing import Moment
+from jaxckpt.cost.estimates import Moment
 from jaxckpt.errors import ConfigError
 from jaxckpt.sizes import format_size
 

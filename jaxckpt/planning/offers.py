@@ -12,18 +12,24 @@ from typing import NamedTuple
 from jaxckpt.cost.operations import kernel_seconds, measure
 from jaxckpt.devices.rates import Hardware
 from jaxckpt.ir.axes.analysis import Axes
-from jaxckpt.ir.axes.states import Carried
-from jaxckpt.recompute.choices import spread
+from jaxckpt.ir.axes.states import Mapped
+from jaxckpt.recompute.choices import evenly_spaced
 from jaxckpt.rewrites.tiling.attention import Attention
 from jaxckpt.rewrites.tiling.blocks import share_visited, sums_rows_apart, waits_for_host
 from jaxckpt.rewrites.tiling.fused.problem import Kernel, Problem
-from jaxckpt.rewrites.tiling.graph import products_in
-from jaxckpt.rewrites.tiling.sites import Choice, Form, Site, Tiling, Way
+from jaxckpt.rewrites.tiling.graph import matmuls_in
+from jaxckpt.rewrites.tiling.sites import (
+    MethodName,
+    TileableRegion,
+    TileChoice,
+    Tiling,
+    TilingMethod,
+)
 from jaxckpt.training.traces import Traces
 
 # The time of both passes, in forward passes.
 _PLAIN = 3.0
-_PASSES: dict[Form, float] = {"summed": 3.0, "blocks": 3.6, "recomputed": 4.0}
+_PASSES: dict[MethodName, float] = {"summed": 3.0, "blocks": 3.6, "recomputed": 4.0}
 _CAP_STEP = 4
 _MAX_CAPS = 6
 # A smaller tile is taken if it is at most this much slower, and a gain below it is no gain.
@@ -66,7 +72,7 @@ class Offers:
         distinct = {self.within(cap).tiling: cap for cap in caps}
         found = [cap for tiling, cap in distinct.items() if tiling]
         # Without large ones among them, a roomy budget would get tiles that suit a tight one.
-        found = [*found[:1], *spread(found[1:], _MAX_CAPS - 1)]
+        found = [*found[:1], *evenly_spaced(found[1:], _MAX_CAPS - 1)]
         # Small blocks take less than a kernel's workspace, so they set the minimum memory.
         is_fused = any(x.form in self._sites.kernels for x in self.within(least).tiling)
         return [*found, least - 1] if is_fused else found
@@ -92,9 +98,9 @@ class Offers:
                 seconds += site.repeats * (option.seconds - whole.seconds)
         return Offer(tuple(choices), seconds)
 
-    def _choice(self, i: int, option: _Option) -> Choice:
+    def _choice(self, i: int, option: _Option) -> TileChoice:
         way = self._sites[i].ways[option.way or 0]
-        return Choice(i, way.form, way.dim, option.sizes)
+        return TileChoice(i, way.form, way.dim, option.sizes)
 
     def _options_of(self, i: int) -> list[_Option]:
         """The whole site first, and then each way that works, at each size."""
@@ -113,7 +119,7 @@ class Offers:
             self._options[kind] = [whole, *self._working(i, options + self._on_kernels(site))]
         return self._options[kind]
 
-    def _on_kernels(self, site: Site) -> list[_Option]:
+    def _on_kernels(self, site: TileableRegion) -> list[_Option]:
         """Prices the fused kernels. A trial takes seconds, so one that cannot win gets none."""
         priced, found = [], list[_Option]()
         for n, way, standard in site.kernel_ways:
@@ -144,9 +150,9 @@ class Offers:
             options = [x for x in options if x.way not in broken]
 
 
-def repeated_flops(site: Site, choice: Choice, hardware: Hardware) -> float:
+def repeated_flops(site: TileableRegion, choice: TileChoice, hardware: Hardware) -> float:
     """What the backward pass of its tiles computes again. A vendor's kernel is not looked into."""
-    if not site.is_varied or choice.form not in ("recomputed", "blocks"):
+    if not site.needs_grad or choice.form not in ("recomputed", "blocks"):
         return 0.0
     program, source = site.region.excerpt().program, site.way(choice.form, choice.dim).source
     share = 1.0
@@ -156,7 +162,7 @@ def repeated_flops(site: Site, choice: Choice, hardware: Hardware) -> float:
     return site.repeats * share * measure(program, hardware, program.inputs)[1]
 
 
-def _narrow_bytes(site: Site) -> int:
+def _narrow_bytes(site: TileableRegion) -> int:
     """The largest activation at the site's ends, which is in memory whatever its tiles are."""
     graph = site.region.graph
     ends = {*site.ways[0].operands, *site.region.outputs} - graph.weights
@@ -164,14 +170,14 @@ def _narrow_bytes(site: Site) -> int:
     return max((graph.program.sizes[v] for v in made), default=1)
 
 
-def _pointless_below(site: Site) -> int:
+def _pointless_below(site: TileableRegion) -> int:
     """Tiles far smaller than the site's own weights save next to nothing, and take long."""
     graph = site.region.graph
     weights = graph.weights.intersection(site.ways[0].operands) if site.ways else ()
     return max((graph.program.sizes[v] for v in weights), default=0) // 4
 
 
-def _sizes(way: Way) -> Iterator[tuple[int, ...]]:
+def _sizes(way: TilingMethod) -> Iterator[tuple[int, ...]]:
     for power in range(max(way.lengths).bit_length()):
         if len(way.lengths) == 1:
             yield from [(_dividing(way.lengths[0], 2**power),)] * (2**power < way.lengths[0])
@@ -193,30 +199,32 @@ def _even(length: int, size: int) -> int:
     return min(8 * math.ceil(exact / 8), size, length) if length % exact else exact
 
 
-def site_seconds(site: Site, choice: Choice | None, hardware: Hardware) -> float:
+def site_seconds(site: TileableRegion, choice: TileChoice | None, hardware: Hardware) -> float:
     """Estimates both passes of a site that runs whole, or in tiles, without a kernel."""
     forward = _forward_seconds(site, hardware)
     if choice is None:
-        return forward * (_PLAIN if site.is_varied else 1)
+        return forward * (_PLAIN if site.needs_grad else 1)
     n = site.ways.index(site.way(choice.form, choice.dim))
     return _priced(site, n, choice.sizes, forward, hardware).seconds
 
 
-def fused_seconds(site: Site, kernel: Kernel, problem: Problem, hardware: Hardware) -> float:
+def fused_seconds(
+    site: TileableRegion, kernel: Kernel, problem: Problem, hardware: Hardware
+) -> float:
     """Estimates both passes on a fused kernel, which moves no scores to memory."""
-    costs = kernel.costs(problem)[: 2 if site.is_varied else 1]
+    costs = kernel.costs(problem)[: 2 if site.needs_grad else 1]
     overhead = 4 * (problem.query_bytes / hardware.bandwidth + hardware.launch)
     if problem.padding or problem.pairs:
         overhead += hardware.round_trip
     return sum(kernel_seconds(cost, hardware) + overhead for cost in costs)
 
 
-def _forward_seconds(site: Site, hardware: Hardware) -> float:
+def _forward_seconds(site: TileableRegion, hardware: Hardware) -> float:
     program = site.region.excerpt().program
     return measure(program, hardware, program.inputs)[0].seconds
 
 
-def _gathered_bytes(way: Way) -> int:
+def _gathered_bytes(way: TilingMethod) -> int:
     """Returns what each tile sends for weights that are sharded along the batch's mesh axes.
 
     Under FSDP, XLA gathers them in every tile, and scatters their gradient in float32.
@@ -227,12 +235,12 @@ def _gathered_bytes(way: Way) -> int:
     for v, cuts in zip(way.operands, way.cuts, strict=True):
         shards = math.prod(x.size for axes in program.split(v) for x in axes if x.name in rows)
         if v in graph.weights and not any(cuts):
-            total += program.sizes[v] * (shards - 1) * (3 if v in graph.varied else 1)
+            total += program.sizes[v] * (shards - 1) * (3 if v in graph.needs_grad else 1)
     return total
 
 
 def _priced(
-    site: Site, n: int, sizes: Sequence[int], forward: float, hardware: Hardware
+    site: TileableRegion, n: int, sizes: Sequence[int], forward: float, hardware: Hardware
 ) -> _Option:
     way, graph = site.ways[n], site.region.graph
     shares = [size / length for size, length in zip(sizes, way.lengths, strict=True)]
@@ -242,20 +250,20 @@ def _priced(
     traffic = sum(
         graph.program.sizes[v]
         * math.prod(share for share, is_cut in zip(shares, cuts, strict=True) if is_cut)
-        * (9 if v in graph.varied else 3)
+        * (9 if v in graph.needs_grad else 3)
         * (0.3 if all(cuts) else 1)
         for v, cuts in zip(way.operands, way.cuts, strict=True)
     )
     if isinstance(way.source, Axes):
         results = zip(way.region.outputs, way.source.wanted, strict=True)
-        traffic += 6 * sum(graph.program.sizes[v] for v, s in results if not isinstance(s, Carried))
-    passes = _PASSES[way.form] if site.is_varied else 1.0
-    if site.is_varied and isinstance(way.source, Attention) and sums_rows_apart(way.source):
+        traffic += 6 * sum(graph.program.sizes[v] for v, s in results if not isinstance(s, Mapped))
+    passes = _PASSES[way.form] if site.needs_grad else 1.0
+    if site.needs_grad and isinstance(way.source, Attention) and sums_rows_apart(way.source):
         passes += 0.8
-    kernels = passes * (4 + 2 * products_in(way.region.nodes))
+    kernels = passes * (4 + 2 * matmuls_in(way.region.nodes))
     seconds = passes * forward * visited
     seconds += count * (traffic / hardware.bandwidth + kernels * hardware.launch)
     seconds += count * _gathered_bytes(way) / hardware.link
     if isinstance(way.source, Attention) and waits_for_host(way.source, sizes):
-        seconds += count * (2 if site.is_varied else 1) * hardware.round_trip
+        seconds += count * (2 if site.needs_grad else 1) * hardware.round_trip
     return _Option(seconds, math.ceil(site.nbytes * math.prod(shares)), n, tuple(sizes))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxckpt.cost.pricing import offloaded
+from jaxckpt.cost.estimates import offloaded
 from jaxckpt.devices.shardings import tree_bytes
-from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.planning.prices import Prices
 from jaxckpt.rewrites.step.host import SMALLEST
 from jaxckpt.sizes import format_size
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 def choices(
     prices: Prices,
     size: int,
-    recipe: Recipe,
+    schedule: RematSchedule,
     peak: int,
     limit: int,
     settled: tuple[int, ...] | None,
@@ -52,21 +52,23 @@ def choices(
         return room_after(state) is not None
 
     for state in _states(sizes, limit // _copies(spec), fits) if settled is None else [settled]:
-        staying = priced(prices, size, recipe, peak, Offload(0, state))
+        staying = priced(prices, size, schedule, peak, Offload(0, state))
         yield from [staying] * bool(state and settled is None)
         room = min(limit - staying.host_bytes, room_after(state) or 0)
-        most, _ = offloaded(prices.chain(size, recipe), recipe, room)
+        most, _ = offloaded(prices.chain(size, schedule), schedule, room)
         amounts = (min(int(_SLACK * most), room), most // 2)
-        found = (priced(prices, size, recipe, peak, Offload(n, state)) for n in amounts)
+        found = (priced(prices, size, schedule, peak, Offload(n, state)) for n in amounts)
         yield from (choice for choice in found if choice.peak < staying.peak)
 
 
-def priced(prices: Prices, size: int, recipe: Recipe, peak: int, offload: Offload) -> Choice:
+def priced(
+    prices: Prices, size: int, schedule: RematSchedule, peak: int, offload: Offload
+) -> Choice:
     if not any(offload):
         return Choice(offload, 0, peak, 0.0)
     spec, moved = prices.spec, 0
     if offload.activations:
-        moved, peak = offloaded(prices.chain(size, recipe), recipe, offload.activations)
+        moved, peak = offloaded(prices.chain(size, schedule), schedule, offload.activations)
     state = state_bytes(spec, offload.state)
     # A stacked weight's state comes a layer at a time if it is updated inside the loop.
     stacked = prices.inside.leaves if prices.update_passes else ()

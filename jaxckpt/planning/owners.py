@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxckpt.cost.chain import Chain, Stage
-from jaxckpt.cost.operations import is_product
-from jaxckpt.cost.pricing import parts_of
+from jaxckpt.cost.estimates import parts_of
+from jaxckpt.cost.operations import is_matmul
 from jaxckpt.devices.shardings import tree_bytes
-from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.models.paths import named_leaves, show
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import TILED_SCOPE
@@ -42,16 +42,19 @@ def of_weights(params: Arrays) -> list[Owner]:
     return _largest(owner for owner in found if re.search(r"[^\W\d]", owner.name))
 
 
-def of_activations(analysis: Analysis, chain: Chain, recipe: Recipe) -> list[Owner]:
+def of_activations(analysis: Analysis, chain: Chain, schedule: RematSchedule) -> list[Owner]:
     """What waits for the backward pass at the estimated peak, and what is at work then."""
-    parts = list(parts_of(chain, recipe))
+    parts = list(parts_of(chain, schedule))
     below = [0, *itertools.accumulate(cost.held for _, cost in parts)]
     levels = [level + cost.peak for level, (_, cost) in zip(below, parts, strict=False)]
     if not any(levels):
         return []
     peak = max(levels)
     *waiting, (stages, cost) = parts[: levels.index(peak) + 1]
-    held = [(_names(analysis, part), price.held) for part, price in [*waiting, (stages, cost)]]
+    held = [
+        (_names(analysis, part), estimate_cost.held)
+        for part, estimate_cost in [*waiting, (stages, cost)]
+    ]
     found = [Owner(f"kept by {name}", size / peak) for name, size in _grouped(held)]
     working = Owner(f"at work in {folded(held[-1][0])}", (cost.peak - cost.held) / peak)
     return _largest([*found, working])
@@ -65,7 +68,7 @@ def _names(analysis: Analysis, stages: Sequence[Stage]) -> tuple[str, ...]:
     if low < high:
         return tuple(layer.path for layer in layers[low:high])
     nodes, root = analysis.program.nodes, analysis.outline.root
-    positions = [i for i in range(start, stop) if is_product(nodes[i])][-1:] or range(start, stop)
+    positions = [i for i in range(start, stop) if is_matmul(nodes[i])][-1:] or range(start, stop)
     path = next(filter(None, map(root.path_at, positions)), "the loss")
     return (path.replace(TILED_SCOPE, "tiled"),)
 

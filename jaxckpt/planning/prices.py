@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 
 from jaxckpt.cost.chain import Gradients
+from jaxckpt.cost.estimates import estimate_cost, forward_pass
 from jaxckpt.cost.passes import Cost
-from jaxckpt.cost.pricing import forward_pass, price
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.program import trace
 from jaxckpt.planning.offers import repeated_flops
@@ -34,7 +34,9 @@ class Prices:
         self.traces, self.spec, self.selectors = traces, traces.spec, selectors
         self.ledger = functools.cache(functools.partial(ledger_of, traces))
         self.analysis = functools.cache(self._analyse)
-        self.chain = functools.lru_cache(1)(lambda rows, recipe: self.analysis(rows).chain(recipe))
+        self.chain = functools.lru_cache(1)(
+            lambda rows, schedule: self.analysis(rows).chain(schedule)
+        )
         self.plain_chain = functools.cache(lambda rows: self.analysis(rows).chain())
         # What does not depend on the variant is worked out once, by these.
         self.base, self.update_passes = self, 0
@@ -108,11 +110,11 @@ class Prices:
 
     def breakdown(self, executable: Executable) -> dict[str, int]:
         """The compiled peak by use. What passes is divided by estimate."""
-        uses, recipe = executable.ledger.by_use(), executable.plan.recipe
+        uses, schedule = executable.ledger.by_use(), executable.plan.schedule
         passing = executable.peak - sum(uses.values())
         analysis = self.analysis(executable.plan.microbatch_size)
         counted, uncounted = (
-            price(a.chain(recipe), recipe).peak
+            estimate_cost(a.chain(schedule), schedule).peak
             for a in (analysis, dataclasses.replace(analysis, gradients="results"))
         )
         activations = passing * uncounted // counted if uncounted < counted else passing
@@ -134,7 +136,7 @@ class Prices:
 
     @functools.cached_property
     def plain_peak(self) -> int:
-        return price(self.plain_chain(self.spec.length), ()).peak
+        return estimate_cost(self.plain_chain(self.spec.length), ()).peak
 
     @functools.cached_property
     def _after_tiles(self) -> int:
@@ -151,12 +153,14 @@ class Prices:
         phases, shards = self.traces.phases, self.traces.reduction.shards
         assert phases is not None
         after, tiled = phases.after, phases.tiled.program
-        varied = [tiled.outputs[i] for i in phases.varied]
-        passed = (*phases.before.outputs, *tiled.outputs, *varied)
+        needs_grad = [tiled.outputs[i] for i in phases.needs_grad]
+        passed = (*phases.before.outputs, *tiled.outputs, *needs_grad)
         trained = after.inputs[: phases.rows.trained]
         with self.spec.placement.context():
-            chain = Analysis(after, self.spec.placement.hardware, (), [*trained, *varied]).chain()
-        cost = price(chain, ())
+            chain = Analysis(
+                after, self.spec.placement.hardware, (), [*trained, *needs_grad]
+            ).chain()
+        cost = estimate_cost(chain, ())
         return sum(after.sizes[v] for v in passed) // shards, cost._replace(
             peak=cost.peak // shards
         )

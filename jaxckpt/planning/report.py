@@ -3,7 +3,7 @@
 import math
 
 from jaxckpt.cost.chain import unanalysed
-from jaxckpt.cost.pricing import price, timeline
+from jaxckpt.cost.estimates import estimate_cost, timeline
 from jaxckpt.planning import offloads, stored, unfused
 from jaxckpt.planning.chart import Chart
 from jaxckpt.planning.config import MemorySettings
@@ -30,12 +30,12 @@ def report(
         prices.analysis(size),
         prices.ledger(size, plan.offload.state),
     )
-    remat, chain = summarize(analysis, plan.recipe), analysis.chain(plan.recipe)
+    remat, chain = summarize(analysis, plan.schedule), analysis.chain(plan.schedule)
     cost, plain_cost = (
-        price(chain, plan.recipe),
-        price(prices.base.analysis(spec.length).chain(), ()),
+        estimate_cost(chain, plan.schedule),
+        estimate_cost(prices.base.analysis(spec.length).chain(), ()),
     )
-    moving = offloads.priced(prices, size, plan.recipe, remat.peak_bytes, plan.offload)
+    moving = offloads.priced(prices, size, plan.schedule, remat.peak_bytes, plan.offload)
     seconds = prices.seconds(size, cost.peak, cost.seconds) + moving.seconds
     plain_seconds = prices.base.seconds(spec.length, plain_cost.peak, plain_cost.seconds)
     plain = StepPlan.plain(spec.length, plan.rewrites)
@@ -61,7 +61,7 @@ def report(
     half = bool(spec.arithmetic.precision)
 
     def owners() -> dict[str, list[Owner]]:
-        activations = of_activations(analysis, chain, plan.recipe)
+        activations = of_activations(analysis, chain, plan.schedule)
         return {"parameters": of_weights(spec.params), "activations": activations}
 
     return TrainPlan(
@@ -77,7 +77,7 @@ def report(
         mesh=placement.axes,
         host_bytes=executable.host_bytes,
         notes=tuple(notes),
-        _chart=Chart(executable.ledger.by_use(), *timeline(chain, plan.recipe)),
+        _chart=Chart(executable.ledger.by_use(), *timeline(chain, plan.schedule)),
         _measure_plain=lambda: peak if plan == plain else build(traces, plain, to_run=False).peak,
         _encode=lambda: stored.encode(plan, traces, budget, host, choice.timings),
         tiled=tiled,

@@ -10,15 +10,15 @@ import jax
 
 from jaxckpt.callers import warn
 from jaxckpt.errors import ConfigError
-from jaxckpt.ir.axes.states import Carried
+from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.identity import fingerprint
 from jaxckpt.ir.program import Program
-from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span
+from jaxckpt.ir.schedule import Policy, RematSchedule, RematSegment, ScanRange, ScanSchedule
 from jaxckpt.planning.candidates import sizes_of
 from jaxckpt.planning.config import MemoryConfig
 from jaxckpt.planning.timings import Timing, as_data
 from jaxckpt.recompute.policies import checked_policy, policy_name
-from jaxckpt.rewrites.tiling.sites import Choice, Tiling
+from jaxckpt.rewrites.tiling.sites import TileChoice, Tiling
 from jaxckpt.training.plan import Offload, StepPlan
 from jaxckpt.training.splitting import in_tiles, tile_traces
 from jaxckpt.training.traces import Traces
@@ -38,7 +38,7 @@ def encode(
         {
             "rows": rows,
             "fingerprint": fingerprint(traces.untiled(rows)),
-            "recipe": _encode_recipe(recipe),
+            "recipe": _encode_recipe(schedule),
         }
         | (
             {
@@ -49,7 +49,7 @@ def encode(
             else {}
         )
         | ({"declined": sites} if (sites := _declined(traces, rows, plan.tilings)) else {})
-        for rows, recipe in plan.recipes.items()
+        for rows, schedule in plan.schedules.items()
     ]
     newer: dict[str, Any] = {"update_passes": plan.update_passes} if plan.update_passes else {}
     newer |= {"widens_late": True} if plan.widens_late else {}
@@ -160,7 +160,7 @@ def _was_chosen(size: int, traces: Traces, limits: MemoryConfig) -> bool:
     with traces.spec.placement.context():
         rows = traces.rows
         operands = map(rows.axes.states.get, rows.mixing.inputs if rows.mixing else ())
-        if rows.unknown or any(isinstance(state, Carried) for state in operands):
+        if rows.unknown or any(isinstance(state, Mapped) for state in operands):
             return False
     return in_tiles(traces) is not None
 
@@ -180,7 +180,7 @@ def _plan(data: dict[str, Any], traces: Traces) -> tuple[int, StepPlan | None]:
         )
     entries = {_number(entry["rows"]): entry for entry in data["traces"]}
     _require(entries.keys() == {size, traces.spec.length % size} - {0})
-    recipes, tilings, is_late = {}, {}, data.get("widens_late", False)
+    schedules, tilings, is_late = {}, {}, data.get("widens_late", False)
     _require(type(is_late) is bool)
     for rows, entry in entries.items():
         program = traces.untiled(rows)
@@ -223,11 +223,13 @@ def _plan(data: dict[str, Any], traces: Traces) -> tuple[int, StepPlan | None]:
                     "the new plan to spare that.",
                 )
                 return size, None
-        recipes[rows] = _decode_recipe(entry["recipe"], program, 0, len(program.nodes))
+        schedules[rows] = _decode_recipe(entry["recipe"], program, 0, len(program.nodes))
     passes = _number(data.get("update_passes", 0), 0, 2 * (size == traces.spec.length))
     offload = _decode_offload(data.get("offload", [0, []]), traces)
     tiled = bool(traces.phases)
-    return size, StepPlan(size, traces.rewrites, recipes, tiled, tilings, passes, offload, is_late)
+    return size, StepPlan(
+        size, traces.rewrites, schedules, tiled, tilings, passes, offload, is_late
+    )
 
 
 def _decode_offload(item: Any, traces: Traces) -> Offload:
@@ -241,27 +243,27 @@ def _decode_offload(item: Any, traces: Traces) -> Offload:
     return offload
 
 
-def _decode_choice(item: Any) -> Choice:
+def _decode_choice(item: Any) -> TileChoice:
     _require(isinstance(item, list) and len(item) == 4 and isinstance(item[1], str))
     site, form, dim, sizes = item
-    return Choice(_number(site), form, _number(dim), tuple(_number(n, 1) for n in sizes))
+    return TileChoice(_number(site), form, _number(dim), tuple(_number(n, 1) for n in sizes))
 
 
-def _encode_recipe(recipe: Recipe) -> list[dict[str, Any]]:
+def _encode_recipe(schedule: RematSchedule) -> list[dict[str, Any]]:
     return [
         {"scan": item.start, "runs": [_encode_run(run) for run in item.runs]}
-        if isinstance(item, Loop)
+        if isinstance(item, ScanSchedule)
         else {
             "span": [item.start, item.stop],
             "keep": list(item.keep),
             "policy": _encode_policy(item.policy),
             "inner": _encode_recipe(item.inner),
         }
-        for item in recipe
+        for item in schedule
     ]
 
 
-def _encode_run(run: Run) -> dict[str, Any]:
+def _encode_run(run: ScanRange) -> dict[str, Any]:
     body, policy = _encode_recipe(run.body), _encode_policy(run.policy)
     return {"count": run.count, "chunk": run.chunk, "policy": policy, "body": body}
 
@@ -279,8 +281,8 @@ def _encode_policy(policy: Policy | None) -> str | None:
     return policy_name(policy)
 
 
-def _decode_recipe(items: Any, program: Program, low: int, high: int) -> Recipe:
-    recipe: list[Span | Loop] = []
+def _decode_recipe(items: Any, program: Program, low: int, high: int) -> RematSchedule:
+    schedule: list[RematSegment | ScanSchedule] = []
     for item in items:
         if "scan" in item:
             start = _number(item["scan"], low, high - 1)
@@ -289,7 +291,7 @@ def _decode_recipe(items: Any, program: Program, low: int, high: int) -> Recipe:
                 raise _Malformed
             runs = tuple(_decode_run(run, scan.body) for run in item["runs"])
             _require(sum(run.count for run in runs) == scan.length)
-            recipe.append(Loop(start, runs))
+            schedule.append(ScanSchedule(start, runs))
         else:
             _require(len(item["span"]) == 2)
             start = _number(item["span"][0], low, high - 1)
@@ -297,16 +299,16 @@ def _decode_recipe(items: Any, program: Program, low: int, high: int) -> Recipe:
             keep = tuple(map(_number, item["keep"]))
             _require({v for node in program.nodes[start:stop] for v in node.outputs} >= set(keep))
             inner = _decode_recipe(item["inner"], program, start, stop)
-            recipe.append(Span(start, stop, keep, checked_policy(item["policy"]), inner))
-        low = recipe[-1].stop
-    return tuple(recipe)
+            schedule.append(RematSegment(start, stop, keep, checked_policy(item["policy"]), inner))
+        low = schedule[-1].stop
+    return tuple(schedule)
 
 
-def _decode_run(run: Any, body: Program) -> Run:
+def _decode_run(run: Any, body: Program) -> ScanRange:
     count, chunk = _number(run["count"], 1), _number(run["chunk"])
     _require(count % (chunk or 1) == 0)
-    recipe = _decode_recipe(run["body"], body, 0, len(body.nodes))
-    return Run(count, recipe, chunk, checked_policy(run["policy"]))
+    schedule = _decode_recipe(run["body"], body, 0, len(body.nodes))
+    return ScanRange(count, schedule, chunk, checked_policy(run["policy"]))
 
 
 def _number(value: Any, low: int = 0, high: float = float("inf")) -> int:

@@ -9,9 +9,9 @@ from rich.text import Text
 
 from jaxckpt.planning.prices import Prices
 from jaxckpt.recompute.layers import path_of
-from jaxckpt.recompute.report import folded, sets_the_floor, tiling_advice
+from jaxckpt.recompute.report import folded, sets_the_minimum, tiling_advice
 from jaxckpt.recompute.summary import largest_tensors
-from jaxckpt.rewrites.tiling.sites import SMALLEST, Choice, Site
+from jaxckpt.rewrites.tiling.sites import SMALLEST, TileableRegion, TileChoice
 from jaxckpt.sizes import format_size
 from jaxckpt.text import simple_table
 
@@ -62,7 +62,7 @@ def advice(prices: Prices, rows: int, activations: int, *, planned: bool) -> Ite
     largest = largest_tensors(prices.analysis(rows))
     sites = prices.traces.sites(rows) if planned else ()
     stuck = {
-        s.kind: s for s in reversed(sites) if s.obstacle and sets_the_floor(s.nbytes, activations)
+        s.kind: s for s in reversed(sites) if s.obstacle and sets_the_minimum(s.nbytes, activations)
     }
     for site in stuck.values():
         shape = list(site.region.graph.program.shape(site.region.seed))
@@ -72,7 +72,7 @@ def advice(prices: Prices, rows: int, activations: int, *, planned: bool) -> Ite
         yield from filter(None, [tiling_advice(largest, activations)])
 
 
-def _described(site: Site, choice: Choice) -> Tiled:
+def _described(site: TileableRegion, choice: TileChoice) -> Tiled:
     way = site.way(choice.form, choice.dim)
     shape = site.region.graph.program.shape(site.region.seed)
     cut = dict(zip(way.seed_dims, choice.sizes, strict=True))
@@ -81,9 +81,9 @@ def _described(site: Site, choice: Choice) -> Tiled:
     return Tiled(path_of_site(site), way.method, shape, tile, saved, site.repeats)
 
 
-def path_of_site(site: Site) -> str:
+def path_of_site(site: TileableRegion) -> str:
     """That of the module around all of the region, or else around its widest value."""
-    outer = [frame for node in site.holders for frame in node.frames]
+    outer = [frame for node in site.enclosing for frame in node.frames]
     nodes = site.region.nodes
     shared = [frame for frame in nodes[0].frames if all(frame in node.frames for node in nodes)]
     widest = site.region.graph.makers[site.region.seed]

@@ -9,7 +9,7 @@ from jaxckpt.planning.tiled import path_of_site
 from jaxckpt.recompute.report import folded
 from jaxckpt.rewrites.tiling.attention import Attention
 from jaxckpt.rewrites.tiling.fused.checks import fallbacks
-from jaxckpt.rewrites.tiling.sites import Choice, Site
+from jaxckpt.rewrites.tiling.sites import TileableRegion, TileChoice
 from jaxckpt.sizes import format_size
 from jaxckpt.training.traces import Traces
 
@@ -31,7 +31,9 @@ def notes(traces: Traces, rows: int) -> list[str]:
     return [f"Attention in {folded([*dict.fromkeys(paths)])} {x}" for x, paths in places.items()]
 
 
-def _about(traces: Traces, rows: int, site: Site, choice: Choice | None) -> Iterator[str]:
+def _about(
+    traces: Traces, rows: int, site: TileableRegion, choice: TileChoice | None
+) -> Iterator[str]:
     kernels, hardware = traces.vendors.kernels, traces.spec.placement.hardware
     for _, way, standard in site.kernel_ways:
         if choice and choice.form == way.form:
@@ -57,18 +59,18 @@ def _about(traces: Traces, rows: int, site: Site, choice: Choice | None) -> Iter
         if needs:
             reason = f"that needs {format_size(needs)} for a dense mask or bias"
         with traces.context(rows):
-            tried = (Choice(choice.site, way.form, way.dim, ()) for way, _ in working)
+            tried = (TileChoice(choice.site, way.form, way.dim, ()) for way, _ in working)
             if not any(map(traces.sites(rows).works, tried)):
                 reason = "JAX refuses its arrays' types or shardings there"
         yield f"runs on no fused kernel, as {reason}. {' '.join([*traces.objections(site), cost])}"
 
 
-def _at_best(site: Site, hardware: Hardware) -> float:
+def _at_best(site: TileableRegion, hardware: Hardware) -> float:
     """Estimates the time of a kernel that could run the site, and would skip what blocks skip."""
     program = site.region.excerpt().program
     sources = (way.source for way in site.ways)
     share = next((x.visibility.share for x in sources if isinstance(x, Attention)), 1.0)
     seconds = share * measure(program, hardware, program.inputs)[1] / hardware.half_flops
     return (
-        _FUSED_PASSES if site.is_varied else _FUSED_PASSES / 3.5
+        _FUSED_PASSES if site.needs_grad else _FUSED_PASSES / 3.5
     ) * seconds + 8 * hardware.launch

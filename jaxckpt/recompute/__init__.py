@@ -1,1 +1,1 @@
-"""In: a `Program` and a strategy. Out: a `Recipe`, and the program run with its checkpoints."""
+"""In: a `Program` and a strategy. Out: a remat schedule, and the program run under it."""

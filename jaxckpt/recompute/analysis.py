@@ -9,7 +9,7 @@ from jaxckpt.cost.operations import convolution_gradient_flops
 from jaxckpt.devices.rates import Hardware
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.program import Program
-from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.recompute.choices import front_of
 from jaxckpt.recompute.layers import HOW_TO_NAME, Layer, Outline, Selector
 from jaxckpt.recompute.solver import Front
@@ -50,7 +50,7 @@ class Analysis:
             "MemoryBased needs no layers."
         )
 
-    def chain(self, recipe: Recipe = ()) -> Chain:
+    def chain(self, schedule: RematSchedule = ()) -> Chain:
         return describe(
             self.program,
             self.hardware,
@@ -58,7 +58,7 @@ class Analysis:
             gradients=self.gradients,
             with_sinks=self.with_sinks,
             cuts={end for layer in self.layers for end in (layer.start, layer.stop)},
-            recipe=recipe,
+            schedule=schedule,
         )
 
     @functools.cached_property
@@ -72,7 +72,7 @@ class Analysis:
         return front_of(self.chain())
 
     @functools.cached_property
-    def frugal_front(self) -> Front:
+    def low_flop_front(self) -> Front:
         """The recipes that recompute other work before products. Its times are not the device's."""
         rates = self.hardware
         slow = dataclasses.replace(

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from jaxckpt.cost.operations import is_product
+from jaxckpt.cost.operations import is_matmul
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Frame, Node, Program
@@ -33,7 +33,7 @@ class Scope:
     stop: int
     children: list[Scope] = dataclasses.field(default_factory=list)
     jitted: bool = False
-    has_product: bool = False
+    has_matmul: bool = False
     has_hidden_parts: bool = False
     iterations: int = 0
 
@@ -88,7 +88,7 @@ class Outline:
         for i, (scope, following) in enumerate(itertools.pairwise(scopes)):
             # Activation functions and residual sums between two layers belong to the first.
             glue = self.program.nodes[scope.stop : following.start]
-            if not scope.iterations and not any(n.scan or is_product(n) for n in glue):
+            if not scope.iterations and not any(n.scan or is_matmul(n) for n in glue):
                 scopes[i] = dataclasses.replace(scope, stop=following.start)
         return tuple(layer for scope in scopes for layer in self._as_layers(scope, [scope]))
 
@@ -178,15 +178,15 @@ def _grow(root: Scope, program: Program, taken: Counter[str]) -> None:
             path = _join(base, kind) if path == "?" else path
             stack.append(open_scope(stack[-1], path, kind, position, frame.jitted))
             frames.append(frame)
-        product = is_product(node)
+        product = is_matmul(node)
         for scope in stack[1:]:
             scope.stop = position + 1
-            scope.has_product |= product
+            scope.has_matmul |= product
         stack[-1].has_hidden_parts |= has_parts
         if node.scan and node.scan.body.nodes and all(f.name != TILED_SCOPE for f in frames):
             base = next((s.path for s in reversed(stack) if not s.jitted), "")
             scan = open_scope(stack[-1], _join(base, "scan"), "scan", position, False)
-            scan.stop, scan.iterations, scan.has_product = position + 1, node.scan.length, product
+            scan.stop, scan.iterations, scan.has_matmul = position + 1, node.scan.length, product
             _grow(scan, node.scan.body, taken)
 
 
@@ -201,7 +201,7 @@ def _inside_checkpoint(node: Node) -> tuple[list[Frame], bool]:
     stacks = [
         [frame for frame in inner.frames if not _is_incidental(frame)]
         for inner in node.bodies[0].nodes
-        if is_product(inner)
+        if is_matmul(inner)
     ]
     shared = list(itertools.takewhile(lambda same: len(set(same)) == 1, zip(*stacks, strict=False)))
     frames = [Frame(same[0].name, same[0].jitted) for same in shared]
@@ -250,7 +250,7 @@ def _outermost(parent: Scope, test: Callable[[Scope], bool]) -> Iterator[Scope]:
 def _is_composite(scope: Scope) -> bool:
     """Whether a scope is made of modules or scopes, and not only of operations."""
     return scope.has_hidden_parts or any(
-        child.has_product and (not child.jitted or _is_composite(child)) for child in scope.children
+        child.has_matmul and (not child.jitted or _is_composite(child)) for child in scope.children
     )
 
 
@@ -265,13 +265,13 @@ def _blocks(parent: Scope) -> list[Scope]:
             continue
         inner = _blocks(scope)
         if scope in repeated:
-            longer_scans = [s for s in inner if s.iterations > len(repeated) and s.has_product]
+            longer_scans = [s for s in inner if s.iterations > len(repeated) and s.has_matmul]
             found += inner if longer_scans or _only_holds(scope, inner) else [scope]
         elif inner or not repeated or not _is_composite(scope):
             found += inner
         elif repeated[0].start < scope.start < repeated[-1].start:  # A U-Net's middle block.
             found.append(scope)
-    return [scope for scope in found if scope.has_product] or found
+    return [scope for scope in found if scope.has_matmul] or found
 
 
 def _only_holds(scope: Scope, blocks: Sequence[Scope]) -> bool:
@@ -280,10 +280,10 @@ def _only_holds(scope: Scope, blocks: Sequence[Scope]) -> bool:
     return len({block.kind for block in blocks}) == 1 and covered == scope.stop - scope.start
 
 
-def _siblings(parent: Scope, with_product: bool) -> list[Scope]:
+def _siblings(parent: Scope, with_matmul: bool) -> list[Scope]:
     """The first level with several scopes: those of a kind that repeats, or else all."""
-    scopes = [s for s in parent.children if (s.has_product if with_product else not s.jitted)]
+    scopes = [s for s in parent.children if (s.has_matmul if with_matmul else not s.jitted)]
     if len(scopes) == 1:
-        return _siblings(scopes[0], with_product) if not scopes[0].iterations else []
+        return _siblings(scopes[0], with_matmul) if not scopes[0].iterations else []
     kinds = Counter(scope.kind for scope in scopes)
     return [scope for scope in scopes if kinds[scope.kind] > 1] or scopes

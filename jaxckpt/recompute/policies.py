@@ -7,8 +7,8 @@ import jax
 
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir import params
-from jaxckpt.ir.lines import names_in
-from jaxckpt.ir.recipe import Policy
+from jaxckpt.ir.schedule import Policy
+from jaxckpt.ir.versions import names_in
 from jaxckpt.recompute.analysis import Analysis
 
 _READY_MADE = (

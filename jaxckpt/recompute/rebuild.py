@@ -11,7 +11,7 @@ from jax import lax
 from jaxckpt.ir.evaluate import Values, evaluate, naming, run_node
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, Scan, is_float
-from jaxckpt.ir.recipe import Loop, Recipe, Run, Span
+from jaxckpt.ir.schedule import RematSchedule, RematSegment, ScanRange, ScanSchedule
 from jaxckpt.recompute.scans import Body, Sink, run_scan, shielded
 from jaxckpt.types import Aval, Value
 
@@ -34,7 +34,7 @@ class Recomputer:
     def __call__(
         self,
         args: Sequence[Value],
-        recipe: Recipe,
+        schedule: RematSchedule,
         *,
         in_scan: bool = False,
         sinks: Mapping[int, Sink] | None = None,
@@ -46,15 +46,15 @@ class Recomputer:
         with_sinks = {~v: sink for v, sink in (sinks or {}).items()}
         env |= with_sinks
         end = len(program.nodes)
-        if in_scan and recipe and self._is_last_work(recipe[-1]):
+        if in_scan and schedule and self._is_last_work(schedule[-1]):
             # The loop keeps this recomputation apart from the forward pass, and it comes first in
             # the backward one. A barrier would only make XLA copy each kept array out of its stack.
-            *others, last = recipe
+            *others, last = schedule
             self.run(env, 0, last.start, tuple(others))
             self._item(env, last, barrier=False)
             self.run(env, last.stop, end, ())
         else:
-            self.run(env, 0, end, recipe)
+            self.run(env, 0, end, schedule)
         outputs = (*program.outputs, *with_sinks)
         return [jnp.asarray(env[v]) if v in program.literals else env[v] for v in outputs]
 
@@ -63,16 +63,16 @@ class Recomputer:
         env: Values,
         start: int,
         stop: int,
-        recipe: Recipe,
+        schedule: RematSchedule,
         keep: Collection[int] | None = None,
     ) -> None:
         """Evaluates a range of nodes into `env`. Inside a checkpoint, it names those to `keep`."""
-        items = {item.start: item for item in self._repeatable(recipe)}
+        items = {item.start: item for item in self._repeatable(schedule)}
 
         def block(position: int) -> int | None:
             node = self.program.nodes[position]
             if node.scan and any(~v in env for v in node.inputs):
-                items.setdefault(position, Loop(position, (Run(node.scan.length),)))
+                items.setdefault(position, ScanSchedule(position, (ScanRange(node.scan.length),)))
             if position in items:
                 self._item(env, items[position], barrier=True)
                 return items[position].stop
@@ -81,10 +81,10 @@ class Recomputer:
         apply = naming(dict.fromkeys(keep or (), KEPT), self._apply)
         evaluate(self.program, env, start, stop, apply=apply, block=block, forget=True)
 
-    def _is_last_work(self, item: Span | Loop) -> bool:
+    def _is_last_work(self, item: RematSegment | ScanSchedule) -> bool:
         """Whether it is one checkpoint, and no matmul follows it."""
         later = (inner for node in self.program.nodes[item.stop :] for inner in node.walk())
-        return [*self._repeatable((item,))] == [item] and not any(x.is_a(Op.PRODUCT) for x in later)
+        return [*self._repeatable((item,))] == [item] and not any(x.is_a(Op.MATMUL) for x in later)
 
     def _whole_call(
         self, env: Values, start: int, limit: int, items: Collection[int]
@@ -108,22 +108,22 @@ class Recomputer:
         if not (node.prints and node.repeatable):
             return node.apply(args)
         if node.scan:
-            runs = [Run(node.scan.length)]
+            runs = [ScanRange(node.scan.length)]
             return run_scan(node.scan, args, runs, self._body(node.scan), {}, self.shield)
         if node.is_a(Op.COND):
-            branches = [functools.partial(Recomputer(body), recipe=()) for body in node.bodies]
+            branches = [functools.partial(Recomputer(body), schedule=()) for body in node.bodies]
             return lax.switch(args[0], branches, args[1:])
         if node.outputs:
             return node.apply(args)
         _forward_only(node, args)
         return []
 
-    def _repeatable(self, recipe: Recipe) -> Iterator[Span | Loop]:
+    def _repeatable(self, schedule: RematSchedule) -> Iterator[RematSegment | ScanSchedule]:
         """Cuts spans around the nodes whose effects must not stand inside a checkpoint."""
-        for item in recipe:
+        for item in schedule:
             nodes = self.program.nodes
             fixed = [i for i in range(item.start, item.stop) if not nodes[i].repeatable]
-            if isinstance(item, Loop) or not fixed:
+            if isinstance(item, ScanSchedule) or not fixed:
                 yield item
             elif item.inner:
                 yield from self._repeatable(item.inner)
@@ -133,8 +133,8 @@ class Recomputer:
                     if start < stop:
                         yield dataclasses.replace(item, start=start, stop=stop)
 
-    def _item(self, env: Values, item: Span | Loop, *, barrier: bool) -> None:
-        if isinstance(item, Loop):
+    def _item(self, env: Values, item: RematSegment | ScanSchedule, *, barrier: bool) -> None:
+        if isinstance(item, ScanSchedule):
             node = self.program.nodes[item.start]
             assert node.scan is not None
             args = [env[v] for v in node.inputs]
@@ -167,7 +167,7 @@ class Recomputer:
         results = shielded(checkpointed, args) if branched else checkpointed(*args)
         env.update(zip(handed_on, results, strict=True))
 
-    def _loops_would_start_early(self, span: Span) -> bool:
+    def _loops_would_start_early(self, span: RematSegment) -> bool:
         """Whether the span has one of several scans.
 
         A scan's buffers start as zeros, which wait for nothing. Outside a branch, an eager compiler

@@ -12,7 +12,7 @@ from rich.jupyter import JupyterMixin
 from rich.table import Table
 from rich.text import Text
 
-from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.sizes import format_size
 from jaxckpt.text import render, simple_table
 
@@ -75,7 +75,7 @@ class RematPlan(JupyterMixin):
     plain_peak_bytes: int
     extra_time: float
     largest: tuple[Tensor, ...]
-    _recipe: Recipe = dataclasses.field(repr=False, compare=False)
+    _schedule: RematSchedule = dataclasses.field(repr=False, compare=False)
 
     def __rich__(self) -> Group:
         headline = (
@@ -91,13 +91,13 @@ class RematPlan(JupyterMixin):
         return render(self)
 
 
-def sets_the_floor(nbytes: int, peak_bytes: int) -> bool:
+def sets_the_minimum(nbytes: int, peak_bytes: int) -> bool:
     """A tensor, its gradient and a copy or two are what one operation needs at once."""
     return 6 * nbytes >= peak_bytes
 
 
 def tiling_advice(largest: Sequence[Tensor], peak_bytes: int) -> str:
-    if not largest or not sets_the_floor(largest[0].nbytes, peak_bytes):
+    if not largest or not sets_the_minimum(largest[0].nbytes, peak_bytes):
         return ""
     return (
         f"One tensor sets the floor: {largest[0]}. If its rows are independent, compute it with "

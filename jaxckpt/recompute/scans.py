@@ -7,11 +7,11 @@ import jax
 from jax import lax
 
 from jaxckpt.ir.program import Scan
-from jaxckpt.ir.recipe import Recipe, Run
+from jaxckpt.ir.schedule import RematSchedule, ScanRange
 from jaxckpt.types import PyTree, Value
 
 # Evaluates one iteration with a recipe.
-Body = Callable[[Sequence[Value], Recipe], list[Value]]
+Body = Callable[[Sequence[Value], RematSchedule], list[Value]]
 
 
 class Sink(Protocol):
@@ -23,7 +23,7 @@ class Sink(Protocol):
 def run_scan(
     scan: Scan,
     args: list[Value],
-    runs: Sequence[Run],
+    runs: Sequence[ScanRange],
     body: Body,
     sinks: Mapping[int, Sink],
     shield: bool,
@@ -34,13 +34,13 @@ def run_scan(
     consts, state, xs = args[: scan.consts], (args[scan.consts : split], dict(sinks)), args[split:]
     indices = lax.iota("int32", scan.length) if sinks else None
 
-    def iterator(recipe: Recipe) -> Callable[..., Any]:
+    def iterator(schedule: RematSchedule) -> Callable[..., Any]:
         def iteration(state: PyTree, row: Any) -> tuple[Any, list[Value]]:
             (carry, sinks), (x, index) = state, row
             inputs, with_sinks = [*consts, *carry, *x], {}
             for i, sink in sinks.items():
                 with_sinks[i], inputs[i] = sink.attach(index, inputs[i])
-            results = body(inputs, recipe)
+            results = body(inputs, schedule)
             return (results[: scan.carry], with_sinks), results[scan.carry :]
 
         return iteration
@@ -74,7 +74,12 @@ def _sliced(rows: Any, low: int, count: int) -> Any:
 
 
 def _run(
-    scan: Scan, run: Run, iteration: Callable[..., Any], state: PyTree, rows: Any, shield: bool
+    scan: Scan,
+    run: ScanRange,
+    iteration: Callable[..., Any],
+    state: PyTree,
+    rows: Any,
+    shield: bool,
 ) -> tuple[Any, list[Value]]:
     def iterate(state: PyTree, rows: Any) -> tuple[Any, list[Value]]:
         return lax.scan(iteration, state, rows, run.chunk or run.count, scan.reverse, scan.unroll)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxckpt.ir.recipe import Recipe, Span
+from jaxckpt.ir.schedule import RematSchedule, RematSegment
 
 _MAX_POINTS = 400
 _MAX_INNER_POINTS = 60
@@ -28,7 +28,7 @@ class Choice(NamedTuple):
     held: int
     peak: int
     seconds: float
-    recipe: Recipe
+    schedule: RematSchedule
 
 
 class Link(NamedTuple):
@@ -80,16 +80,18 @@ class Front:
         index = int(np.searchsorted(self.peaks, budget, side="right")) - 1
         return index if index >= 0 else None
 
-    def recipe(self, index: int) -> Recipe:
-        items: Recipe = ()
+    def schedule(self, index: int) -> RematSchedule:
+        items: RematSchedule = ()
         front = self
         while front.source is not None and front.rest is not None and front.inside is not None:
             move, following = front.heads[front.source[index]]
             if isinstance(move, Choice):
-                items += move.recipe
+                items += move.schedule
             else:
                 items += (
-                    Span(move.start, move.stop, inner=move.inside.recipe(front.inside[index])),
+                    RematSegment(
+                        move.start, move.stop, inner=move.inside.schedule(front.inside[index])
+                    ),
                 )
             front, index = following, front.rest[index]
         return items

@@ -12,11 +12,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from jaxckpt import checks
-from jaxckpt.cost.pricing import price
+from jaxckpt.cost.estimates import estimate_cost
 from jaxckpt.dicts import Alternative
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.ir import params
-from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span, chunked
+from jaxckpt.ir.schedule import (
+    Policy,
+    RematSchedule,
+    RematSegment,
+    ScanRange,
+    ScanSchedule,
+    chunked,
+)
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import Layer
 from jaxckpt.recompute.policies import check_names, checked_policy, stored_name
@@ -35,7 +42,7 @@ class CheckpointStrategy(Alternative, abc.ABC):
         return values | ({"policy": stored_name(values["policy"])} if "policy" in values else {})
 
     @abc.abstractmethod
-    def _recipe(self, analysis: Analysis) -> Recipe: ...
+    def _schedule(self, analysis: Analysis) -> RematSchedule: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +66,7 @@ class Uniform(CheckpointStrategy):
         object.__setattr__(self, "policy", checked_policy(self.policy))
         checks.flag("nested", self.nested)
 
-    def _recipe(self, analysis: Analysis) -> Recipe:
+    def _schedule(self, analysis: Analysis) -> RematSchedule:
         check_names(analysis, [self.policy])
         sections = _sections(analysis.required_layers("Uniform"))
         return tuple(
@@ -84,7 +91,7 @@ class SqrtStrategy(CheckpointStrategy):
         object.__setattr__(self, "policy", checked_policy(self.policy))
         checks.flag("nested", self.nested)
 
-    def _recipe(self, analysis: Analysis) -> Recipe:
+    def _schedule(self, analysis: Analysis) -> RematSchedule:
         check_names(analysis, [self.policy])
         return tuple(
             item
@@ -148,20 +155,22 @@ class Custom(CheckpointStrategy):
                 data = {**data, "layers": dict(pairs) or layers}
         return super()._build(data)
 
-    def _recipe(self, analysis: Analysis) -> Recipe:
+    def _schedule(self, analysis: Analysis) -> RematSchedule:
         check_names(analysis, [self.policy, *self._policies])
-        chosen: dict[tuple[int, int | None], list[Span]] = {}
+        chosen: dict[tuple[int, int | None], list[RematSegment]] = {}
         for selector, own in zip(self.layers, self._policies, strict=True):
             for layer in _select(analysis, selector):
                 key = (-1, None) if layer.iteration is None else (layer.start, layer.iteration)
                 for bounds in layer.parts or [(layer.start, layer.stop)]:
-                    chosen.setdefault(key, []).append(Span(*bounds, policy=own or self.policy))
-        items: list[Span | Loop] = list(chosen.pop((-1, None), []))
+                    chosen.setdefault(key, []).append(
+                        RematSegment(*bounds, policy=own or self.policy)
+                    )
+        items: list[RematSegment | ScanSchedule] = list(chosen.pop((-1, None), []))
         for start in sorted({start for start, _ in chosen}):
             length = params.iterations(analysis.program.nodes[start])
             bodies = (_outermost(chosen.get((start, i), [])) for i in range(length))
-            runs = (Run(len(list(same)), body) for body, same in itertools.groupby(bodies))
-            items.append(Loop(start, tuple(runs)))
+            runs = (ScanRange(len(list(same)), body) for body, same in itertools.groupby(bodies))
+            items.append(ScanSchedule(start, tuple(runs)))
         return _outermost(items)
 
 
@@ -184,13 +193,13 @@ class MemoryBased(CheckpointStrategy):
         if not self.max_bytes:
             raise ConfigError('max_bytes must be more than 0. Give a size such as "2GiB".')
 
-    def _recipe(self, analysis: Analysis) -> Recipe:
+    def _schedule(self, analysis: Analysis) -> RematSchedule:
         budget = int(self.max_bytes)
-        if price(analysis.chain(), ()).peak <= budget:
+        if estimate_cost(analysis.chain(), ()).peak <= budget:
             return ()
         index = analysis.front.fastest_within(budget)
         if index is not None:
-            return analysis.front.recipe(index)
+            return analysis.front.schedule(index)
         least = int(analysis.front.peaks[0])
         raise BudgetError(
             f"No recomputation fits max_bytes={format_size(budget)}. The least that does is "
@@ -204,10 +213,10 @@ class MemoryBased(CheckpointStrategy):
 class WholeCall(CheckpointStrategy):
     """What no strategy means: one segment."""
 
-    def _recipe(self, analysis: Analysis) -> Recipe:
+    def _schedule(self, analysis: Analysis) -> RematSchedule:
         if analysis.selectors is not None:
-            return Uniform()._recipe(analysis)
-        return (Span(0, len(analysis.program.nodes)),) if analysis.program.nodes else ()
+            return Uniform()._schedule(analysis)
+        return (RematSegment(0, len(analysis.program.nodes)),) if analysis.program.nodes else ()
 
 
 def as_strategy(strategy: object) -> CheckpointStrategy:
@@ -255,23 +264,25 @@ def _root(section: Sequence[Layer]) -> int:
     return divisors[0] if divisors and section[0].iteration is not None else root
 
 
-def _segments(section: Sequence[Layer], every: int, nested: bool, policy: Policy | None) -> Recipe:
+def _segments(
+    section: Sequence[Layer], every: int, nested: bool, policy: Policy | None
+) -> RematSchedule:
     first = section[0]
     if first.iteration is not None:
-        each = tuple(Span(*part, policy=policy) for part in first.parts)
+        each = tuple(RematSegment(*part, policy=policy) for part in first.parts)
         if every == 1:
-            return (Loop(first.start, (Run(len(section), each),)),)
+            return (ScanSchedule(first.start, (ScanRange(len(section), each),)),)
         body, outer = (each, None) if nested else ((), policy)
-        return (Loop(first.start, chunked(len(section), every, body, outer)),)
+        return (ScanSchedule(first.start, chunked(len(section), every, body, outer)),)
     spans = []
     for low in range(0, len(section), every):
         group = section[low : low + every]
         start, stop = group[0].start, group[-1].stop
         if nested and len(group) > 1:
-            inner = tuple(Span(layer.start, layer.stop, policy=policy) for layer in group)
-            spans.append(Span(start, stop, inner=inner))
+            inner = tuple(RematSegment(layer.start, layer.stop, policy=policy) for layer in group)
+            spans.append(RematSegment(start, stop, inner=inner))
         else:
-            spans.append(Span(start, stop, policy=policy))
+            spans.append(RematSegment(start, stop, policy=policy))
     return tuple(spans)
 
 
@@ -290,9 +301,9 @@ def _select(analysis: Analysis, selector: int | str) -> Sequence[Layer]:
     return found
 
 
-def _outermost(items: Sequence[Span | Loop]) -> Recipe:
+def _outermost(items: Sequence[RematSegment | ScanSchedule]) -> RematSchedule:
     """Drops each item that an earlier or larger one covers."""
-    kept: list[Span | Loop] = []
+    kept: list[RematSegment | ScanSchedule] = []
     for item in sorted(items, key=lambda item: (item.start, -item.stop)):
         if not kept or item.start >= kept[-1].stop:
             kept.append(item)

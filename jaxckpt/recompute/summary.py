@@ -8,12 +8,12 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
+from jaxckpt.cost.estimates import estimate_cost
 from jaxckpt.cost.kernels import Fusion
-from jaxckpt.cost.operations import is_product, kind_of
-from jaxckpt.cost.pricing import price
+from jaxckpt.cost.operations import is_matmul, kind_of
 from jaxckpt.ir import params
 from jaxckpt.ir.program import Program
-from jaxckpt.ir.recipe import Loop, Policy, Recipe, Span
+from jaxckpt.ir.schedule import Policy, RematSchedule, RematSegment, ScanSchedule
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import TILED_SCOPE, Layer, Scope
 from jaxckpt.recompute.policies import policy_name
@@ -22,18 +22,21 @@ from jaxckpt.recompute.report import RematPlan, Segment, Tensor
 _LARGEST = 4
 
 
-def summarize(analysis: Analysis, recipe: Recipe) -> RematPlan:
-    cost, plain = price(analysis.chain(recipe), recipe), price(analysis.chain(), ())
+def summarize(analysis: Analysis, schedule: RematSchedule) -> RematPlan:
+    cost, plain = (
+        estimate_cost(analysis.chain(schedule), schedule),
+        estimate_cost(analysis.chain(), ()),
+    )
     place = _Place(analysis.program, analysis.outline.root, analysis.layers)
     return RematPlan(
         layers=tuple(layer.path for layer in analysis.layers),
-        segments=tuple(place.segments(recipe)),
+        segments=tuple(place.segments(schedule)),
         peak_bytes=cost.peak,
         recompute_flops=round(cost.flops),
         plain_peak_bytes=plain.peak,
         extra_time=max(cost.seconds / plain.seconds - 1, 0.0) if plain.seconds else 0.0,
         largest=largest_tensors(analysis),
-        _recipe=recipe,
+        _schedule=schedule,
     )
 
 
@@ -60,9 +63,9 @@ class _Place:
     def __init__(self, program: Program, scope: Scope, layers: Sequence[Layer]) -> None:
         self.program, self.scope, self.layers = program, scope, layers
 
-    def segments(self, recipe: Recipe) -> Iterator[Segment]:
-        for item in recipe:
-            if isinstance(item, Loop):
+    def segments(self, schedule: RematSchedule) -> Iterator[Segment]:
+        for item in schedule:
+            if isinstance(item, ScanSchedule):
                 yield from self._loop(item)
             else:
                 yield self._span(item)
@@ -76,7 +79,7 @@ class _Place:
             elif node.outputs and kind_of(node, self.program) >= Fusion.COSTLY:
                 yield self._path(position, ""), self._tensor(position, node.outputs[0], "")
 
-    def _span(self, span: Span) -> Segment:
+    def _span(self, span: RematSegment) -> Segment:
         low = bisect.bisect_right(self.layers, span.start, key=lambda layer: layer.stop)
         high = bisect.bisect_left(self.layers, span.stop, key=lambda layer: layer.start)
         layers = self.layers[low:high]
@@ -97,7 +100,7 @@ class _Place:
             inner=tuple(self.segments(span.inner)),
         )
 
-    def _loop(self, loop: Loop) -> Iterator[Segment]:
+    def _loop(self, loop: ScanSchedule) -> Iterator[Segment]:
         body, done = self._body(loop.start), 0
 
         def paths(first: int, count: int) -> tuple[str, ...]:
@@ -127,7 +130,7 @@ class _Place:
         return _Place(self.program.nodes[position].bodies[0], scope, ())
 
     def _part(self, positions: range, base: str) -> str:
-        products = [i for i in positions if is_product(self.program.nodes[i])] or positions
+        products = [i for i in positions if is_matmul(self.program.nodes[i])] or positions
         first, last = (self._path(i, base) for i in (products[0], products[-1]))
         shared = posixpath.commonpath([first.lstrip("/"), last.lstrip("/")])
         if first == last:

@@ -13,8 +13,8 @@ from jaxckpt.callers import warn
 from jaxckpt.devices.rates import default_device, hardware_of
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.frameworks import is_nnx
-from jaxckpt.ir.lines import drops_barriers
-from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.schedule import RematSchedule
+from jaxckpt.ir.versions import drops_barriers
 from jaxckpt.models import adapters
 from jaxckpt.models.calls import Call, trace_call
 from jaxckpt.models.trial import Declined
@@ -118,7 +118,7 @@ def explain(
         raise ConfigError(f"explain takes a function or a module instance, not {fn!r}.")
     fn, leading, fixed = _unbound(fn.apply if isinstance(fn, linen.Module) else fn)
     _, analysis = invoke.trace(fn, (*leading, *args), fixed | kwargs)
-    return summarize(analysis, invoke.strategy._recipe(analysis))
+    return summarize(analysis, invoke.strategy._schedule(analysis))
 
 
 def as_selectors(layers: Layers) -> tuple[Selector, ...] | None:
@@ -154,19 +154,21 @@ class _Recomputing:
         ):
             raise Declined("nothing is differentiated")
         call, analysis = self.trace(fn, args, kwargs)
-        recipe = self._method_recipe(analysis) if self.method else self.strategy._recipe(analysis)
+        schedule = (
+            self._method_schedule(analysis) if self.method else self.strategy._schedule(analysis)
+        )
         device = default_device()
         runner = Recomputer(
             call.program, drops_barriers(device.platform), eager=device.platform == "cpu"
         )
-        return call.finish(runner(call.arrays, recipe))
+        return call.finish(runner(call.arrays, schedule))
 
-    def _method_recipe(self, analysis: Analysis) -> Recipe:
+    def _method_schedule(self, analysis: Analysis) -> RematSchedule:
         try:
-            return self.strategy._recipe(analysis)
+            return self.strategy._schedule(analysis)
         except BudgetError as error:
             warn(f"{self.method} recomputes all that it can. {error}")
-            return MemoryBased(error.minimum_bytes)._recipe(analysis)
+            return MemoryBased(error.minimum_bytes)._schedule(analysis)
         except ConfigError as error:
             if analysis.outline.layers():
                 warn(f"{self.method} recomputes nothing. {error}")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxckpt.ir.axes.analysis import analyse
-from jaxckpt.ir.axes.states import Carried
+from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.flow import downstream
@@ -80,7 +80,7 @@ class _Reader:
         scan, inputs = self.node.scan, self.node.inputs
         assert scan is not None
         axes = analyse(self.widen.program, [None] * len(sources), scan.length)
-        axes = dataclasses.replace(axes, wanted=[Carried(0)] * len(self.read))
+        axes = dataclasses.replace(axes, wanted=[Mapped(0)] * len(self.read))
         split = scan.consts + scan.carry
         rows = lax.iota("int32", scan.length), {v: given[v] for v in inputs[split:] if v in given}
 

@@ -14,7 +14,7 @@ from jaxckpt.devices.exhaustion import is_out_of_memory, needed_bytes
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import axes_of
 from jaxckpt.errors import ConfigError
-from jaxckpt.ir import lines, params
+from jaxckpt.ir import params, versions
 from jaxckpt.ir.identity import digest
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Program, read
@@ -152,7 +152,7 @@ def _compiled(
         compiled, notes = compiler(untuned), (_UNTUNED,)
     memory: Any = compiled.memory_analysis()
     kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    kept += 0 if lines.constants_are_arguments() else ledger.constants
+    kept += 0 if versions.constants_are_arguments() else ledger.constants
     host = memory.host_argument_size_in_bytes + memory.host_output_size_in_bytes
     host -= memory.host_alias_size_in_bytes
     accumulator = min(ledger.accumulator, memory.temp_size_in_bytes)
@@ -202,7 +202,7 @@ def _lower(traces: Traces, plan: StepPlan) -> tuple[jax.stages.Lowered, Program]
                 donate_argnums=(0,) if spec.donate else (),
             )
             traced = jit().trace(state, spec.batch)
-            if lines.drops_arguments(traced):
+            if versions.drops_arguments(traced):
                 traced = jit(keep_unused=True).trace(state, spec.batch)
             return traced.lower(), read(traced.jaxpr)
     except ValueError as error:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt.devices.cudnn import absent_options
-from jaxckpt.ir.lines import drops_barriers
+from jaxckpt.ir.versions import drops_barriers
 
 _DISABLED = "xla_disable_hlo_passes"
 _ONLY = "xla_enable_hlo_passes_only"

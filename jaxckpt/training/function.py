@@ -68,10 +68,10 @@ def _differentiator(
 ) -> Callable[[PyTree, OptState], BatchResult]:
     """A function of `(params, rest, batch, key)` and the optimizer's state."""
     spec, replicas = traces.spec, traces.replicas_at(plan.microbatch_size)
-    running = traces.objective(plan.recipes, replicas.count if replicas else 1)
+    running = traces.objective(plan.schedules, replicas.count if replicas else 1)
     running = with_seed(running) if marked else running
     options: dict[str, Any] = {"microbatch_size": plan.microbatch_size, "summary": traces.summary}
-    options["stacked"] = traces.stacked(plan.recipes)
+    options["stacked"] = traces.stacked(plan.schedules)
     place = functools.partial(constrain_like, like=traces.reduction.accumulator)
 
     def spanning(params: Arrays, rest: Arrays, batch: Batch, *others: PyTree) -> PyTree:
@@ -92,7 +92,7 @@ def _differentiator(
 
 
 def tile_loop(traces: Traces, plan: StepPlan, *, marked: bool) -> TileLoop:
-    spec, stacked = traces.spec, traces.stacked(plan.recipes)
+    spec, stacked = traces.spec, traces.stacked(plan.schedules)
     like = jax.tree.leaves(spec.params)
 
     def run_tile(rows: int, args: list[PyTree], sinks: Sequence[Sink]) -> list[PyTree]:
@@ -102,7 +102,7 @@ def tile_loop(traces: Traces, plan: StepPlan, *, marked: bool) -> TileLoop:
         )
         attached = {program.inputs[i]: sink for i, sink in zip(stacked, sinks, strict=False)}
         recomputer = Recomputer(program, eager=spec.placement.device.platform == "cpu")
-        return recomputer(args, plan.recipes[rows], sinks=attached)
+        return recomputer(args, plan.schedules[rows], sinks=attached)
 
     assert isinstance(traces, TileTraces)
     loop = traces.loop(plan.microbatch_size, run_tile, stacked)

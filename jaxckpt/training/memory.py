@@ -7,8 +7,8 @@ import jax
 from jaxckpt.cost.ledger import Ledger
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import tree_bytes
-from jaxckpt.ir.lines import constants_are_arguments
 from jaxckpt.ir.program import Program, byte_size
+from jaxckpt.ir.versions import constants_are_arguments
 from jaxckpt.training.spec import StepSpec
 from jaxckpt.training.traces import Traces
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.rewrites.rewrite import Rewrite
 from jaxckpt.rewrites.tiling.sites import Tiling
 
@@ -28,7 +28,7 @@ class StepPlan:
     Attributes:
         microbatch_size: The examples in a microbatch, on all devices together.
         rewrites: What is done to the loss's trace, in order.
-        recipes: What is recomputed in the result, for each size that occurs: a last microbatch may
+        schedules: What is recomputed in the result, for each size that occurs: a last one may
             be shorter.
         tiled: Whether the microbatches are tiles of the whole batch's program. Otherwise the loss
             is traced for each size, and the results are averaged.
@@ -41,7 +41,7 @@ class StepPlan:
 
     microbatch_size: int
     rewrites: tuple[Rewrite, ...]
-    recipes: Mapping[int, Recipe]
+    schedules: Mapping[int, RematSchedule]
     tiled: bool = False
     tilings: Mapping[int, Tiling] = dataclasses.field(default_factory=dict)
     update_passes: int = 0
@@ -54,5 +54,5 @@ class StepPlan:
         return cls(length, rewrites, {length: ()})
 
     @property
-    def recipe(self) -> Recipe:
-        return self.recipes[self.microbatch_size]
+    def schedule(self) -> RematSchedule:
+        return self.schedules[self.microbatch_size]

@@ -11,7 +11,7 @@ import jax
 
 from jaxckpt.accumulation import reducers
 from jaxckpt.devices.placement import Placement
-from jaxckpt.devices.shardings import axes_in, axes_of, spread
+from jaxckpt.devices.shardings import axes_in, axes_of, sharded_over
 from jaxckpt.training.replicas import Replicas
 from jaxckpt.types import Arrays, Batch
 
@@ -46,7 +46,7 @@ class Reduction:
         """Like the parameters. A gradient that is reduced at once need not be kept everywhere."""
         wide = jax.tree.map(lambda x: x.update(dtype=reducers.wide(x.dtype)), self.params)
         axes = () if self.lazy else [name for name in self._data_axes if self._replicates(name)]
-        return jax.tree.map(lambda x: spread(x, axes), wide)
+        return jax.tree.map(lambda x: sharded_over(x, axes), wide)
 
     def notes(self, *, accumulating: bool) -> list[str]:
         used = axes_in((self.params, self.batch))

@@ -9,8 +9,8 @@ from jaxckpt.ir import params
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.program import Program, byte_size, read
 from jaxckpt.rewrites.step import host, passes
-from jaxckpt.rewrites.step.layers import Moved, into_loops
-from jaxckpt.rewrites.step.marks import Whole
+from jaxckpt.rewrites.step.layers import Moved, fuse_into_scans
+from jaxckpt.rewrites.step.marks import MarkedStep
 from jaxckpt.training.function import Step, step_function
 from jaxckpt.training.plan import StepPlan
 from jaxckpt.training.spec import StepSpec
@@ -46,7 +46,7 @@ def step_of(traces: Traces, plan: StepPlan) -> Step:
     return train_step
 
 
-def rewritten(whole: Whole, traces: Traces, plan: StepPlan) -> Program:
+def rewritten(whole: MarkedStep, traces: Traces, plan: StepPlan) -> Program:
     program = passes.with_loops_opened(whole.program)
     if limit := plan.offload.activations * traces.reduction.shards:
         program = host.with_residuals_on_host(program, limit)
@@ -54,7 +54,7 @@ def rewritten(whole: Whole, traces: Traces, plan: StepPlan) -> Program:
         program = passes.twice(program)
     if plan.update_passes:
         program = _into_loops(traces.spec, program, whole).program
-    return host.with_state_in_turn(program, whole.partners) if plan.offload.state else program
+    return host.with_state_in_turn(program, whole.aliases) if plan.offload.state else program
 
 
 def survey(traces: Traces) -> Inside:
@@ -84,15 +84,17 @@ def survey(traces: Traces) -> Inside:
     return Inside(count, frozenset(moved.leaves), int(share * moved.layer_bytes), obstacle)
 
 
-def _traced(traces: Traces, plan: StepPlan) -> tuple[Whole, Any]:
+def _traced(traces: Traces, plan: StepPlan) -> tuple[MarkedStep, Any]:
     """The marked step, and the structure of its results."""
     spec, step = traces.spec, step_function(traces, plan, marked=True)
     state = spec.state_with(plan.offload.state)
     jaxpr, results = jax.make_jaxpr(step, return_shape=True)(state, spec.batch)
-    partners = {i: i for i in range(len(jax.tree.leaves(state)))}
-    return Whole(read(jaxpr), partners), jax.tree.structure(results)
+    aliases = {i: i for i in range(len(jax.tree.leaves(state)))}
+    return MarkedStep(read(jaxpr), aliases), jax.tree.structure(results)
 
 
-def _into_loops(spec: StepSpec, program: Program, whole: Whole) -> Moved:
+def _into_loops(spec: StepSpec, program: Program, whole: MarkedStep) -> Moved:
     weights = jax.tree.leaves(spec.params)
-    return into_loops(program, whole.partners, lambda leaf, dim: not axes_of(weights[leaf])[dim])
+    return fuse_into_scans(
+        program, whole.aliases, lambda leaf, dim: not axes_of(weights[leaf])[dim]
+    )

@@ -15,7 +15,7 @@ from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.devices.targets import find_target
 from jaxckpt.models.partition import Layout, refuse_optimizer_state, split_model
-from jaxckpt.rewrites.step.marks import Whole
+from jaxckpt.rewrites.step.marks import MarkedStep
 from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.optimizer_state import following
 from jaxckpt.training.state import TrainState, assemble, join
@@ -49,7 +49,7 @@ class StepSpec:
     donate: bool = True
     return_gradients: bool = False
     lazy: bool = True
-    whole: Callable[[], Whole | None] | None = None
+    whole: Callable[[], MarkedStep | None] | None = None
     held_bytes: int = 0
 
     @functools.cached_property

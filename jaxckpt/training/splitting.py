@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import jax
 
-from jaxckpt.accumulation.phases import Phases, phases_of
-from jaxckpt.accumulation.rows import Rows, named
+from jaxckpt.accumulation.phases import TilePhases, phases_of
+from jaxckpt.accumulation.rows import BatchAnalysis, named
 from jaxckpt.accumulation.tiles import RunTile, TileLoop
 from jaxckpt.devices.shardings import constrain_like
 from jaxckpt.errors import ConfigError
@@ -37,9 +37,9 @@ class Splitting(NamedTuple):
 class TileTraces(Traces):
     """The traces of a loss whose tiles are cut from the whole batch's program."""
 
-    phases: Phases
+    phases: TilePhases
 
-    def __init__(self, whole: Traces, phases: Phases) -> None:
+    def __init__(self, whole: Traces, phases: TilePhases) -> None:
         super().__init__(whole.spec, whole.rewrites)
         self.call, self.summary, self.rows, self.phases = (
             whole.call,
@@ -132,20 +132,20 @@ def in_tiles(traces: Traces) -> Splitting | None:
     return None
 
 
-def _steps_along(rows: Rows, node: Node) -> bool:
+def _steps_along(rows: BatchAnalysis, node: Node) -> bool:
     match = rows.axes.matches.get(node)
     return bool(node.scan and match and not match.bodies)
 
 
-def _runs(traces: Traces, phases: Phases, size: int) -> bool:
+def _runs(traces: Traces, phases: TilePhases, size: int) -> bool:
     """Whether JAX takes a tile's shapes and shardings in both passes."""
 
     def both_passes(params: list[Value], others: list[Value]) -> object:
-        def varied(params: list[Value]) -> list[Value]:
+        def needs_grad(params: list[Value]) -> list[Value]:
             results = run(program, [*params, *others])
-            return [results[i] for i in phases.varied]
+            return [results[i] for i in phases.needs_grad]
 
-        results, pullback = jax.vjp(varied, params)
+        results, pullback = jax.vjp(needs_grad, params)
         return pullback(results)
 
     try:
@@ -159,7 +159,7 @@ def _runs(traces: Traces, phases: Phases, size: int) -> bool:
         return False
 
 
-def _note(phases: Phases, reshape: Node | None) -> str:
+def _note(phases: TilePhases, reshape: Node | None) -> str:
     rows, (nodes, _) = phases.rows, phases.rows.behind_loss
     whole = f", with groups of {rows.group} kept whole" * (rows.group > 1)
     if phases.takes_two_passes and (rows.mixing or not rows.unknown):

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxckpt.accumulation.phases import Phases
+from jaxckpt.accumulation.phases import TilePhases
 from jaxckpt.devices.shardings import axes_of, constrain, spec_of
-from jaxckpt.ir.axes.states import Carried, Reduced, State
+from jaxckpt.ir.axes.states import Mapped, Reduced, State
 from jaxckpt.training.replicas import Replicas, of_first
 from jaxckpt.types import Aval, Value
 
@@ -32,7 +32,7 @@ class TileReplicas:
     """`phases` are those of the whole batch's loss, traced as one replica sees the mesh."""
 
     replicas: Replicas
-    phases: Phases
+    phases: TilePhases
 
     @property
     def count(self) -> int:
@@ -47,7 +47,7 @@ class TileReplicas:
     ) -> list[Value]:
         """Calls `fn(index, *shares)` on each replica, and joins its results into whole arrays."""
         replicas = self.replicas
-        dims = [s.dim if isinstance(s, Carried) else None for s in states]
+        dims = [s.dim if isinstance(s, Mapped) else None for s in states]
         with jax.sharding.use_abstract_mesh(replicas.outer_mesh):
             indices = constrain(jnp.arange(self.count, dtype=jnp.int32), spec_of([replicas.mapped]))
             in_axes = (0, *(None if dim is None else 0 for dim in dims))
@@ -75,22 +75,24 @@ class TileReplicas:
         return lax.with_sharding_constraint(dealt, PartitionSpec(replicas.axes, *free))
 
 
-def can_deal(own: Phases, phases: Phases) -> bool:
+def can_deal(own: TilePhases, phases: TilePhases) -> bool:
     """Whether a replica's tiles fit the other phases, with its rows in one run of each array."""
 
-    def interface(phases: Phases) -> list[tuple[State, tuple[int, ...]]]:
+    def interface(phases: TilePhases) -> list[tuple[State, tuple[int, ...]]]:
         axes, program = phases.tiled, phases.tiled.program
         return [(axes.states.get(v), program.shape(v)) for v in program.inputs + program.outputs]
 
-    carried = ((s, shape) for s, shape in interface(own) if isinstance(s, Carried))
+    carried = ((s, shape) for s, shape in interface(own) if isinstance(s, Mapped))
     in_one_run = all(shape[s.dim] == own.tiled.length * s.inner for s, shape in carried)
-    return in_one_run and interface(own) == interface(phases) and own.varied == phases.varied
+    return (
+        in_one_run and interface(own) == interface(phases) and own.needs_grad == phases.needs_grad
+    )
 
 
 def _joined(x: Value, state: State, indices: Value) -> Value:
     if isinstance(state, Reduced):
         return _REDUCE[state.how](x, (0,))
-    if not isinstance(state, Carried):
+    if not isinstance(state, Mapped):
         return of_first(x, indices)
     x, dim = jnp.moveaxis(x, 0, state.dim), state.dim
     axes = axes_of(jax.typeof(x))

@@ -11,16 +11,16 @@ import jax
 
 from jaxckpt.accumulation.modes import WeightedMean
 from jaxckpt.accumulation.objective import Extras, Objective, Summary, make_objective, summarize
-from jaxckpt.accumulation.phases import Phases
+from jaxckpt.accumulation.phases import TilePhases
 from jaxckpt.accumulation.pinned import objection_to
-from jaxckpt.accumulation.rows import Rows
+from jaxckpt.accumulation.rows import BatchAnalysis
 from jaxckpt.accumulation.sinks import Sink
 from jaxckpt.devices.shardings import axes_of, without
 from jaxckpt.errors import ConfigError, JaxckptError
 from jaxckpt.fallbacks import tolerate
 from jaxckpt.ir.identity import same_results
 from jaxckpt.ir.program import Program, Split, trace
-from jaxckpt.ir.recipe import Recipe
+from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.ir.sharding import divided, split_of
 from jaxckpt.models.calls import Call, trace_call
 from jaxckpt.models.marks import marking
@@ -28,7 +28,7 @@ from jaxckpt.recompute.rebuild import Recomputer
 from jaxckpt.rewrites.rewrite import Rewrite
 from jaxckpt.rewrites.tiling.fused.vendors import Vendors
 from jaxckpt.rewrites.tiling.graph import Graph
-from jaxckpt.rewrites.tiling.sites import Site, Sites, Tiling
+from jaxckpt.rewrites.tiling.sites import TileableRegion, TileableRegions, Tiling
 from jaxckpt.rewrites.widening import with_late_widening
 from jaxckpt.training.reduction import Reduction
 from jaxckpt.training.replicas import Replicas
@@ -40,7 +40,7 @@ class Traces:
     """Each size is traced when it is first asked for. The rewrites are by default the caller's."""
 
     # Set if a part of the batch is a tile of the whole's program, and not a trace of its own.
-    phases: Phases | None = None
+    phases: TilePhases | None = None
 
     def __init__(self, spec: StepSpec, rewrites: tuple[Rewrite, ...] | None = None) -> None:
         self.spec, self.rewrites = spec, spec.arithmetic.rewrites if rewrites is None else rewrites
@@ -76,7 +76,7 @@ class Traces:
             self.objections(sites[choice.site], choice.form) for choice in tiling
         )
 
-    def objections(self, site: Site, form: str | None = None) -> list[str]:
+    def objections(self, site: TileableRegion, form: str | None = None) -> list[str]:
         """Says why each kernel, or the one of that form, cannot run a site here."""
         found = (
             self.vendors.objection(self.vendors.kernels[way.form], standard.problem)
@@ -85,7 +85,7 @@ class Traces:
         )
         return list(filter(None, found))
 
-    def has_kernel(self, site: Site) -> bool:
+    def has_kernel(self, site: TileableRegion) -> bool:
         """Whether some fused kernel can run a site here."""
         return any(not self.objections(site, way.form) for _, way, _ in site.kernel_ways)
 
@@ -119,8 +119,8 @@ class Traces:
         return self.reduction.shards * (self.phases.rows.group if self.phases else 1)
 
     @functools.cached_property
-    def rows(self) -> Rows:
-        return Rows.of(self.untiled(self.spec.length), self.spec.args, self.spec.axes)
+    def rows(self) -> BatchAnalysis:
+        return BatchAnalysis.of(self.untiled(self.spec.length), self.spec.args, self.spec.axes)
 
     def objection(self, size: int) -> str:
         """Says why the loss may change if it runs on each microbatch of `size` alone."""
@@ -158,13 +158,13 @@ class Traces:
             known[v] = split_of(x.sharding.update(spec=spec), x.ndim, leading)
         return known
 
-    def _find_sites(self, rows: int) -> Sites:
+    def _find_sites(self, rows: int) -> TileableRegions:
         trained, others = (len(jax.tree.leaves(part)) for part in self.spec.args[:2])
-        losses = self.phases.varied if self.phases and rows < self.spec.length else [0]
+        losses = self.phases.needs_grad if self.phases and rows < self.spec.length else [0]
         graph = Graph(self.untiled(rows), range(trained + others), range(trained), losses)
         splits = self._input_splits(rows)
         with self.context(rows):
-            return Sites(graph, splits, kernels=self.vendors.kernels)
+            return TileableRegions(graph, splits, kernels=self.vendors.kernels)
 
     def _tile(self, rows: int, tiling: Tiling) -> Program:
         sites = self.sites(rows)
@@ -188,9 +188,9 @@ class Traces:
             and not axes_of(weight)[0]
         ]
 
-    def objective(self, recipes: Mapping[int, Recipe], replicas: int = 1) -> Objective:
+    def objective(self, schedules: Mapping[int, RematSchedule], replicas: int = 1) -> Objective:
         """The objective, run from its trace with a recipe."""
-        stacked, eager = self.stacked(recipes), self.spec.placement.device.platform == "cpu"
+        stacked, eager = self.stacked(schedules), self.spec.placement.device.platform == "cpu"
 
         def run(
             params: Arrays, rest: Arrays, batch: Batch, key: Key, *sinks: Sink
@@ -199,7 +199,7 @@ class Traces:
             call, arrays = self.call(rows), jax.tree.leaves((params, rest, batch, key))
             program = self.program(rows)
             attached = {program.inputs[i]: s for i, s in zip(stacked, sinks, strict=False)}
-            results = Recomputer(program, eager=eager)(arrays, recipes[rows], sinks=attached)
+            results = Recomputer(program, eager=eager)(arrays, schedules[rows], sinks=attached)
             count = len(call.program.outputs)
             value, extras = call.finish(results[:count])
             return value, dataclasses.replace(extras, sinks=tuple(results[count:]))

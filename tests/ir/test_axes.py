@@ -9,7 +9,7 @@ from jax import lax
 
 from benchmarks.models import CASES
 from jaxckpt.ir.axes.analysis import analyse
-from jaxckpt.ir.axes.states import SUM, Carried, Mixed, Unknown
+from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Unknown
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.program import trace
 from tests import zoo
@@ -94,23 +94,23 @@ OPERATIONS = {
 def check(fn, axis, seed=0):
     """Changes each slice in turn, and runs whatever may be tiled in tiles. Returns the states."""
     x = zoo.normal(seed, N, N, N)
-    axes = analyse(trace(fn, x), [Carried(axis)], N)
+    axes = analyse(trace(fn, x), [Mapped(axis)], N)
     states = [axes.dependence(v) for v in axes.program.outputs]
     hit = np.expand_dims(np.eye(N), [d + 1 for d in range(3) if d != axis])
     inputs = np.concatenate([x[None], x + 3 * hit * zoo.normal(seed + 1, N, N, N)], dtype="float32")
     results = jax.jit(lambda xs: lax.map(fn, xs))(inputs)
     for state, (plain, *changed) in zip(states, results, strict=True):
-        for i, other in enumerate(changed) if isinstance(state, Carried | None) else ():
+        for i, other in enumerate(changed) if isinstance(state, Mapped | None) else ():
             moved = np.argwhere(np.asarray(other != plain))
             assert all(state and at[state.dim] // state.inner % N == i for at in moved)
-    kept = [i for i, state in enumerate(states) if isinstance(state, Carried) or state == SUM]
-    part = analyse(trace(lambda x: [fn(x)[i] for i in kept], x), [Carried(axis)], N)
+    kept = [i for i, state in enumerate(states) if isinstance(state, Mapped) or state == SUM]
+    part = analyse(trace(lambda x: [fn(x)[i] for i in kept], x), [Mapped(axis)], N)
 
     @jax.jit
     def in_tiles(x):
         totals = [jnp.zeros_like(results[i][0]) for i in kept]
         for tile in (Tile(N, 3, 1, 0), Tile(N, 1, 1, 3)):
-            shares = run_tile(part, tile, [tile.cut(x, Carried(axis))])
+            shares = run_tile(part, tile, [tile.cut(x, Mapped(axis))])
             triples = zip(totals, shares, part.wanted, strict=True)
             totals = [t + s if how == SUM else tile.paste(t, s, how) for t, s, how in triples]
         return totals
@@ -144,7 +144,7 @@ def test_random_programs(seed):
 
 def state_of(fn, *shape, length=None, inner=1):
     axes = analyse(
-        trace(lambda x: [fn(x)], jnp.zeros(shape)), [Carried(0, inner)], length or shape[0]
+        trace(lambda x: [fn(x)], jnp.zeros(shape)), [Mapped(0, inner)], length or shape[0]
     )
     return axes.dependence(axes.program.outputs[0])
 
@@ -154,7 +154,7 @@ def test_groups_are_found_and_then_carried():
         return (x.reshape(-1, 4) - x.reshape(-1, 4).mean(1, keepdims=True)).ravel()
 
     assert state_of(centred, 24).group == 4
-    assert state_of(centred, 24, length=6, inner=4) == Carried(0, 4)
+    assert state_of(centred, 24, length=6, inner=4) == Mapped(0, 4)
 
 
 def test_a_backward_rule_counts():
@@ -163,10 +163,10 @@ def test_a_backward_rule_counts():
         fn.defvjp(lambda x: (x, None), lambda _, g: (rule(g),))
         return fn
 
-    assert state_of(with_backward(lambda g: g.clip(-1, 1)), 4, 3) == Carried(0)
+    assert state_of(with_backward(lambda g: g.clip(-1, 1)), 4, 3) == Mapped(0)
     assert isinstance(state_of(with_backward(lambda g: g / jnp.linalg.norm(g)), 4, 3), Mixed)
     assert isinstance(state_of(lambda x: x * with_backward(jnp.sign)(jnp.ones(3)), 4, 3), Mixed)
-    assert state_of(lambda x: x * with_backward(jnp.negative)(jnp.ones(3)), 4, 3) == Carried(0)
+    assert state_of(lambda x: x * with_backward(jnp.negative)(jnp.ones(3)), 4, 3) == Mapped(0)
 
 
 def test_what_has_no_rule_is_unknown():
@@ -202,8 +202,8 @@ def test_flaxs_layers_carry_their_rows(name):
     x, rngs = jnp.zeros((6, 5, 4)), {"params": KEY, "dropout": KEY}
     variables = jax.eval_shape(LAYERS[name].init, rngs, x)
     program = trace(lambda x, v: [LAYERS[name].apply(v, x, rngs=rngs)], x, variables)
-    axes = analyse(program, [Carried(0), *[None] * (len(program.inputs) - 1)], 6)
-    assert axes.dependence(program.outputs[0]) == Carried(0)
+    axes = analyse(program, [Mapped(0), *[None] * (len(program.inputs) - 1)], 6)
+    assert axes.dependence(program.outputs[0]) == Mapped(0)
 
 
 @pytest.mark.slow
@@ -213,7 +213,7 @@ def test_the_benchmark_models_are_known(name):
     batch = jax.eval_shape(case.batch)
     variables = jax.eval_shape(case.model.init, KEY, batch)
     program = trace(lambda b, v: [case.model.apply(v, b, mutable=True)[0]], batch, variables)
-    seeds = [Carried(0) if i < len(batch) else None for i in range(len(program.inputs))]
+    seeds = [Mapped(0) if i < len(batch) else None for i in range(len(program.inputs))]
     axes = analyse(program, seeds, case.batch_size)
     assert axes.unknown is None
     assert (axes.wanted == [SUM]) == (name != "resnet")

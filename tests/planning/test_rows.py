@@ -165,7 +165,7 @@ def checked(loss_fn, model=W, batch=X, tolerance=2e-5, **options):
 
 
 def note_of(step):
-    (note,) = (note for note in step.plan.notes if note.startswith(("Rows", "The batch")))
+    (note,) = (note for note in step.plan.notes if note.startswith(("BatchAnalysis", "The batch")))
     return note
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from jaxckpt.cost import passes
-from jaxckpt.cost.pricing import price
+from jaxckpt.cost.estimates import estimate_cost
 from jaxckpt.devices.rates import CPU
 from jaxckpt.ir.program import trace
-from jaxckpt.ir.recipe import Span
+from jaxckpt.ir.schedule import RematSegment
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.solver import Choice, Link, solve
 from tests import zoo
@@ -19,7 +19,10 @@ def random_links(rng, count):
     def choice(i):
         held = int(rng.integers(1, 40))
         return Choice(
-            held, held + int(rng.integers(30)), float(rng.integers(1, 20)), (Span(i, i + 1),)
+            held,
+            held + int(rng.integers(30)),
+            float(rng.integers(1, 20)),
+            (RematSegment(i, i + 1),),
         )
 
     return [
@@ -94,8 +97,8 @@ def test_each_recipe_costs_what_the_solver_says(case):
     analysis = analysis_of(*case)
     front = analysis.front
     for index in range(0, len(front), max(len(front) // 12, 1)):
-        recipe = front.recipe(index)
-        cost = price(analysis.chain(recipe), recipe)
+        schedule = front.schedule(index)
+        cost = estimate_cost(analysis.chain(schedule), schedule)
         assert cost.peak == front.peaks[index]
         assert cost.seconds == pytest.approx(front.seconds[index], rel=1e-6)
 

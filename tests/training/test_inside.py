@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt import BudgetError, Loss, MemoryConfig, compress_state, make_train_step
-from jaxckpt.ir.recipe import Loop, Span, chunked
+from jaxckpt.ir.schedule import RematSegment, ScanSchedule, chunked
 from jaxckpt.training.build import build
 from jaxckpt.training.plan import StepPlan
 from jaxckpt.training.rewriting import survey
@@ -187,14 +187,14 @@ def test_a_backward_pass_that_prints_is_not_repeated():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["chunks", "a checkpoint around all"])
-def test_nested_recomputation(recipe):
+@pytest.mark.parametrize("schedule", ["chunks", "a checkpoint around all"])
+def test_nested_recomputation(schedule):
     traces = Traces(specify(scanned, ADAMW, W, X))
     nodes = traces.program(len(X)).nodes
     place = next(i for i, node in enumerate(nodes) if node.scan)
-    body = (Span(0, len(nodes[place].scan.body.nodes)),)
-    items = (Loop(place, chunked(LAYERS, 2, body)),)
-    items = items if recipe == "chunks" else (Span(0, place + 1, inner=items),)
+    body = (RematSegment(0, len(nodes[place].scan.body.nodes)),)
+    items = (ScanSchedule(place, chunked(LAYERS, 2, body)),)
+    items = items if schedule == "chunks" else (RematSegment(0, place + 1, inner=items),)
     plan = StepPlan(len(X), (), {len(X): items})
     after, inside = (build(traces, dataclasses.replace(plan, update_passes=n)) for n in (0, 1))
     state = make_train_step(scanned, ADAMW, W, X).init(W, KEY)

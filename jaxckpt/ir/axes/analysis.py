@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jaxckpt.ir import nesting, params
 from jaxckpt.ir.axes import rules
 from jaxckpt.ir.axes.indexing import with_batched_indexing
-from jaxckpt.ir.axes.states import SUM, Carried, Mixed, Reduced, State, Unknown, is_lost, join
+from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Reduced, State, Unknown, is_lost, join
 from jaxckpt.ir.derivatives import Rule, full_rule_of
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
@@ -66,7 +66,7 @@ class Axes:
         return next((match.unknown for match in self.matches.values() if match.unknown), None)
 
     @functools.cached_property
-    def schedule(self) -> tuple[dict[Node, list[Match]], dict[int, set[State]]]:
+    def demand(self) -> tuple[dict[Node, list[Match]], dict[int, set[State]]]:
         """The ways in which each node runs, and the states in which each value is read.
 
         A value that needs no slice, such as a mask or a random draw, is made a tile at a time.
@@ -86,7 +86,7 @@ class Axes:
         return dict(runs), dict(reads)
 
     def _making(self, node: Node, position: int, state: State) -> Match:
-        cut = isinstance(state, Carried) and node not in self.lifted
+        cut = isinstance(state, Mapped) and node not in self.lifted
         sides = cut and rules.backward(node, self.program, position, state, self.length)  # type: ignore[arg-type]
         return (
             Match(*sides) if sides else Match([None] * len(node.inputs), [None] * len(node.outputs))
@@ -123,8 +123,8 @@ def analyse(
             continue
         match = _match(node, program, given, length, read_rules)
         results = match.results
-        verdict = next((s for s in results if s and not isinstance(s, Carried)), None)
-        is_cut = any(given) and all(s is None or isinstance(s, Carried) for s in given)
+        verdict = next((s for s in results if s and not isinstance(s, Mapped)), None)
+        is_cut = any(given) and all(s is None or isinstance(s, Mapped) for s in given)
         verdict = Unknown(match.unknown) if match.unknown else verdict
         if verdict and is_cut and lift(node):
             # Whole results can be cut in any way, so a wrong guess costs a split and nothing else.
@@ -188,7 +188,7 @@ def _adds_nothing(axes: Axes) -> bool:
     for node in program.nodes:
         if node.is_a(Op.VIEW, Op.BROADCAST, Op.CAST) and zeros.issuperset(node.inputs):
             zeros.update(node.outputs)
-    terms = (v for v, states in axes.schedule[1].items() if SUM in states and v not in axes.states)
+    terms = (v for v, states in axes.demand[1].items() if SUM in states and v not in axes.states)
     inner = (_adds_nothing(body) for match in axes.matches.values() for body in match.bodies)
     return (
         not any(is_lost(axes.states.get(v)) for v in program.outputs)
@@ -204,7 +204,7 @@ def _match(
     if node.is_a(*nesting.HOLDERS) and node.repeatable:
         if scan := node.scan:
             scanned = given[scan.consts + scan.carry :]
-            if across := [s for s in scanned if isinstance(s, Carried) and not s.dim]:
+            if across := [s for s in scanned if isinstance(s, Mapped) and not s.dim]:
                 return _mapped(node, given, across[0])
         if nesting.is_control_flow(node) or not node.is_a(Op.COND, Op.SCAN):
             match = _nested(node, given, length, read_rules)
@@ -212,7 +212,7 @@ def _match(
             found = _rule_fault(node, match, length) if is_open else None
             if found is None:
                 return match
-    elif params.exchanges_along(node, [s.dim if isinstance(s, Carried) else None for s in given]):
+    elif params.exchanges_along(node, [s.dim if isinstance(s, Mapped) else None for s in given]):
         found = Mixed(node)
     elif lost := [state for state in given if is_lost(state)]:
         found = next((state for state in lost if isinstance(state, Mixed)), lost[0])
@@ -234,7 +234,7 @@ def _guess(node: Node, program: Program, given: Sequence[State], otherwise: Stat
     sizes = [
         (s, program.shape(v)[s.dim])
         for v, s in zip(node.inputs, given, strict=True)
-        if isinstance(s, Carried)
+        if isinstance(s, Mapped)
     ]
     return [
         next((s for s, size in sizes if program.shape(v)[s.dim : s.dim + 1] == (size,)), otherwise)
@@ -282,12 +282,12 @@ def _solved(node: Node, given: list[State], length: int) -> Match:
     solution = [given[p] for p in sides]
     bodies = [dataclasses.replace(b, wanted=[*solution, *b.wanted[len(sides) :]]) for b in bodies]
     results = bodies[list(places).index("solve")].wanted
-    if not all(isinstance(state, Carried) for state in solution):
+    if not all(isinstance(state, Mapped) for state in solution):
         results = [Mixed(node)] * len(results)
     return Match(given, results, bodies, next((b.unknown for b in bodies if b.unknown), None))
 
 
-def _mapped(node: Node, given: list[State], across: Carried) -> Match:
+def _mapped(node: Node, given: list[State], across: Mapped) -> Match:
     """A scan along the axis keeps slices apart if it only adds to its carries."""
     scan = node.scan
     assert scan is not None
@@ -327,7 +327,7 @@ def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> Ma
         ]
         operands = list(given)
         # Under `vmap`, each row stops in its own time, and every carry has the rows first.
-        stops = test.wanted[0] if test and isinstance(test.wanted[0], Carried) else None
+        stops = test.wanted[0] if test and isinstance(test.wanted[0], Mapped) else None
         for i, position in enumerate(wiring.carries):
             state = join(join(given[position], results[i], node), stops, node)
             operands[position] = results[i] = state
@@ -355,11 +355,11 @@ def _read_in_tiles(
     reads: dict[int, set[State]] = defaultdict(set)
     for body, places in zip(bodies, operands, strict=True):
         for v, position in zip(body.program.inputs, places, strict=True):
-            reads[position] |= body.schedule[1].get(v, set())
+            reads[position] |= body.demand[1].get(v, set())
     for position, (state, *others) in ((p, list(s)) for p, s in reads.items() if s):
-        if isinstance(state, Carried) and not others:
+        if isinstance(state, Mapped) and not others:
             yield position, state
 
 
 def _shifted(state: State, by: int) -> State:
-    return Carried(state.dim + by, state.inner) if isinstance(state, Carried) else state
+    return Mapped(state.dim + by, state.inner) if isinstance(state, Mapped) else state

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxckpt.ir.axes.states import SUM, Carried, Link, State
+from jaxckpt.ir.axes.states import SUM, Link, Mapped, State
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, read
 from jaxckpt.types import Aval
@@ -36,7 +36,7 @@ def of_pallas(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterat
 
 def resized(node: Node, states: Sequence[State], shapes: Sequence[Shape]) -> dict[str, Any]:
     """Returns the parameters that change on a tile. `states` and `shapes` are of the results."""
-    first, state = next((i, s) for i, s in enumerate(states) if isinstance(s, Carried))
+    first, state = next((i, s) for i, s in enumerate(states) if isinstance(s, Mapped))
     size = shapes[first][state.dim]
     if node.is_a(Op.VMAPPED):
         return {"__axis_size": size}

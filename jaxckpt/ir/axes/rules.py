@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxckpt.ir.axes.links import links_of
-from jaxckpt.ir.axes.states import SUM, Carried, Link, Mixed, State, Unknown
+from jaxckpt.ir.axes.states import SUM, Link, Mapped, Mixed, State, Unknown
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_float
 
@@ -18,7 +18,7 @@ def forward(node: Node, program: Program, given: Sequence[State], length: int) -
     """The sides of a node with some operand that depends on the axis, or else why it has none."""
     if node.is_a(Op.UNMAPPED):
         return list(given), [None]
-    carried = [(i, state) for i, state in enumerate(given) if isinstance(state, Carried)]
+    carried = [(i, state) for i, state in enumerate(given) if isinstance(state, Mapped)]
     if not carried:
         return _of_sums(node, program, given)
     position, state = carried[0]
@@ -26,7 +26,7 @@ def forward(node: Node, program: Program, given: Sequence[State], length: int) -
         found = _reshaped(
             node, program.shape(node.inputs[0]), program.shape(node.outputs[0]), state, length
         )
-        return ([state], [found]) if isinstance(found, Carried) else found
+        return ([state], [found]) if isinstance(found, Mapped) else found
     links = links_of(node, program)
     if links is None:
         return Unknown(node)
@@ -44,14 +44,14 @@ def forward(node: Node, program: Program, given: Sequence[State], length: int) -
 
 
 def backward(
-    node: Node, program: Program, position: int, want: Carried, length: int
+    node: Node, program: Program, position: int, want: Mapped, length: int
 ) -> Sides | None:
     """The sides with which a node that needs no slice makes only a tile of one result."""
     if node.name == "reshape":
         found = _reshaped(
             node, program.shape(node.outputs[0]), program.shape(node.inputs[0]), want, length
         )
-        return ([found], [want]) if isinstance(found, Carried) else None
+        return ([found], [want]) if isinstance(found, Mapped) else None
     links = links_of(node, program) or ()
     link = next((x for x in links if x.results.get(position) == want.dim), None)
     return _sides(node, link, want.inner) if link else None
@@ -63,7 +63,7 @@ def linear_operands(node: Node, program: Program) -> Sequence[Sequence[int]]:
     floats = [is_float(program.avals[v]) for v in (*node.inputs[:1], *node.outputs[:1])]
     if node.is_a(Op.CAST):
         return [[0]] if floats[1] or not (floats[0] or node.params["new_dtype"] == np.bool_) else []
-    if node.is_a(Op.MUL, Op.PRODUCT):
+    if node.is_a(Op.MUL, Op.MATMUL):
         return [[0], [1]]
     if node.is_a(Op.DIV):
         return [[0]] if all(floats) else []
@@ -107,7 +107,7 @@ def _of_sums(node: Node, program: Program, given: Sequence[State]) -> Sides | St
 
 def _sides(node: Node, link: Link, inner: int) -> Sides:
     def states(dims: dict[int, int], count: int) -> list[State]:
-        return [Carried(dims[i], inner) if i in dims else None for i in range(count)]
+        return [Mapped(dims[i], inner) if i in dims else None for i in range(count)]
 
     operands = states(link.operands, len(node.inputs))
     if link.reduced and node.is_a(Op.SCATTER_ADD):
@@ -116,8 +116,8 @@ def _sides(node: Node, link: Link, inner: int) -> Sides:
 
 
 def _reshaped(
-    node: Node, before: Sequence[int], after: Sequence[int], state: Carried, length: int
-) -> Carried | Mixed:
+    node: Node, before: Sequence[int], after: Sequence[int], state: Mapped, length: int
+) -> Mapped | Mixed:
     """A dimension carries the axis if it spans all slices, and each step along it stays in one."""
     stride = state.inner * math.prod(before[state.dim + 1 :])
     if node.params["dimensions"] is not None or not stride:
@@ -126,11 +126,11 @@ def _reshaped(
         step = math.prod(after[dim + 1 :])
         if step and step * size % (stride * length) == 0 and step < stride * length:
             group = step // math.gcd(step, stride)
-            return Carried(dim, stride // step) if group == 1 else Mixed(node, group)
+            return Mapped(dim, stride // step) if group == 1 else Mixed(node, group)
     return Mixed(node)
 
 
-def _in_blocks(node: Node, program: Program, state: Carried, length: int) -> Sides | State:
+def _in_blocks(node: Node, program: Program, state: Mapped, length: int) -> Sides | State:
     """Joins and cuts along the axis carry it, where each part has all slices in their order."""
     sizes = [
         shape[state.dim]
@@ -144,7 +144,7 @@ def _in_blocks(node: Node, program: Program, state: Carried, length: int) -> Sid
         if start < step and sizes[1] * step == sizes[0]:  # Every other row, as of pairs.
             group = step // math.gcd(step, state.inner)
             return (
-                ([state], [Carried(state.dim, state.inner // step)])
+                ([state], [Mapped(state.dim, state.inner // step)])
                 if group == 1
                 else Mixed(node, group)
             )

@@ -7,7 +7,7 @@ from jaxckpt.ir.program import Node
 
 
 @dataclasses.dataclass(frozen=True)
-class Carried:
+class Mapped:
     """Position j along `dim` needs slice `j // inner % length` alone."""
 
     dim: int
@@ -36,7 +36,7 @@ class Unknown:
     node: Node
 
 
-State = Carried | Reduced | Mixed | Unknown | None
+State = Mapped | Reduced | Mixed | Unknown | None
 SUM = Reduced("sum")
 
 
@@ -62,5 +62,5 @@ def join(one: State, other: State, node: Node) -> State:
     if is_lost(other) or is_lost(one):
         return other if is_lost(other) else one
     given = one or other
-    fits = None in (one, other) and (isinstance(given, Carried) or given == SUM)
+    fits = None in (one, other) and (isinstance(given, Mapped) or given == SUM)
     return given if fits else Mixed(node)

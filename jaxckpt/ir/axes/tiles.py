@@ -13,7 +13,7 @@ from jax.extend.random import threefry2x32_p
 from jaxckpt.ir import nesting
 from jaxckpt.ir.axes import kernels
 from jaxckpt.ir.axes.analysis import Axes, Match, rule_axes
-from jaxckpt.ir.axes.states import SUM, Carried, State
+from jaxckpt.ir.axes.states import SUM, Mapped, State
 from jaxckpt.ir.derivatives import Rule, with_traced_rule
 from jaxckpt.ir.evaluate import evaluate
 from jaxckpt.ir.primitives import Op
@@ -41,7 +41,7 @@ class Tile:
     replicas: int = 1
 
     def shape(self, whole: Shape, state: State) -> Shape:
-        if not isinstance(state, Carried):
+        if not isinstance(state, Mapped):
             return whole
         return _with(whole, state.dim, whole[state.dim] // self.length * self.size)
 
@@ -49,7 +49,7 @@ class Tile:
         """The tile's share of a whole array."""
         if state == SUM:
             return jnp.where(self.start == 0, x, jnp.zeros_like(x))
-        if not isinstance(state, Carried):
+        if not isinstance(state, Mapped):
             return x
         if self.replicas > 1:
             own = self.length // self.replicas
@@ -60,12 +60,12 @@ class Tile:
         share = lax.dynamic_slice_in_dim(runs, self.start, self.size // self.shards, axis)
         return share.reshape(self.shape(jnp.shape(x), state))
 
-    def paste(self, whole: jax.Array, part: jax.Array, state: Carried) -> jax.Array:
+    def paste(self, whole: jax.Array, part: jax.Array, state: Mapped) -> jax.Array:
         runs, axis = self._in_runs(whole, state, self.length)
         share = self._in_runs(part, state, self.size)[0]
         return lax.dynamic_update_slice_in_dim(runs, share, self.start, axis).reshape(whole.shape)
 
-    def _in_runs(self, x: jax.Array, state: Carried, length: int) -> tuple[jax.Array, int]:
+    def _in_runs(self, x: jax.Array, state: Mapped, length: int) -> tuple[jax.Array, int]:
         outer = x.shape[state.dim] // (length * state.inner)
         before, after = (
             [n for n in sizes if n != 1] for sizes in ((outer, self.shards), (state.inner,))
@@ -78,7 +78,7 @@ def run_tile(
     axes: Axes, tile: Tile, args: Sequence[Value], *, with_rules: bool = True
 ) -> list[Value]:
     """The outputs in their `wanted` states. Inputs that carry the axis are given as tiles."""
-    program, runs = axes.program, axes.schedule[0]
+    program, runs = axes.program, axes.demand[0]
     # Each value is held in every state in which it has been made.
     values: dict[int, dict[State, Value]] = {v: {None: x} for v, x in program.given.items()}
     values |= {v: {axes.states.get(v): x} for v, x in zip(program.inputs, args, strict=True)}
@@ -107,8 +107,8 @@ def _apply(
     if match.bodies:
         with node.scope():
             return _nested(node, match, tile, args, with_rules)
-    state = next((s for s in match.results if isinstance(s, Carried)), None)
-    if node.scan and any(isinstance(s, Carried) for s in match.operands):
+    state = next((s for s in match.results if isinstance(s, Mapped)), None)
+    if node.scan and any(isinstance(s, Mapped) for s in match.operands):
         return node.with_changed(length=len(args[-1])).apply(args)
     if state is None:
         return node.apply(args)
@@ -173,16 +173,16 @@ def _nested(
     return with_traced_rule(node, primal, of_rule)(tile.start, *args)
 
 
-def _positions(whole: Shape, dim: int, dtype: np.dtype, tile: Tile, state: Carried) -> jax.Array:
+def _positions(whole: Shape, dim: int, dtype: np.dtype, tile: Tile, state: Mapped) -> jax.Array:
     """The tile of an array that holds each element's index along `dim`."""
     shape = tile.shape(whole, state)
     if dim != state.dim:
         return lax.broadcasted_iota(dtype, shape, dim)
-    own = tile.cut(lax.iota(dtype, whole[dim]), Carried(0, state.inner))
+    own = tile.cut(lax.iota(dtype, whole[dim]), Mapped(0, state.inner))
     return lax.broadcast_in_dim(own, shape, (dim,))
 
 
-def _random_bits(key: jax.Array, whole: Shape, width: int, tile: Tile, state: Carried) -> jax.Array:
+def _random_bits(key: jax.Array, whole: Shape, width: int, tile: Tile, state: Mapped) -> jax.Array:
     """The tile of a whole draw. Each number is the cipher of its own place in the whole."""
     high = low = jnp.zeros(tile.shape(whole, state), np.uint32)
     for dim in range(key.ndim, len(whole)):

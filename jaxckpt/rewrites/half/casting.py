@@ -43,7 +43,7 @@ class HalfPrecision:
     def notes(self, rewritten: Program) -> list[str]:
         def products(program: Program) -> Iterator[Node]:
             for node in program.nodes:
-                yield from [node] if rules.is_product(node, program) else ()
+                yield from [node] if rules.is_matmul(node, program) else ()
                 yield from (inner for body in node.bodies for inner in products(body))
 
         left = list(products(rewritten))
@@ -125,7 +125,7 @@ class _Run:
         self.program, self.half, self.exact = program, half, exact
         uses = Counter(v for node in program.nodes for v in node.inputs)
         self.shared = {v for v, count in uses.items() if count > _FEW_USES}
-        leading = rules.leads_to_product(program, rules.chosen(program.outputs, wanted))
+        leading = rules.leads_to_matmul(program, rules.chosen(program.outputs, wanted))
         self.roundable = leading - set(rules.chosen(program.outputs, [not w for w in wanted]))
         self.values = {
             v: _Value(x, rules.constant_kind(x, program.avals[v], half))
@@ -200,10 +200,10 @@ class _Run:
     def step(self, node: Node) -> list[_Value]:
         kinds = [self.values[v].kind for v in self.singles(node.inputs)]
         exact = any(v in self.exact for v in node.outputs)
-        if exact and not node.is_a(Op.CHECKPOINT) and not rules.holds_products(node):
-            kind = Origin.WIDE if node.is_a(Op.PRODUCT) else max(kinds, default=Origin.GIVEN)
+        if exact and not node.is_a(Op.CHECKPOINT) and not rules.holds_matmuls(node):
+            kind = Origin.WIDE if node.is_a(Op.MATMUL) else max(kinds, default=Origin.GIVEN)
             return [_Value(x, kind and max(kind, Origin.WIDE)) for x in node.apply(self.wide(node))]
-        if rules.is_product(node, self.program) and Origin.EXTREME not in kinds:
+        if rules.is_matmul(node, self.program) and Origin.EXTREME not in kinds:
             product = params.with_result_type(node, self.half)
             return _values(product.apply(self.narrow(node)), [Origin.HALF])
         if node.outputs and (found := self.softmaxes.get(node.outputs[0])):
@@ -212,9 +212,9 @@ class _Run:
             for transpose in found.transposes:
                 (logits,) = transpose.unscoped().apply([logits])
             return [_Value(softmax.rounded(logits, result, found.axes, self.half), Origin.HALF)]
-        if node.is_a(Op.CHECKPOINT) or (node.is_a(Op.CALL) and rules.holds_products(node)):
+        if node.is_a(Op.CHECKPOINT) or (node.is_a(Op.CALL) and rules.holds_matmuls(node)):
             return self.call(node)
-        if rules.holds_products(node):
+        if rules.holds_matmuls(node):
             return [_Value(x, Origin.WIDE) for x in self.nested(node)]
         harmless = rules.is_harmless(node, self.program)
         kind = rules.result_kind(node, kinds, harmless=harmless, dtype=self.half)

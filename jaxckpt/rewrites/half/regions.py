@@ -52,4 +52,4 @@ def _is_cheap(node: Node) -> bool:
     """Whether the backward pass may run the node again, unasked."""
     if node.has_effects or node.is_a(Op.NAME, Op.RANDOM, Op.LIBRARY):
         return False
-    return not node.bodies or (node.is_a(Op.CUSTOM_DERIVATIVE) and not rules.holds_products(node))
+    return not node.bodies or (node.is_a(Op.CUSTOM_DERIVATIVE) and not rules.holds_matmuls(node))

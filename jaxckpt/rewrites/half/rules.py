@@ -1,7 +1,7 @@
 """Which operations may run in half precision.
 
 Layers have no names in a trace, so two questions tell them apart. What is a value made of (its
-`Origin`)? And does it lead to a product through harmless operations only (`leads_to_product`)? A
+`Origin`)? And does it lead to a product through harmless operations only (`leads_to_matmul`)? A
 bias or an activation function has a product on both sides. A softmax, a statistic and a loss do
 not.
 """
@@ -38,21 +38,21 @@ def is_single(aval: Aval) -> bool:
     return getattr(aval, "dtype", None) == jnp.float32
 
 
-def is_product(node: Node, program: Program) -> bool:
+def is_matmul(node: Node, program: Program) -> bool:
     """Whether `node` is a float32 product that gains from half precision, and has not opted out."""
-    if not node.is_a(Op.PRODUCT) or params.asks_for_precision(node):
+    if not node.is_a(Op.MATMUL) or params.asks_for_precision(node):
         return False
     single = all(is_single(program.avals[v]) for v in (*node.inputs[:2], *node.outputs))
     # An outer product makes position angles, and an inner product is a weighted sum, as in a loss.
     return single and not params.is_of_vectors(node, program)
 
 
-def holds_products(node: Node) -> bool:
+def holds_matmuls(node: Node) -> bool:
     return any(multiplies(inner, body) for body in node.bodies for inner in body.nodes)
 
 
 def multiplies(node: Node, program: Program) -> bool:
-    return is_product(node, program) or holds_products(node)
+    return is_matmul(node, program) or holds_matmuls(node)
 
 
 def is_solver(node: Node) -> bool:
@@ -69,7 +69,7 @@ def is_harmless(node: Node, program: Program) -> bool:
     return node.is_a(*_HARMLESS) or not any(is_single(program.avals[v]) for v in node.outputs)
 
 
-def leads_to_product(program: Program, seeds: Iterable[int]) -> set[int]:
+def leads_to_matmul(program: Program, seeds: Iterable[int]) -> set[int]:
     """The values from which harmless operations lead to a product, or to one of `seeds`."""
 
     def operands(node: Node, leading: set[int]) -> list[int]:
@@ -77,7 +77,7 @@ def leads_to_product(program: Program, seeds: Iterable[int]) -> set[int]:
         found: Sequence[int] = ()
         if node.is_a(Op.CHECKPOINT, Op.CALL):
             (body,) = node.bodies
-            inside = leads_to_product(body, chosen(body.outputs, wanted))
+            inside = leads_to_matmul(body, chosen(body.outputs, wanted))
             found = [v for v, inner in node.entering(body) if inner in inside]
         elif multiplies(node, program) or (any(wanted) and is_harmless(node, program)):
             found = node.inputs

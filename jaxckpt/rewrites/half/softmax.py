@@ -15,10 +15,10 @@ from jax import lax
 
 from jaxckpt.ir import params
 from jaxckpt.ir.flow import downstream, upstream
-from jaxckpt.ir.lines import transposes_checkpoints
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_float
 from jaxckpt.ir.splice import leading_to
+from jaxckpt.ir.versions import transposes_checkpoints
 from jaxckpt.rewrites.half import rules
 from jaxckpt.types import PyTree
 
@@ -148,6 +148,6 @@ def _escaping(program: Program) -> set[int]:
 
     def operands(node: Node, found: set[int]) -> tuple[int, ...]:
         passes = node.is_a(*_ON_THE_WAY) and found.isdisjoint(node.outputs)
-        return () if passes or rules.is_product(node, program) else node.inputs
+        return () if passes or rules.is_matmul(node, program) else node.inputs
 
     return upstream(program.nodes, program.outputs, operands)

@@ -34,12 +34,12 @@ def with_residuals_on_host(program: Program, limit: int) -> Program:
     return trace(step, *(program.avals[v] for v in program.inputs))
 
 
-def with_state_in_turn(program: Program, partners: Mapping[int, int]) -> Program:
+def with_state_in_turn(program: Program, aliases: Mapping[int, int]) -> Program:
     """The same step, which fetches one weight's state only after it has stored the last one's.
 
     The compiler would fetch all of it at once.
     """
-    stored = {program.inputs[j]: program.outputs[i] for i, j in partners.items()}
+    stored = {program.inputs[j]: program.outputs[i] for i, j in aliases.items()}
     fetches = {
         node.inputs[0]: node
         for node in program.nodes

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse
-from jaxckpt.ir.axes.states import Carried, Reduced, State
+from jaxckpt.ir.axes.states import Mapped, Reduced, State
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.flow import downstream
@@ -31,7 +31,7 @@ Cuttable = Callable[[int, int], bool]
 
 
 class Moved(NamedTuple):
-    """What `into_loops` did.
+    """What `fuse_into_scans` did.
 
     Attributes:
         leaves: Those that have no whole gradient any more. `obstacles` say why others still do.
@@ -57,8 +57,8 @@ class _Part(NamedTuple):
         return list(zip(self.operands, states, strict=True))
 
 
-def into_loops(program: Program, partners: Mapping[int, int], cuttable: Cuttable) -> Moved:
-    """`partners` gives, for the place of a result, that of the argument whose memory it takes."""
+def fuse_into_scans(program: Program, aliases: Mapping[int, int], cuttable: Cuttable) -> Moved:
+    """`aliases` gives, for the place of a result, that of the argument whose memory it takes."""
     backward, marks = after_the_seed(program), gradients_in(program)
     loops = (n for n in leading_to(program.nodes, marks) if n.scan)
     obstacles: list[str] = []
@@ -66,7 +66,7 @@ def into_loops(program: Program, partners: Mapping[int, int], cuttable: Cuttable
     # Where two loops share a weight, its gradient is complete in the later one.
     for first in [n.outputs[0] for n in loops if not backward.isdisjoint(n.inputs)][::-1]:
         for node in [n for n in program.nodes if n.scan and first in n.outputs]:
-            loop = _Loop(program, node, partners, cuttable)
+            loop = _Loop(program, node, aliases, cuttable)
             obstacles += loop.obstacles
             layer_bytes = max(layer_bytes, loop.layer_bytes)
             program = spliced(program, [loop.edit()]) if loop.stacked else program
@@ -78,12 +78,12 @@ class _Loop:
     """One backward loop. The work on its `stacked` results can move into it."""
 
     def __init__(
-        self, program: Program, node: Node, partners: Mapping[int, int], cuttable: Cuttable
+        self, program: Program, node: Node, aliases: Mapping[int, int], cuttable: Cuttable
     ) -> None:
         assert node.scan is not None
         self.program, self.node, self.scan, self._cuttable = program, node, node.scan, cuttable
         self._later = {v for later in waiting_for(program.nodes, [node]) for v in later.outputs}
-        self._homes = {program.outputs[i]: program.inputs[j] for i, j in partners.items()}
+        self._homes = {program.outputs[i]: program.inputs[j] for i, j in aliases.items()}
         self.obstacles: list[str] = []
         results = [v for v in node.outputs[self.scan.carry :] if v in program.last_use]
         least = _SLIGHT * max(map(self._size, results), default=0)
@@ -171,12 +171,12 @@ class _Loop:
         reached = downstream(self.program.nodes, self.stacked)
         nodes = tuple(n for n in self.program.nodes if not reached.isdisjoint(n.inputs))
         part = dataclasses.replace(self.program, inputs=tuple(self.stacked), nodes=nodes)
-        axes = analyse(part, [Carried(0)] * len(self.stacked), self.scan.length, read_rules=False)
-        states: dict[int, State] = dict.fromkeys(self.stacked, Carried(0))
+        axes = analyse(part, [Mapped(0)] * len(self.stacked), self.scan.length, read_rules=False)
+        states: dict[int, State] = dict.fromkeys(self.stacked, Mapped(0))
         inside = []
         for node, analysed in zip(nodes, axes.program.nodes, strict=True):
             match = axes.matches.get(analysed)
-            ready = (isinstance(states.get(v), Carried) for v in node.inputs if v in self._later)
+            ready = (isinstance(states.get(v), Mapped) for v in node.inputs if v in self._later)
             if match and all(ready) and not match.unknown and self._may_move(node, match.results):
                 inside.append(node)
                 states.update(zip(node.outputs, match.results, strict=True))
@@ -184,9 +184,9 @@ class _Loop:
 
     def _may_move(self, node: Node, results: Sequence[State]) -> bool:
         leaf, state = leaf_marked_by(node), next(iter(results), None)
-        if leaf is not None and isinstance(state, Carried):
+        if leaf is not None and isinstance(state, Mapped):
             return self._cuttable(leaf, state.dim)
-        return not node.has_effects and all(isinstance(s, Carried | Reduced) for s in results)
+        return not node.has_effects and all(isinstance(s, Mapped | Reduced) for s in results)
 
     def _handed_on(self) -> list[int]:
         inside = set(self.inside)
@@ -198,7 +198,7 @@ class _Loop:
         return v not in self.stacked and (self._is_in_place(v) or self._size(v) <= least)
 
     def _is_in_place(self, v: int) -> bool:
-        return v in self._homes and isinstance(self.states[v], Carried)
+        return v in self._homes and isinstance(self.states[v], Mapped)
 
     def _obstacles(self, stuck: Iterable[int]) -> list[str]:
         """For those that are weights' gradients. Others belong to activations."""
@@ -213,11 +213,11 @@ class _Loop:
 
     def _update(self) -> _Part:
         """The nodes inside, and those that prepare the old state for them a layer at a time."""
-        light = (n for n in self.program.nodes if not (n.bodies or n.is_a(Op.PRODUCT)))
+        light = (n for n in self.program.nodes if not (n.bodies or n.is_a(Op.MATMUL)))
         others = [n for n in light if n.repeatable and self._later.isdisjoint(n.outputs)]
         wanted = [self.states[v] for v in self.outputs]
         part = self._part({*self.inside, *others}, self.outputs, wanted, self.stacked)
-        runs = part.axes.schedule[0]
+        runs = part.axes.demand[0]
         cut = {n.outputs for n, matches in runs.items() if any(any(m.results) for m in matches)}
         nodes = {*self.inside, *(node for node in others if node.outputs in cut)}
         return self._part(nodes, self.outputs, wanted, self.stacked)
@@ -240,20 +240,20 @@ class _Loop:
                 nodes.add(node)
         scanned = dict.fromkeys(self.node.inputs[self.scan.consts + self.scan.carry :])
         outputs = [v for v in scanned if v in found]
-        return self._part(nodes, outputs, [Carried(0)] * len(outputs), ())
+        return self._part(nodes, outputs, [Mapped(0)] * len(outputs), ())
 
     def _part(
         self, nodes: set[Node], outputs: Sequence[int], wanted: Sequence[State], cut: Sequence[int]
     ) -> _Part:
         ordered = (node for node in self.program.nodes if node in nodes)
         program, operands = excerpt(self.program, ordered, outputs, cut)
-        seeds = [Carried(0) if v in cut else None for v in program.inputs]
+        seeds = [Mapped(0) if v in cut else None for v in program.inputs]
         axes = analyse(program, seeds, self.scan.length, read_rules=False)
         axes = dataclasses.replace(axes, wanted=wanted)
         # An input that is read in one way alone is handed over as that slice.
-        reads = ((v, axes.schedule[1].get(v, ())) for v in program.inputs)
+        reads = ((v, axes.demand[1].get(v, ())) for v in program.inputs)
         slices = {
-            v: s for v, ways in reads for s in ways if len(ways) == 1 and isinstance(s, Carried)
+            v: s for v, ways in reads for s in ways if len(ways) == 1 and isinstance(s, Mapped)
         }
         return _Part(dataclasses.replace(axes, states=axes.states | slices), operands, outputs)
 

@@ -17,11 +17,11 @@ from jaxckpt.types import PyTree, Value
 _SEED, _GRADIENT = "jaxckpt.seed", "jaxckpt.gradient."
 
 
-class Whole(NamedTuple):
-    """A marked step. `partners` maps a result's place to that of the argument it replaces."""
+class MarkedStep(NamedTuple):
+    """A marked step. `aliases` maps a result's place to that of the argument it replaces."""
 
     program: Program
-    partners: Mapping[int, int]
+    aliases: Mapping[int, int]
 
 
 def as_seed(cotangent: Value) -> Value:
@@ -74,7 +74,7 @@ def gradients_in(program: Program) -> dict[int, int]:
     return {node.outputs[0]: leaf for node, leaf in found if leaf is not None}
 
 
-def partners_in(program: Program) -> dict[int, int]:
+def infer_aliases(program: Program) -> dict[int, int]:
     """For each result of the update, the first free, like argument that it is made from."""
     marks = gradients_in(program)
 
@@ -89,9 +89,9 @@ def partners_in(program: Program) -> dict[int, int]:
     for node in program.nodes:
         found = functools.reduce(operator.or_, (sources.get(v, 0) for v in node.inputs), 0)
         sources |= {v: found for v in node.outputs if v not in marks and program.shape(v)}
-    partners: dict[int, int] = {}
+    aliases: dict[int, int] = {}
     for i, v in enumerate(program.outputs):
         if alike := sources.get(v, 0) & free[form(v)]:
-            partners[i] = (alike & -alike).bit_length() - 1
-            free[form(v)] ^= 1 << partners[i]
-    return partners
+            aliases[i] = (alike & -alike).bit_length() - 1
+            free[form(v)] ^= 1 << aliases[i]
+    return aliases

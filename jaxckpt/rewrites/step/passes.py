@@ -35,7 +35,7 @@ def summaries(program: Program) -> list[int]:
         if not later.isdisjoint(node.inputs):
             later.update(node.outputs)
         elif not direct.isdisjoint(node.inputs):
-            is_number = node.is_a(Op.REDUCTION, Op.PRODUCT) and not any(map(is_array, node.outputs))
+            is_number = node.is_a(Op.REDUCTION, Op.MATMUL) and not any(map(is_array, node.outputs))
             (later if is_number else direct).update(node.outputs)
             found += node.outputs if is_number else ()
     awaited = upstream(

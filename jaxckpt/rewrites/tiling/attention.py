@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse, has_linear_rule, is_linear
-from jaxckpt.ir.axes.states import SUM, Carried, State
+from jaxckpt.ir.axes.states import SUM, Mapped, State
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
@@ -62,7 +62,7 @@ class Attention:
         dims: Those of the queries and of the keys, in the scores.
         rows: For each other long dimension of the scores, its place in the result.
         sources: The values behind the inputs of `scores`, and then the other inputs of `mix`.
-        varied: The values in `scores` that a gradient flows through.
+        needs_grad: The values in `scores` that a gradient flows through.
     """
 
     scores: Grid
@@ -70,11 +70,11 @@ class Attention:
     dims: tuple[int, int]
     rows: dict[int, int]
     sources: tuple[int, ...]
-    varied: Collection[int]
+    needs_grad: Collection[int]
 
     @functools.cached_property
     def path(self) -> Path:
-        return path_of((self.scores.queries, self.scores.keys), self.dims, self.varied)
+        return path_of((self.scores.queries, self.scores.keys), self.dims, self.needs_grad)
 
     @functools.cached_property
     def visibility(self) -> Visibility:
@@ -121,9 +121,9 @@ class Attention:
         return self.scores.queries.length, self.scores.keys.length
 
     @property
-    def result_rows(self) -> Carried:
+    def result_rows(self) -> Mapped:
         """How the result carries the queries."""
-        return Carried(self.rows[self.dims[0]])
+        return Mapped(self.rows[self.dims[0]])
 
     def inputs(self, slots: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         """Those of `scores`, and those of `mix` but its first."""
@@ -155,8 +155,10 @@ def attention_in(region: Region) -> Attention | None:
             )
             sources = (*scores.operands, *mix.operands[1:])
             given = zip(scores.program.inputs, scores.operands, strict=True)
-            varied = region.graph.varied | {v for v, outer in given if outer in region.graph.varied}
-            return Attention(first, second, (queries, keys), rows, sources, varied)
+            needs_grad = region.graph.needs_grad | {
+                v for v, outer in given if outer in region.graph.needs_grad
+            }
+            return Attention(first, second, (queries, keys), rows, sources, needs_grad)
         except Obstacle:
             continue
     return None
@@ -169,12 +171,12 @@ def resembles_attention(region: Region) -> bool:
         return [node for node in nodes if any(inner.is_a(op) for inner in node.walk())]
 
     nodes = region.all_nodes
-    for op in (Op.PRODUCT, Op.EXP):
+    for op in (Op.MATMUL, Op.EXP):
         found = doing(op, nodes)
         reached = downstream(nodes, (v for node in found for v in node.outputs))
         # One node may hold several of the steps, as `jax.nn.softmax` does.
         nodes = [n for n in nodes if reached & {*n.inputs} or (n in found and n.bodies)]
-    return bool(doing(Op.SUM, nodes) and doing(Op.PRODUCT, nodes))
+    return bool(doing(Op.SUM, nodes) and doing(Op.MATMUL, nodes))
 
 
 def _weighing(mix: Program) -> list[Node]:
@@ -203,9 +205,9 @@ def _rows(mix: Program, keys: int) -> Iterator[tuple[int, int]]:
     others: list[State] = [None] * (len(mix.inputs) - 1)
     for dim, length in enumerate(mix.shape(mix.inputs[0])):
         if dim != keys and length > 1:
-            axes = analyse(mix, [Carried(dim), *others], length, read_rules=False)
+            axes = analyse(mix, [Mapped(dim), *others], length, read_rules=False)
             (state,) = axes.wanted
-            is_kept = isinstance(state, Carried) and not axes.unknown
+            is_kept = isinstance(state, Mapped) and not axes.unknown
             if not is_kept or mix.shape(mix.outputs[0])[state.dim] != length:  # type: ignore[union-attr]
                 raise Obstacle("its result does not keep the rows of the scores apart")
             yield dim, state.dim  # type: ignore[union-attr]

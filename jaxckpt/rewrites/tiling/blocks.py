@@ -15,16 +15,16 @@ import numpy as np
 from jax import lax
 
 from jaxckpt.ir import params
-from jaxckpt.ir.axes.states import Carried, State
+from jaxckpt.ir.axes.states import Mapped, State
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.derivatives import zeros_of
 from jaxckpt.ir.opaque import for_any_example
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import is_float
 from jaxckpt.rewrites.tiling.attention import Attention
+from jaxckpt.rewrites.tiling.block_order import Axis, Sweep, is_known_ahead, live_blocks
 from jaxckpt.rewrites.tiling.loops import repeat, wide, zero_after, zeros
 from jaxckpt.rewrites.tiling.passes import Passes
-from jaxckpt.rewrites.tiling.schedule import Axis, Sweep, is_known_ahead, live_blocks
 from jaxckpt.types import PyTree, Value
 
 
@@ -76,7 +76,7 @@ class Blocks:
         self._weights, self._result = mix.avals[mix.inputs[0]], mix.avals[mix.outputs[0]]
         self._dtype = wide(self._weights.dtype)
         # The rows of the scores, and of the result, as the queries cut them.
-        self._in_scores, self._in_result = Carried(attention.dims[0]), attention.result_rows
+        self._in_scores, self._in_result = Mapped(attention.dims[0]), attention.result_rows
         # A block's weights are not yet divided by their sum, which float16 has no room for.
         is_short = any(mix.avals[v].dtype == np.float16 for n in mix.nodes for v in n.outputs)
         self._headroom = 2.0 ** math.ceil(math.log2(sizes[1])) if is_short else 1.0
@@ -289,14 +289,16 @@ class Blocks:
             tile, parts, seed, peak, inverse, mean = given
             parts = self._cut(parts, place)
 
-            def inputs(varied: dict[int, Value]) -> tuple[list[Value], list[Value]]:
-                return attention.inputs([varied.get(i, x) for i, x in enumerate(parts)])
+            def inputs(needs_grad: dict[int, Value]) -> tuple[list[Value], list[Value]]:
+                return attention.inputs([needs_grad.get(i, x) for i, x in enumerate(parts)])
 
-            varied = {i: parts[i] for i in moving}
-            scores, to_scores = jax.vjp(lambda x: self._scored(tile, place, inputs(x)[0]), varied)
+            needs_grad = {i: parts[i] for i in moving}
+            scores, to_scores = jax.vjp(
+                lambda x: self._scored(tile, place, inputs(x)[0]), needs_grad
+            )
             weights = jnp.exp(scores - peak) * inverse
             _, to_mix = jax.vjp(
-                lambda w, x: self._mixed(tile, place, w, inputs(x)[1]), weights, varied
+                lambda w, x: self._mixed(tile, place, w, inputs(x)[1]), weights, needs_grad
             )
             of_weights, from_mix = to_mix(seed)
             (from_scores,) = to_scores(weights * (self._rounded(of_weights) - mean))
@@ -318,7 +320,7 @@ class Blocks:
     def _rounded(self, of_weights: Value) -> Value:
         """Rounds the weights' cotangent as its matmul does. XLA may skip that in only one sweep."""
         mix = self._attention.mix.queries.program
-        read = [mix.avals[v].dtype for n in mix.nodes if n.is_a(Op.PRODUCT) for v in n.inputs]
+        read = [mix.avals[v].dtype for n in mix.nodes if n.is_a(Op.MATMUL) for v in n.inputs]
         info = jnp.finfo(jnp.result_type(*read) if read else of_weights.dtype)
         return lax.reduce_precision(of_weights, 8, info.nmant) if info.bits < 32 else of_weights
 
@@ -364,4 +366,4 @@ def _rarely(
 
 def _added(tile: Tile, total: Value, part: Value, state: State) -> Value:
     new = tile.cut(total, state) + part.astype(total.dtype)
-    return tile.paste(total, new, state) if isinstance(state, Carried) else new
+    return tile.paste(total, new, state) if isinstance(state, Mapped) else new

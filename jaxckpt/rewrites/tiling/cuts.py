@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxckpt.ir import params
 from jaxckpt.ir.axes import rules
 from jaxckpt.ir.axes.analysis import Axes, analyse
-from jaxckpt.ir.axes.states import SUM, Carried, Mixed, Reduced, State, Unknown
+from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Reduced, State, Unknown
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, trace
@@ -62,23 +62,23 @@ def follow(program: Program, v: int, dim: int) -> Axes:
             raise Obstacle.at(state.node, "mixes its slices")
         if isinstance(state, Unknown):
             raise Obstacle.at(state.node, "could not be checked")
-    if axes.states.get(v) != Carried(dim) or None in axes.wanted:
+    if axes.states.get(v) != Mapped(dim) or None in axes.wanted:
         raise Obstacle("a result does not follow that axis")
     _require_tiles_alone(axes, NARROW * math.prod(program.shape(v)))
     return axes
 
 
-def require_joinable(axes: Axes, varied: Collection[int]) -> None:
+def require_joinable(axes: Axes, needs_grad: Collection[int]) -> None:
     """The gradient of a maximum is shared among its ties, which a tile cannot count."""
     for i, (v, state) in enumerate(zip(axes.program.outputs, axes.wanted, strict=True)):
-        if isinstance(state, Reduced) and state != SUM and i in varied:
+        if isinstance(state, Reduced) and state != SUM and i in needs_grad:
             maker = next(node for node in axes.program.nodes if v in node.outputs)
             raise Obstacle.at(maker, "shares its gradient among ties")
 
 
 def before(node: Node, program: Program, state: State, position: int, length: int) -> State:
     """The state in which a node reads an operand, if it is to make a tile of its first result."""
-    sides = isinstance(state, Carried) and rules.backward(node, program, 0, state, length)
+    sides = isinstance(state, Mapped) and rules.backward(node, program, 0, state, length)
     return sides[0][position] if sides else None
 
 
@@ -98,11 +98,11 @@ def _seeds(program: Program, dim: int) -> list[State]:
     first = dataclasses.replace(program, outputs=program.outputs[:1])
     seeds: list[State] = [None] * len(program.inputs)
     length = program.shape(program.outputs[0])[dim]
-    axes = dataclasses.replace(analyse(first, seeds, length), wanted=[Carried(dim)])
+    axes = dataclasses.replace(analyse(first, seeds, length), wanted=[Mapped(dim)])
 
     def seed(v: int, known: State) -> State:
-        state, *others = axes.schedule[1].get(v) or {None}
-        return known or (state if isinstance(state, Carried) and not others else None)
+        state, *others = axes.demand[1].get(v) or {None}
+        return known or (state if isinstance(state, Mapped) and not others else None)
 
     while (more := list(map(seed, program.inputs, seeds))) != seeds:
         seeds, axes = more, analyse(program, more, length, read_rules=False)
@@ -111,7 +111,7 @@ def _seeds(program: Program, dim: int) -> list[State]:
 
 def _require_tiles_alone(axes: Axes, limit: float) -> None:
     """Only some generators give a tile's numbers without drawing all of them."""
-    runs, reads = axes.schedule
+    runs, reads = axes.demand
     for node, matches in runs.items():
         cut = [v for v in node.outputs if any(reads.get(v, ()))]
         if cut and not any(state for match in matches for state in match.results):

@@ -15,10 +15,10 @@ from jax import lax
 
 from jaxckpt.ir import params
 from jaxckpt.ir.evaluate import run
-from jaxckpt.ir.lines import widens_any_matmul
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, trace
 from jaxckpt.ir.splice import Edit, spliced
+from jaxckpt.ir.versions import widens_any_matmul
 from jaxckpt.types import Value
 
 
@@ -31,7 +31,7 @@ def fusibly(pullback: Callable[[], Sequence[Value]], summed: Collection[int]) ->
         if (dim := params.picked_axis(node, program)) is not None
     ]
     program = spliced(program, edits)
-    wide = {_product_behind(program, program.outputs[i]) for i in summed if widens_any_matmul()}
+    wide = {_matmul_behind(program, program.outputs[i]) for i in summed if widens_any_matmul()}
     nodes = (
         n.with_changed(preferred_element_type=np.dtype("f4")) if n in wide else n
         for n in program.nodes
@@ -45,7 +45,7 @@ def _added_by_comparing(dim: int, total: Value, places: Value, updates: Value) -
     return [total + jnp.where(is_picked, updates.reshape(rows), 0)]
 
 
-def _product_behind(program: Program, v: int) -> Node | None:
+def _matmul_behind(program: Program, v: int) -> Node | None:
     """Finds the half-precision matmul that makes a result, if nothing else reads what it makes."""
     makers = {w: node for node in program.nodes for w in node.outputs}
     reads = [*program.outputs, *(w for node in program.nodes for w in node.inputs)]

@@ -23,13 +23,13 @@ class Graph:
 
     Attributes:
         weight_inputs: The model's arrays, which are there whatever is tiled.
-        varied_inputs: Those that a gradient is taken for.
+        grad_inputs: Those that a gradient is taken for.
         loss_outputs: Those that a gradient comes from.
     """
 
     program: Program
     weight_inputs: Collection[int]
-    varied_inputs: Collection[int]
+    grad_inputs: Collection[int]
     loss_outputs: Collection[int]
 
     def on(self, program: Program) -> "Graph":
@@ -80,7 +80,7 @@ class Graph:
         return found
 
     @functools.cached_property
-    def varied(self) -> set[int]:
+    def needs_grad(self) -> set[int]:
         """The values that a gradient may flow through."""
         program = self.program
 
@@ -88,7 +88,7 @@ class Graph:
             flows = not node.is_a(Op.STOP_GRADIENT)
             return [v for v in node.outputs if flows and is_float(program.avals[v])]
 
-        seeds = (program.inputs[i] for i in self.varied_inputs)
+        seeds = (program.inputs[i] for i in self.grad_inputs)
         return downstream(program.nodes, seeds, floats) & self.behind_loss
 
     @functools.cached_property
@@ -142,11 +142,11 @@ class Graph:
         losses = [i for i, v in enumerate(node.outputs) if v in self.behind_loss]
         for body, places in zip(node.bodies, wiring.operands, strict=True):
             operands = [(i, node.inputs[p], p in wiring.carries) for i, p in enumerate(places)]
-            varies = any(v in self.varied for v in node.inputs)
+            varies = any(v in self.needs_grad for v in node.inputs)
             yield Graph(
                 body,
                 [i for i, v, carried in operands if v in self.weights and not carried],
-                [i for i, v, carried in operands if v in self.varied or (carried and varies)],
+                [i for i, v, carried in operands if v in self.needs_grad or (carried and varies)],
                 [*range(len(wiring.carries)), *losses],
             )
 
@@ -173,8 +173,8 @@ def is_open(node: Node) -> bool:
     return (loops or node.is_a(Op.CALL, Op.CHECKPOINT)) and node.repeatable
 
 
-def products_in(nodes: Iterable[Node]) -> int:
-    return sum(inner.is_a(Op.PRODUCT) for node in nodes for inner in node.walk())
+def matmuls_in(nodes: Iterable[Node]) -> int:
+    return sum(inner.is_a(Op.MATMUL) for node in nodes for inner in node.walk())
 
 
 def up_to(program: Program, v: int) -> Program:

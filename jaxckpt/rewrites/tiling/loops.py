@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes
-from jaxckpt.ir.axes.states import Carried, Reduced, State
+from jaxckpt.ir.axes.states import Mapped, Reduced, State
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.derivatives import as_residuals, from_residuals, perturbed, zeros_of
 from jaxckpt.ir.opaque import for_any_example
@@ -98,7 +98,7 @@ class Loop:
         args, seed = lax.stop_gradient((args, seed))
         states = [input_states(self.axes)[i] for i in self.slots.first]
         # The gradients that come a tile at a time need no room as large as a weight.
-        watched = [i for i in moving if isinstance(states[i], Carried)] or moving
+        watched = [i for i in moving if isinstance(states[i], Mapped)] or moving
 
         def stays_finite() -> Value:
             grads = self._run(args, watched, {0: seed}, with_results=False)[1]
@@ -123,15 +123,15 @@ class Loop:
         def step(totals: PyTree, tile: Tile, args: list[Value], seeds: dict[int, Value]) -> PyTree:
             parts = list(map(tile.cut, args, states))
 
-            def call(varied: dict[int, Value]) -> tuple[dict[int, Value], list[Value]]:
-                given = [varied.get(slot, parts[slot]) for slot in self.slots.of_input]
+            def call(needs_grad: dict[int, Value]) -> tuple[dict[int, Value], list[Value]]:
+                given = [needs_grad.get(slot, parts[slot]) for slot in self.slots.of_input]
                 results = run_tile(axes, tile, given)
                 return {i: results[i] for i in seeds}, results
 
             if moving:
                 _, pullback, results = jax.vjp(call, {i: parts[i] for i in moving}, has_aux=True)
                 shares = {i: _share(tile, g, axes.wanted[i]) for i, g in seeds.items()}
-                summed = [n for n, i in enumerate(moving) if not isinstance(states[i], Carried)]
+                summed = [n for n, i in enumerate(moving) if not isinstance(states[i], Mapped)]
                 found = fusibly(lambda: [*map(pullback(shares)[0].get, moving)], summed)
                 grads = dict(zip(moving, found, strict=True))
             else:
@@ -184,18 +184,18 @@ def zeros(aval: Aval, dtype: np.dtype, zero: Value) -> Value:
 
 
 def empty_total(aval: Aval, state: State, zero: Value) -> Value:
-    return zeros(aval, aval.dtype if isinstance(state, Carried) else wide(aval.dtype), zero)
+    return zeros(aval, aval.dtype if isinstance(state, Mapped) else wide(aval.dtype), zero)
 
 
 def _share(tile: Tile, cotangent: Value, state: State) -> Value:
     """Each tile gets all of a sum's cotangent."""
-    return tile.cut(cotangent, state) if isinstance(state, Carried) else cotangent
+    return tile.cut(cotangent, state) if isinstance(state, Mapped) else cotangent
 
 
 def joined(tile: Tile, total: Value, part: Value, state: State, first: int = 0) -> Value:
     """`first` is where the tile starts that runs first."""
     part = part.astype(total.dtype)
-    if isinstance(state, Carried):
+    if isinstance(state, Mapped):
         return tile.paste(total, part, state)
     if isinstance(state, Reduced) and state.how in _JOINS:
         return jnp.where(tile.start == first, part, _JOINS[state.how](total, part))

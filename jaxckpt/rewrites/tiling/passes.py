@@ -17,8 +17,8 @@ from jaxckpt.ir.axes.tiles import run_tile
 from jaxckpt.ir.derivatives import as_residuals, from_residuals, perturbed, zeros_of
 from jaxckpt.ir.opaque import KernelCost
 from jaxckpt.rewrites.tiling.attention import Attention
+from jaxckpt.rewrites.tiling.block_order import Axis
 from jaxckpt.rewrites.tiling.loops import repeat, wide
-from jaxckpt.rewrites.tiling.schedule import Axis
 from jaxckpt.types import PyTree, Value
 
 
@@ -66,8 +66,8 @@ class Passes(NamedTuple):
                 return self.backward(xs[:count], xs[count:-1], xs[-1], moving)
 
             def slow(*xs: Value) -> list[Value]:
-                def of_moving(*varied: Value) -> Value:
-                    given = dict(zip(moving, varied, strict=True))
+                def of_moving(*needs_grad: Value) -> Value:
+                    given = dict(zip(moving, needs_grad, strict=True))
                     return exact([given.get(i, x) for i, x in enumerate(xs[:count])])
 
                 return list(jax.vjp(of_moving, *(xs[i] for i in moving))[1](xs[-1]))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxckpt.ir import nesting, params
 from jaxckpt.ir.axes.analysis import Axes, analyse
 from jaxckpt.ir.axes.indexing import with_batched_indexing
-from jaxckpt.ir.axes.states import Carried
+from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
@@ -18,7 +18,7 @@ from jaxckpt.ir.program import Node, Program, byte_size
 from jaxckpt.ir.scalars import scalar_of
 from jaxckpt.ir.splice import Edit, Excerpt, excerpt, spliced
 from jaxckpt.rewrites.half.softmax import Softmax, softmaxes_in, unshifted
-from jaxckpt.rewrites.tiling.graph import Graph, is_light, is_open, products_in
+from jaxckpt.rewrites.tiling.graph import Graph, is_light, is_open, matmuls_in
 from jaxckpt.rewrites.tiling.regions import NARROW
 from jaxckpt.types import Value
 
@@ -57,7 +57,7 @@ def _unwrapped(graph: Graph, smallest: int) -> list[Edit]:
         Edit([node], node.inputs, node.outputs, lambda *xs, n=node: run(n.bodies[0], xs))
         for node in graph.program.nodes
         if node.is_a(Op.CHECKPOINT) and node.outputs and not params.has_policy(node)
-        if products_in([node]) and hands_on_widest(node)
+        if matmuls_in([node]) and hands_on_widest(node)
     ]
 
 
@@ -93,7 +93,7 @@ def _sunk(graph: Graph, smallest: int) -> list[Edit]:
             if p not in changing and node.inputs[p] in graph.spread
             if graph.width(node.inputs[p]) >= max(smallest // _HEADS, 2)
         ]
-        if places and products_in([node]):
+        if places and matmuls_in([node]):
             values = [node.inputs[p] for p in places]
             making = excerpt(graph.program, graph.spreading(values), values)
             fn = functools.partial(_with_sunk, node, places, making)
@@ -132,7 +132,7 @@ def _narrowed(graph: Graph, smallest: int) -> list[Edit]:
         if stop - start >= _SHIFT * length and (nodes := _widening(graph, v)):
             making = excerpt(program, nodes, [v])
             axes = analyse(making.program, [None] * len(making.operands), length)
-            axes = dataclasses.replace(axes, wanted=[Carried(dim)])
+            axes = dataclasses.replace(axes, wanted=[Mapped(dim)])
             tile, count = Tile(length, stop - start, 1, start), len(slices)
 
             fn = functools.partial(_tiles, axes, tile, count)
@@ -189,13 +189,13 @@ def _widening(graph: Graph, v: int) -> list[Node]:
     waiting = [v]
     while waiting:
         node = graph.makers.get(waiting.pop())
-        if node is None or not (is_light(node) or node.is_a(Op.PRODUCT, Op.SUM, Op.REDUCTION)):
+        if node is None or not (is_light(node) or node.is_a(Op.MATMUL, Op.SUM, Op.REDUCTION)):
             return []
         if node not in nodes:
             nodes.add(node)
             wide = [w for w in node.inputs if graph.width(w) > NARROW * graph.width(v)]
             waiting += (w for w in wide if w not in graph.weights)
-    if products_in(nodes) != 1:
+    if matmuls_in(nodes) != 1:
         return []
     # What lies between, such as the sums of a `log_softmax`, must be narrowed too.
     made = {w for node in nodes for w in node.outputs}

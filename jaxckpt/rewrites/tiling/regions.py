@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, byte_size, is_float
 from jaxckpt.ir.splice import Excerpt, excerpt
-from jaxckpt.rewrites.tiling.graph import Graph, products_in
+from jaxckpt.rewrites.tiling.graph import Graph, matmuls_in
 
 # A region's ends are at most this share of its widest value.
 NARROW = 1 / 2
 # More than a gated MLP or a distillation has. Tiling a whole network is for microbatches.
-_MAX_PRODUCTS = 6
+_MAX_MATMULS = 6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,13 +75,13 @@ def to_a_scalar(region: Region, taken: Collection[Node]) -> Region | None:
             if node in nodes or made.isdisjoint(node.inputs) or not feeds_loss:
                 continue
             too_wide = max(map(graph.width, node.outputs)) > NARROW * graph.width(region.seed)
-            if node in taken or too_wide or products_in([node]) or not _may_join(node):
+            if node in taken or too_wide or matmuls_in([node]) or not _may_join(node):
                 return None
             nodes.add(node)
             made.update(node.outputs)
         outputs = graph.handed_on(nodes)
         losses = [v for v in outputs if _reaches_loss(graph, v, nodes)]
-        if len(losses) == 1 and graph.width(losses[0]) == 1 and losses[0] in graph.varied:
+        if len(losses) == 1 and graph.width(losses[0]) == 1 and losses[0] in graph.needs_grad:
             others = [v for v in outputs if v not in losses]
             return Region(graph, region.seed, graph.ordered(nodes), [*losses, *others])
     return None
@@ -98,13 +98,13 @@ def _reaches_loss(graph: Graph, v: int, nodes: set[Node]) -> bool:
 
 def _pairs_up(graph: Graph, node: Node) -> bool:
     """Whether it joins two activations into a table of pairs."""
-    return sum(v in graph.varied and v not in graph.weights for v in node.inputs) > 1
+    return sum(v in graph.needs_grad and v not in graph.weights for v in node.inputs) > 1
 
 
 def _may_join(node: Node) -> bool:
     if node.has_effects or not node.repeatable:
         return False
-    return not node.bodies or node.is_a(Op.CUSTOM_DERIVATIVE) or not products_in([node])
+    return not node.bodies or node.is_a(Op.CUSTOM_DERIVATIVE) or not matmuls_in([node])
 
 
 def _grown(
@@ -131,7 +131,7 @@ def _grown(
                 return None
             waiting = _crossing(graph, nodes, wide, limit)
     outputs = graph.handed_on(nodes)
-    operands = (v for node in nodes if node.is_a(Op.PRODUCT) for v in node.inputs)
+    operands = (v for node in nodes if node.is_a(Op.MATMUL) for v in node.inputs)
     given = (v for v in operands if v not in graph.makers and v not in graph.weights)
     if sum(map(graph.width, outputs)) > limit or any(graph.width(v) > limit for v in given):
         return None
@@ -140,7 +140,7 @@ def _grown(
 
 def _may_be_one(joining: set[Node], nodes: set[Node], taken: set[Node]) -> bool:
     allowed = taken.isdisjoint(joining) and all(map(_may_join, joining))
-    return allowed and not (products_in(joining) and products_in(nodes) > _MAX_PRODUCTS)
+    return allowed and not (matmuls_in(joining) and matmuls_in(nodes) > _MAX_MATMULS)
 
 
 def _crossing(graph: Graph, nodes: set[Node], wide: set[int], limit: float) -> list[int]:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxckpt.fallbacks import tolerate
 from jaxckpt.ir import nesting, params
 from jaxckpt.ir.axes.analysis import Axes, UnfitRule, has_linear_rule
-from jaxckpt.ir.axes.states import SUM, Carried
+from jaxckpt.ir.axes.states import SUM, Mapped
 from jaxckpt.ir.derivatives import zeros_of
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import outline
@@ -36,8 +36,8 @@ from jaxckpt.types import Value
 SMALLEST = 2**18
 # The blocks that run are listed in a table, on the host and then on the device.
 _MAX_BLOCKS = 2**22
-Form = Literal["recomputed", "summed", "blocks", "cudnn", "tokamax", "splash"]
-_METHODS: dict[Form, str] = {
+MethodName = Literal["recomputed", "summed", "blocks", "cudnn", "tokamax", "splash"]
+_METHODS: dict[MethodName, str] = {
     "recomputed": "recomputed in tiles",
     "summed": "loss and gradient in tiles",
     "blocks": "attention in blocks",
@@ -47,20 +47,20 @@ _METHODS: dict[Form, str] = {
 }
 
 
-class Choice(NamedTuple):
+class TileChoice(NamedTuple):
     """How one site runs: `dim` is the axis that is cut, and `sizes` are those of a tile."""
 
     site: int
-    form: Form
+    form: MethodName
     dim: int
     sizes: tuple[int, ...]
 
 
-Tiling = tuple[Choice, ...]
+Tiling = tuple[TileChoice, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Way:
+class TilingMethod:
     """One form of a region: along one axis, for attention two, and for a kernel none.
 
     Attributes:
@@ -68,7 +68,7 @@ class Way:
         cuts: For each operand, whether each of the axes cuts it.
     """
 
-    form: Form
+    form: MethodName
     dim: int
     region: Region
     lengths: tuple[int, ...]
@@ -100,14 +100,14 @@ class Way:
         grid = self.source.scores
         states = [axes.states.get(self.region.seed) for axes in (grid.queries, grid.keys)]
         return [
-            s.dim if isinstance(s, Carried) else d
+            s.dim if isinstance(s, Mapped) else d
             for s, d in zip(states, self.source.dims, strict=True)
         ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Site:
-    """A region, which lies in the loops, branches and checkpoints of `holders`.
+class TileableRegion:
+    """A region, which lies in the loops, branches and checkpoints of `enclosing`.
 
     Attributes:
         obstacle: Why it has no way, if so.
@@ -115,8 +115,8 @@ class Site:
     """
 
     region: Region
-    holders: tuple[Node, ...]
-    ways: Sequence[Way]
+    enclosing: tuple[Node, ...]
+    ways: Sequence[TilingMethod]
     obstacle: str
     unfused: str = ""
 
@@ -127,8 +127,8 @@ class Site:
         numbers = (program.literals.get(v) for node in program.nodes for v in node.inputs)
         scalars = [str(x) for x in numbers if x is not None and not np.ndim(x)]
         ways = [(way.form, way.dim) for way in self.ways]
-        varied = [v in graph.varied for v in operands]
-        return repr((outline(program, exact=True), scalars, ways, varied))
+        needs_grad = [v in graph.needs_grad for v in operands]
+        return repr((outline(program, exact=True), scalars, ways, needs_grad))
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -137,36 +137,36 @@ class Site:
         return max(self.region.graph.program.sizes[v] for v in made)
 
     @property
-    def kernel_ways(self) -> list[tuple[int, Way, Standard]]:
+    def kernel_ways(self) -> list[tuple[int, TilingMethod, Standard]]:
         """The ways that run a fused kernel, each with its place among all."""
         return [(n, x, x.source) for n, x in enumerate(self.ways) if isinstance(x.source, Standard)]
 
     @property
     def repeats(self) -> int:
-        return math.prod(map(params.iterations, self.holders))
+        return math.prod(map(params.iterations, self.enclosing))
 
     @property
-    def is_varied(self) -> bool:
-        return not self.region.graph.varied.isdisjoint(self.region.outputs)
+    def needs_grad(self) -> bool:
+        return not self.region.graph.needs_grad.isdisjoint(self.region.outputs)
 
-    def way(self, form: str, dim: int) -> Way:
+    def way(self, form: str, dim: int) -> TilingMethod:
         """Raises `KeyError` if there is none."""
-        ways: dict[tuple[str, int], Way] = {(way.form, way.dim): way for way in self.ways}
+        ways: dict[tuple[str, int], TilingMethod] = {(way.form, way.dim): way for way in self.ways}
         return ways[form, dim]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Body:
     graph: Graph
-    sites: Sequence[Site]
+    sites: Sequence[TileableRegion]
     inner: Mapping[Node, Sequence["_Body"]]
 
-    def walk(self) -> Iterator[Site]:
+    def walk(self) -> Iterator[TileableRegion]:
         yield from self.sites
         yield from (s for bodies in self.inner.values() for body in bodies for s in body.walk())
 
 
-class Sites(Sequence[Site]):
+class TileableRegions(Sequence[TileableRegion]):
     """Those of a program, in an order that depends on nothing else, since plans store it.
 
     Args:
@@ -189,7 +189,7 @@ class Sites(Sequence[Site]):
     def __len__(self) -> int:
         return len(self._sites)
 
-    def __getitem__(self, index: int) -> Site:  # type: ignore[override]
+    def __getitem__(self, index: int) -> TileableRegion:  # type: ignore[override]
         return self._sites[index]
 
     def tiled(self, tiling: Tiling) -> Program:
@@ -200,14 +200,14 @@ class Sites(Sequence[Site]):
     def offers(self, tiling: Tiling) -> bool:
         """Whether there is a way for each choice, and each of its tiles lies within its axis."""
 
-        def fits(way: Way, choice: Choice) -> bool:
+        def fits(way: TilingMethod, choice: TileChoice) -> bool:
             return (way.form, way.dim) == choice[1:3] and way.takes(choice.sizes)
 
         return all(
             c.site < len(self) and any(fits(w, c) for w in self[c.site].ways) for c in tiling
         )
 
-    def works(self, choice: Choice) -> bool:
+    def works(self, choice: TileChoice) -> bool:
         """Whether JAX takes the tiles' shapes and shardings in both passes."""
         site = self[choice.site]
         key = (site.kind, *choice[1:3], *(x.problem for _, _, x in site.kernel_ways[:1]))
@@ -221,23 +221,24 @@ class Sites(Sequence[Site]):
         return self._works[key]
 
     def _survey(
-        self, graph: Graph, splits: Mapping[int, Split], holders: tuple[Node, ...]
+        self, graph: Graph, splits: Mapping[int, Split], enclosing: tuple[Node, ...]
     ) -> _Body:
         graph = prepared(graph, self._smallest)
         graph = graph.on(divided(graph.program, splits)) if splits else graph
         units = {region: region.nodes for region in regions_of(graph, self._smallest)}
         taken = {node for nodes in units.values() for node in nodes}
-        sites = [_site(region, holders, taken, units, self.kernels) for region in units]
+        sites = [_site(region, enclosing, taken, units, self.kernels) for region in units]
         inner = {
             node: [
-                self._survey(body, _input_splits(body.program), (*holders, node)) for body in bodies
+                self._survey(body, _input_splits(body.program), (*enclosing, node))
+                for body in bodies
             ]
             for node in graph.program.nodes
             if node not in taken and (bodies := list(graph.bodies(node)))
         }
         return _Body(graph, sites, inner)
 
-    def _rebuilt(self, body: _Body, chosen: Mapping[Site, Choice]) -> Program:
+    def _rebuilt(self, body: _Body, chosen: Mapping[TileableRegion, TileChoice]) -> Program:
         edits = []
         for site in (site for site in body.sites if site in chosen):
             way = site.way(*chosen[site][1:3])
@@ -264,11 +265,11 @@ def _input_splits(program: Program) -> dict[int, Split]:
 
 def _site(
     region: Region,
-    holders: tuple[Node, ...],
+    enclosing: tuple[Node, ...],
     taken: set[Node],
     units: dict[Region, Sequence[Node]],
     kernels: Mapping[str, Kernel],
-) -> Site:
+) -> TileableRegion:
     """Adds the nodes that a head takes in to `taken`, and to those that its region runs as one."""
     ways, obstacles = [], []
     head = to_a_scalar(region, taken)
@@ -289,7 +290,9 @@ def _site(
         cuts = [(bool(q), bool(k)) for q, k in found.states]
         build = functools.partial(Blocks, found)
         ways.append(
-            Way("blocks", found.dims[0], region, found.lengths, found.operands, cuts, build, found)
+            TilingMethod(
+                "blocks", found.dims[0], region, found.lengths, found.operands, cuts, build, found
+            )
         )
         try:
             ways += _on_kernels(region, found, kernels) if kernels else []
@@ -300,15 +303,19 @@ def _site(
             "its softmax has a sink, has where= or divides after the second matmul, or its weights "
             "have another use or gradient"
         )
-    return Site(region, holders, ways, "" if ways else next(iter(obstacles), ""), unfused)
+    return TileableRegion(
+        region, enclosing, ways, "" if ways else next(iter(obstacles), ""), unfused
+    )
 
 
-def _on_kernels(region: Region, attention: Attention, kernels: Mapping[str, Kernel]) -> list[Way]:
+def _on_kernels(
+    region: Region, attention: Attention, kernels: Mapping[str, Kernel]
+) -> list[TilingMethod]:
     standard, operands = standard_in(attention, region.graph), attention.operands
 
-    def way(form: Any, kernel: Kernel) -> Way:
+    def way(form: Any, kernel: Kernel) -> TilingMethod:
         cuts, dim = [()] * len(operands), attention.dims[0]
-        return Way(
+        return TilingMethod(
             form, dim, region, (), operands, cuts, lambda _: Fused(standard, kernel), standard
         )
 
@@ -323,11 +330,13 @@ def _scales_later(head: Region) -> bool:
     return not is_short and all(map(has_linear_rule, program.walk()))
 
 
-def _along(region: Region, form: Form, dim: int) -> Way:
+def _along(region: Region, form: MethodName, dim: int) -> TilingMethod:
     program, sources = region.excerpt()
     axes = follow(program, region.seed, dim)
-    varied: Collection[int] = [i for i, v in enumerate(region.outputs) if v in region.graph.varied]
-    require_joinable(axes, varied)
+    needs_grad: Collection[int] = [
+        i for i, v in enumerate(region.outputs) if v in region.graph.needs_grad
+    ]
+    require_joinable(axes, needs_grad)
     if form == "summed" and axes.wanted[0] != SUM:
         raise Obstacle("its loss is no sum over that axis")
     states = input_states(axes)
@@ -338,20 +347,20 @@ def _along(region: Region, form: Form, dim: int) -> Way:
         return loop.summed() if form == "summed" else loop.recomputed()
 
     operands, cuts = [sources[i] for i in slots.first], [(bool(states[i]),) for i in slots.first]
-    return Way(form, dim, region, (axes.length,), operands, cuts, build, axes)
+    return TilingMethod(form, dim, region, (axes.length,), operands, cuts, build, axes)
 
 
-def _rehearse(way: Way, sizes: Sequence[int]) -> None:
+def _rehearse(way: TilingMethod, sizes: Sequence[int]) -> None:
     graph, fn = way.region.graph, way.build(sizes)
-    moving = [i for i, v in enumerate(way.operands) if v in graph.varied]
-    losses = [i for i, v in enumerate(way.region.outputs) if v in graph.varied]
+    moving = [i for i, v in enumerate(way.operands) if v in graph.needs_grad]
+    losses = [i for i, v in enumerate(way.region.outputs) if v in graph.needs_grad]
 
     def both_passes(*args: Value) -> object:
-        def varied(given: dict[int, Value]) -> list[Value]:
+        def needs_grad(given: dict[int, Value]) -> list[Value]:
             results = fn(*(given.get(i, x) for i, x in enumerate(args)))
             return [results[i] for i in losses]
 
-        results, pullback = jax.vjp(varied, {i: args[i] for i in moving})
+        results, pullback = jax.vjp(needs_grad, {i: args[i] for i in moving})
         return pullback([zeros_of(jax.typeof(x)) for x in results])
 
     jax.make_jaxpr(both_passes)(*(graph.program.avals[v] for v in way.operands))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.program import trace
 from jaxckpt.rewrites.tiling.graph import Graph
-from jaxckpt.rewrites.tiling.sites import Choice, Sites
+from jaxckpt.rewrites.tiling.sites import TileableRegions, TileChoice
 
 
 def normal(seed, *shape, dtype=np.float32):
@@ -25,31 +25,31 @@ def shapes_in(program):
 
 
 class Case:
-    """`loss(weights, varied, data)`, whose first result is differentiated for the first two."""
+    """`loss(weights, needs_grad, data)`, whose first result is differentiated for the first two."""
 
     def __init__(
-        self, loss, weights, varied, data=(), rewrite=lambda program: program, kernels=None
+        self, loss, weights, needs_grad, data=(), rewrite=lambda program: program, kernels=None
     ):
-        self.arrays, form = jax.tree.flatten((weights, varied, data))
-        own, self.count = len(jax.tree.leaves(weights)), len(jax.tree.leaves((weights, varied)))
+        self.arrays, form = jax.tree.flatten((weights, needs_grad, data))
+        own, self.count = len(jax.tree.leaves(weights)), len(jax.tree.leaves((weights, needs_grad)))
         self.program = rewrite(
             trace(lambda *xs: jax.tree.leaves(loss(*jax.tree.unflatten(form, xs))), *self.arrays)
         )
         graph = Graph(self.program, range(own), range(self.count), [0])
-        self.sites = Sites(graph, smallest=1024, kernels=kernels)
+        self.sites = TileableRegions(graph, smallest=1024, kernels=kernels)
 
     def tiled(self, form, *sizes, length=None):
         """The program with each site that has this form in it, along its longest such axis."""
         tiling = []
         for i, site in enumerate(self.sites):
             ways = [w for w in site.ways if w.form == form and length in (None, *w.lengths[:1])]
-            tiling += [Choice(i, form, way.dim, sizes) for way in ways[:1]]
+            tiling += [TileChoice(i, form, way.dim, sizes) for way in ways[:1]]
         assert tiling, [(site.obstacle, [w.form for w in site.ways]) for site in self.sites]
         return self.sites.tiled(tuple(tiling))
 
     def gradient(self, program):
-        def loss(varied, data):
-            results = run(program, [*varied, *data])
+        def loss(needs_grad, data):
+            results = run(program, [*needs_grad, *data])
             return results[0], results
 
         return jax.grad(loss, has_aux=True)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxckpt.ir.lines import widens_any_matmul
+from jaxckpt.ir.versions import widens_any_matmul
 from tests.rewrites.tiling.support import Case, integers, normal
 
 ROWS, WORDS = 96, 50

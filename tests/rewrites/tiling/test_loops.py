@@ -83,11 +83,11 @@ def head_case(head, wrap=lambda fn: fn, **options):
     )
 
 
-def product_flops(case, program):
+def matmul_flops(case, program):
     def of(program):
         return sum(
-            params.product_flops(node, program)
-            if node.is_a(Op.PRODUCT)
+            params.matmul_flops(node, program)
+            if node.is_a(Op.MATMUL)
             else params.iterations(node) * sum(map(of, node.expanded_bodies()))
             for node in program.nodes
             if not params.has_rare_branch(node)
@@ -103,7 +103,7 @@ def test_a_head_takes_its_gradient_in_the_tile_and_repeats_no_product(name):
     program = case.tiled("summed", 4)
     case.check(program)
     assert case.widest(program) <= B * 4 * V
-    assert product_flops(case, program) <= product_flops(case, case.program)
+    assert matmul_flops(case, program) <= matmul_flops(case, case.program)
 
 
 @pytest.mark.parametrize(

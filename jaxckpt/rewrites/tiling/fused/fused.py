@@ -11,9 +11,9 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxckpt.ir.derivatives import zeros_of
-from jaxckpt.ir.lines import partitions_layouts
 from jaxckpt.ir.opaque import for_any_example
 from jaxckpt.ir.program import is_float
+from jaxckpt.ir.versions import partitions_layouts
 from jaxckpt.rewrites.tiling.blocks import Blocks
 from jaxckpt.rewrites.tiling.fused.call import Call, uncentred
 from jaxckpt.rewrites.tiling.fused.checks import Reader, blind_rule
@@ -96,8 +96,8 @@ class Fused:
         standard, (mixed, centre, *stats, index) = self._standard, kept
         stats, runs = (stats[:-2], stats[-2:]) if self._has_runs else (stats, [])
 
-        def operands(*varied: Value) -> Operands:
-            given = dict(zip(moving, varied, strict=True))
+        def operands(*needs_grad: Value) -> Operands:
+            given = dict(zip(moving, needs_grad, strict=True))
             return standard.operands([given.get(i, x) for i, x in enumerate(slots)])
 
         def by_kernel(form: Problem) -> list[Value]:

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxckpt.rewrites.tiling.block_order import Sweep
 from jaxckpt.rewrites.tiling.fused.problem import MAX_BATCH, Operands, Problem
-from jaxckpt.rewrites.tiling.schedule import Sweep
 from jaxckpt.types import PyTree, Value
 
 # The kernels' tiles are this long, so pieces that are a multiple of it need no padding.

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxckpt.ir.axes.states import Carried
+from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile
+from jaxckpt.rewrites.tiling.block_order import Axis
 from jaxckpt.rewrites.tiling.fused.problem import Seen
 from jaxckpt.rewrites.tiling.loops import repeat
 from jaxckpt.rewrites.tiling.masks.bands import Band
-from jaxckpt.rewrites.tiling.schedule import Axis
 from jaxckpt.types import Value
 
 # The entries of a mask that are looked at in one go. A GPU fuses them away, and a CPU may not.
@@ -39,9 +39,9 @@ def runs_of(
         start = jnp.where(mask, places, keys).min(axis=2)
         end = jnp.where(mask, places + 1, 0).max(axis=2)
         is_run = is_valid & (mask.sum(axis=2, dtype=np.int32) == jnp.maximum(end - start, 0))
-        zeros = tile.cut(like, Carried(1))  # A mask may be the same for all rows.
+        zeros = tile.cut(like, Mapped(1))  # A mask may be the same for all rows.
         parts = zip(carry, (start, end, is_run), strict=True)
-        return [tile.paste(whole, zeros + part, Carried(1)) for whole, part in parts]
+        return [tile.paste(whole, zeros + part, Mapped(1)) for whole, part in parts]
 
     start, end, is_run = repeat(queries.count, step, [like] * 3)
     return start, end, jnp.all(is_run == 1)

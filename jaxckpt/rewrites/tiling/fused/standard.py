@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.ir import params
-from jaxckpt.ir.axes.states import Carried, State
+from jaxckpt.ir.axes.states import Mapped, State
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
@@ -19,7 +19,7 @@ from jaxckpt.rewrites.tiling.attention import Attention
 from jaxckpt.rewrites.tiling.cuts import Obstacle, before
 from jaxckpt.rewrites.tiling.fused.layout import Array, Labels
 from jaxckpt.rewrites.tiling.fused.problem import BiasType, Operands, Problem
-from jaxckpt.rewrites.tiling.graph import Graph, products_in, up_to
+from jaxckpt.rewrites.tiling.graph import Graph, matmuls_in, up_to
 from jaxckpt.rewrites.tiling.masks.terms import KEYS, LAYOUT, QUERIES, UNTRACED, Term
 from jaxckpt.rewrites.tiling.masks.visibility import Visibility
 from jaxckpt.types import Value
@@ -147,7 +147,7 @@ def standard_in(attention: Attention, graph: Graph) -> Standard:
     first, relayed = path.start.maker, _relayed(mix)
     if path.obstacle:
         raise Obstacle(path.obstacle)
-    if first is None or products_in(scores.nodes) != 1 or products_in(mix.nodes) != 1:
+    if first is None or matmuls_in(scores.nodes) != 1 or matmuls_in(mix.nodes) != 1:
         raise Obstacle("its scores or its result come from more than one matmul")
     second, side = relayed[-1]
     after = excerpt(mix, mix.nodes, mix.outputs, second.outputs)
@@ -176,7 +176,7 @@ def standard_in(attention: Attention, graph: Graph) -> Standard:
 
 
 def _label(state: State) -> int:
-    if not isinstance(state, Carried) or state.inner != 1:
+    if not isinstance(state, Mapped) or state.inner != 1:
         raise Obstacle(_UNUSUAL_LAYOUT)
     return state.dim
 
@@ -216,7 +216,7 @@ def _relayed(mix: Program) -> list[tuple[Node, int]]:
         if sum(operand in weighted for operand in node.inputs) != 1:
             break
         steps.append((node, node.inputs.index(v)))
-        if node.is_a(Op.PRODUCT):
+        if node.is_a(Op.MATMUL):
             return steps
         v = node.outputs[0]
         if not (node.is_a(*LAYOUT, Op.CAST) and is_float(mix.avals[v])):
@@ -233,7 +233,7 @@ def _weight_labels(attention: Attention, relayed: Sequence[tuple[Node, int]]) ->
     found = {}
     for dim, length in enumerate(mix.shape(second.inputs[side])):
         if length > 1:
-            state: State = Carried(dim)
+            state: State = Mapped(dim)
             for program, steps in ((mix, relayed[-2::-1]), (scores, attention.path.steps)):
                 for node, position in steps:
                     state = before(node, program, state, position, length)

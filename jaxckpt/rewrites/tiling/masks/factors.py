@@ -97,7 +97,7 @@ def _find_levels(term: Term) -> Levels | None:
             return Levels(numbers, is_certain)
     if term.dtype == bool:
         return Levels(frozenset([0.0, 1.0]))
-    if term.is_varied or not _is_real(term) or (term.maker and term.is_static):
+    if term.needs_grad or not _is_real(term) or (term.maker and term.is_static):
         return None
     if term.v in given:
         array = np.asarray(given[term.v])
@@ -111,7 +111,7 @@ def _table(term: Term) -> dict[tuple[float, ...], float] | None:
     """Maps each combination of its operands' levels to the term's number."""
     node, found = term.maker, list(map(levels_of, term.operands))
     levels = [x for x in found if x is not None]
-    if node is None or not levels or len(levels) < len(found) or term.is_varied:
+    if node is None or not levels or len(levels) < len(found) or term.needs_grad:
         return None
     # Positions and document ids are compared and subtracted, so those are not zeros and ones.
     joins = sum(len(x.numbers) > 1 for x in levels) > 1

@@ -11,12 +11,12 @@ import numpy as np
 from jaxckpt.ir import params
 from jaxckpt.ir.axes import rules
 from jaxckpt.ir.axes.analysis import Axes
-from jaxckpt.ir.axes.states import Carried, State
+from jaxckpt.ir.axes.states import Mapped, State
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_float
 from jaxckpt.ir.scalars import scalar_of
-from jaxckpt.rewrites.tiling.graph import products_in, up_to
+from jaxckpt.rewrites.tiling.graph import matmuls_in, up_to
 from jaxckpt.rewrites.tiling.masks.factors import Factor, factors_of, levels_of
 from jaxckpt.rewrites.tiling.masks.terms import KEYS, LAYOUT, QUERIES, Scores, Term
 
@@ -74,13 +74,13 @@ class Path:
     obstacle: str = ""
 
 
-def path_of(along: tuple[Axes, Axes], dims: tuple[int, int], varied: Collection[int]) -> Path:
+def path_of(along: tuple[Axes, Axes], dims: tuple[int, int], needs_grad: Collection[int]) -> Path:
     """Reads the program that `along` analyses. `dims` are the logits' queries and keys."""
     program = along[QUERIES].program
     steps = list(_steps(program))
-    axes = [(Carried(dim), program.shape(program.outputs[0])[dim]) for dim in dims]
+    axes = [(Mapped(dim), program.shape(program.outputs[0])[dim]) for dim in dims]
     axes += _row_axes(program, steps, dims)
-    scores = Scores(along, tuple(length for _, length in axes), varied)
+    scores = Scores(along, tuple(length for _, length in axes), needs_grad)
     logits = Term(scores, program.outputs[0], tuple(state for state, _ in axes))
     made = (program.avals[v] for node in program.nodes for v in node.outputs)
     is_short = any(aval.dtype == np.float16 for aval in made)
@@ -94,11 +94,11 @@ def path_of(along: tuple[Axes, Axes], dims: tuple[int, int], varied: Collection[
 
 def _steps(program: Program) -> Iterator[tuple[Node, int]]:
     """Goes back from the logits for as long as one operand alone comes from a matmul."""
-    made = (v for node in program.nodes if products_in([node]) for v in node.outputs)
+    made = (v for node in program.nodes if matmuls_in([node]) for v in node.outputs)
     scored = downstream(program.nodes, made)
     makers = {v: node for node in program.nodes for v in node.outputs}
     v = program.outputs[0]
-    while (node := makers.get(v)) and not node.is_a(Op.PRODUCT):
+    while (node := makers.get(v)) and not node.is_a(Op.MATMUL):
         following = [i for i, operand in enumerate(node.inputs) if operand in scored]
         if len(following) != 1:
             return
@@ -108,16 +108,16 @@ def _steps(program: Program) -> Iterator[tuple[Node, int]]:
 
 def _row_axes(
     program: Program, steps: list[tuple[Node, int]], dims: tuple[int, int]
-) -> Iterator[tuple[Carried, int]]:
+) -> Iterator[tuple[Mapped, int]]:
     """Follows the matmul's other dimensions to the logits, where heads and groups may be one."""
     start = steps[-1][0].inputs[steps[-1][1]] if steps else program.outputs[0]
     for dim, length in enumerate(program.shape(start)):
-        state: State = Carried(dim) if length > 1 else None
+        state: State = Mapped(dim) if length > 1 else None
         for node, position in reversed(steps):
             given = [state if i == position else None for i in range(len(node.inputs))]
             sides = rules.forward(node, program, given, length) if state else None
             state = sides[1][0] if isinstance(sides, tuple) else None
-        if isinstance(state, Carried) and state.dim not in dims:
+        if isinstance(state, Mapped) and state.dim not in dims:
             yield state, length
 
 
@@ -223,4 +223,4 @@ def _may_be_padding(term: Term) -> bool:
     """Whether a bias comes with the batch, and has one number for each key of each row."""
     is_a_row = KEYS in term.axes and QUERIES not in term.axes and len(term.axes) <= 2
     # A bias that is worked out on the spot from anything but a mask, as ALiBi is, is no padding.
-    return is_a_row and not (term.is_varied or term.is_static) and levels_of(term) is not None
+    return is_a_row and not (term.needs_grad or term.is_static) and levels_of(term) is not None

@@ -16,7 +16,7 @@ from jax import lax
 from jaxckpt.ir import params
 from jaxckpt.ir.ahead import without_mesh
 from jaxckpt.ir.axes.analysis import Axes, analyse
-from jaxckpt.ir.axes.states import Carried, State
+from jaxckpt.ir.axes.states import Mapped, State
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
@@ -39,12 +39,12 @@ class Scores:
     Attributes:
         along: Its analyses along the queries and along the keys.
         lengths: The length of each axis.
-        varied: The values that a gradient flows through.
+        needs_grad: The values that a gradient flows through.
     """
 
     along: tuple[Axes, Axes]
     lengths: tuple[int, ...]
-    varied: Collection[int]
+    needs_grad: Collection[int]
 
     @property
     def program(self) -> Program:
@@ -76,8 +76,8 @@ class Term:
         return self.scores.program.avals[self.v].dtype
 
     @property
-    def is_varied(self) -> bool:
-        return self.v in self.scores.varied
+    def needs_grad(self) -> bool:
+        return self.v in self.scores.needs_grad
 
     @functools.cached_property
     def is_static(self) -> bool:
@@ -157,7 +157,7 @@ class Term:
             carried = [
                 (state.inner, axis)
                 for axis, state in enumerate(self.states)
-                if isinstance(state, Carried) and state.dim == dim
+                if isinstance(state, Mapped) and state.dim == dim
             ]
             for _, axis in sorted(carried, reverse=True):
                 inner = self._inner(axis, lengths)
@@ -172,10 +172,10 @@ class Term:
     def _inner(self, axis: int, lengths: Sequence[int]) -> int:
         """Returns an axis's stride in its dimension, which a tile of an axis within it shrinks."""
         state = self.states[axis]
-        assert isinstance(state, Carried)
+        assert isinstance(state, Mapped)
         inner = state.inner
         for other, whole, length in zip(self.states, self.scores.lengths, lengths, strict=True):
-            if isinstance(other, Carried) and other.dim == state.dim and other.inner < state.inner:
+            if isinstance(other, Mapped) and other.dim == state.dim and other.inner < state.inner:
                 inner = inner // whole * length
         return inner
 

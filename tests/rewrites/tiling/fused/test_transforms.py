@@ -23,25 +23,25 @@ def rewritten(case, form):
 
 
 def with_both(case, form, fn):
-    """Returns `fn(gradient, varied, data)` for the rewritten program and for the plain one."""
-    varied, data = case.arrays[: case.count], case.arrays[case.count :]
+    """Returns `fn(gradient, needs_grad, data)` for the rewritten program and for the plain one."""
+    needs_grad, data = case.arrays[: case.count], case.arrays[case.count :]
 
     def result(program):
-        def gradient(varied, data):
-            return case.gradient(program)(varied, data)[0]
+        def gradient(needs_grad, data):
+            return case.gradient(program)(needs_grad, data)[0]
 
-        return jax.jit(lambda *args: fn(gradient, *args))(varied, data)
+        return jax.jit(lambda *args: fn(gradient, *args))(needs_grad, data)
 
     return result(rewritten(case, form)), result(case.program)
 
 
-def forward_over_reverse(gradient, varied, data):
-    tangents = [normal(20 + i, *x.shape) for i, x in enumerate(varied)]
-    return jax.jvp(lambda x: gradient(x, data), (varied,), (tangents,))[1]
+def forward_over_reverse(gradient, needs_grad, data):
+    tangents = [normal(20 + i, *x.shape) for i, x in enumerate(needs_grad)]
+    return jax.jvp(lambda x: gradient(x, data), (needs_grad,), (tangents,))[1]
 
 
-def reverse_over_reverse(gradient, varied, data):
-    return jax.grad(lambda x: sum(jnp.sum(g**2) for g in gradient(x, data)))(varied)
+def reverse_over_reverse(gradient, needs_grad, data):
+    return jax.grad(lambda x: sum(jnp.sum(g**2) for g in gradient(x, data)))(needs_grad)
 
 
 @pytest.mark.slow_after(2)
@@ -70,13 +70,13 @@ def test_second_derivatives(name, form, second):
 @pytest.mark.parametrize("mapped", ["queries", "masks"])
 @pytest.mark.parametrize("form", ["cudnn", "blocks", "splash", TOKAMAX])
 def test_an_outer_vmap_over_some_operands(form, mapped):
-    def over_queries(gradient, varied, data):
-        w, q, k, v = varied
+    def over_queries(gradient, needs_grad, data):
+        w, q, k, v = needs_grad
         return jax.vmap(lambda q: gradient([w, q, k, v], data))(jnp.stack([q, -q]))
 
-    def over_masks(gradient, varied, data):
+    def over_masks(gradient, needs_grad, data):
         def with_mask(mask):
-            return gradient(varied, jax.tree.leaves(DATA | {"left": mask}))
+            return gradient(needs_grad, jax.tree.leaves(DATA | {"left": mask}))
 
         return jax.vmap(with_mask)(np.stack([DATA[name] for name in ("left", "gaps", "right")]))
 

@@ -1,4 +1,4 @@
-"""What we assume of JAX where it has no public way. If one fails, mend jaxckpt/ir/lines.py."""
+"""What we assume of JAX where it has no public way. If one fails, mend jaxckpt/ir/versions.py."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import pytest
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import io_callback
 
-from jaxckpt.ir import lines
+from jaxckpt.ir import versions
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import trace
 
@@ -36,7 +36,7 @@ X = jnp.ones((2, 2))
     ],
 )
 def test_the_names_in_a_policy_can_be_read(policy, names):
-    assert lines.names_in(policy) == names
+    assert versions.names_in(policy) == names
 
 
 def test_a_policys_verdicts_are_told_apart():
@@ -71,4 +71,4 @@ def test_scopes_scans_and_the_rules_of_checkpoints_are_found():
 def test_whether_the_compiler_counts_constants():
     table = jnp.ones((256, 256))
     memory = jax.jit(lambda i: table[i]).lower(0).compile().memory_analysis()
-    assert (memory.argument_size_in_bytes > table.nbytes) == lines.constants_are_arguments()
+    assert (memory.argument_size_in_bytes > table.nbytes) == versions.constants_are_arguments()

@@ -8,7 +8,7 @@ from jaxckpt.types import Policy
 
 
 @dataclasses.dataclass(frozen=True)
-class Span:
+class RematSegment:
     """Nodes `start` to `stop` under one `jax.checkpoint`.
 
     Attributes:
@@ -21,11 +21,11 @@ class Span:
     stop: int
     keep: tuple[int, ...] = ()
     policy: Policy | None = None
-    inner: Recipe = ()
+    inner: RematSchedule = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class ScanRange:
     """Consecutive iterations of a scan that are treated alike.
 
     Attributes:
@@ -35,28 +35,30 @@ class Run:
     """
 
     count: int
-    body: Recipe = ()
+    body: RematSchedule = ()
     chunk: int = 0
     policy: Policy | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class ScanSchedule:
     """The scan at node `start`, cut into runs in the order of execution."""
 
     start: int
-    runs: tuple[Run, ...]
+    runs: tuple[ScanRange, ...]
 
     @property
     def stop(self) -> int:
         return self.start + 1
 
 
-Recipe = tuple[Span | Loop, ...]
+RematSchedule = tuple[RematSegment | ScanSchedule, ...]
 
 
-def chunked(count: int, chunk: int, body: Recipe, policy: Policy | None = None) -> tuple[Run, ...]:
+def chunked(
+    count: int, chunk: int, body: RematSchedule, policy: Policy | None = None
+) -> tuple[ScanRange, ...]:
     """Runs that cover `count` iterations in chunks, with a shorter one last if need be."""
     whole, rest = count - count % chunk, count % chunk
-    runs = (Run(whole, body, chunk, policy), Run(rest, body, rest, policy))
+    runs = (ScanRange(whole, body, chunk, policy), ScanRange(rest, body, rest, policy))
     return tuple(run for run in runs if run.count)

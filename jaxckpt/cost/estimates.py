@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxckpt.cost.chain import Chain, ScanStage, Stage
 from jaxckpt.cost.differentiation import Differentiated
 from jaxckpt.cost.passes import Cost
-from jaxckpt.ir.recipe import Loop, Policy, Recipe, Run, Span
+from jaxckpt.ir.schedule import Policy, RematSchedule, RematSegment, ScanRange, ScanSchedule
 
 
 class Moment(NamedTuple):
@@ -15,23 +15,23 @@ class Moment(NamedTuple):
     nbytes: int
 
 
-def price(chain: Chain, recipe: Recipe, *, in_scan: bool = False) -> Cost:
-    return _range(chain, 0, len(chain.stages), recipe, in_scan)
+def estimate_cost(chain: Chain, schedule: RematSchedule, *, in_scan: bool = False) -> Cost:
+    return _range(chain, 0, len(chain.stages), schedule, in_scan)
 
 
-def parts_of(chain: Chain, recipe: Recipe) -> Iterator[tuple[Sequence[Stage], Cost]]:
+def parts_of(chain: Chain, schedule: RematSchedule) -> Iterator[tuple[Sequence[Stage], Cost]]:
     """Each outermost checkpoint's stages, and each stage outside them, with its cost."""
-    return _parts(chain, 0, len(chain.stages), recipe, False)
+    return _parts(chain, 0, len(chain.stages), schedule, False)
 
 
-def timeline(chain: Chain, recipe: Recipe) -> tuple[list[Moment], list[Moment]]:
+def timeline(chain: Chain, schedule: RematSchedule) -> tuple[list[Moment], list[Moment]]:
     """The memory through the forward pass and through the backward pass.
 
     The forward pass shows what is held for later. What an operation needs for a moment shows in
     the backward pass, where it is greatest.
     """
     forward, waiting = [Moment(0.0, 0)], []
-    for stages, cost in parts_of(chain, recipe):
+    for stages, cost in parts_of(chain, schedule):
         (now, below), once = forward[-1], forward_pass(stages).seconds
         forward.append(Moment(now + once, below + cost.held))
         is_scan = len(stages) == 1 and isinstance(stages[0].content, ScanStage)
@@ -45,10 +45,10 @@ def timeline(chain: Chain, recipe: Recipe) -> tuple[list[Moment], list[Moment]]:
     return forward, backward
 
 
-def offloaded(chain: Chain, recipe: Recipe, limit: int) -> tuple[int, int]:
+def offloaded(chain: Chain, schedule: RematSchedule, limit: int) -> tuple[int, int]:
     """How much of what the recipe holds can wait on the host, and the peak that is then left."""
     moved, below, peak = 0, 0, 0
-    for stages, cost in parts_of(chain, recipe):
+    for stages, cost in parts_of(chain, schedule):
         loop = stages[0].content if len(stages) == 1 else None
         amounts = [cost.held]
         if isinstance(loop, ScanStage):
@@ -87,7 +87,7 @@ def entering_bytes(chain: Chain, low: int, high: int) -> int:
     return sum(size for maker, size in entering if maker < low)
 
 
-def loop_cost(loop: ScanStage, runs: Sequence[Run]) -> Cost:
+def loop_cost(loop: ScanStage, runs: Sequence[ScanRange]) -> Cost:
     parts = [_run(loop, run) for run in runs]
     total = functools.reduce(Cost.then, parts, Cost(held=loop.held))
     around = loop.gradients + loop.length * loop.stacked + loop.scanned + loop.carry
@@ -97,8 +97,8 @@ def loop_cost(loop: ScanStage, runs: Sequence[Run]) -> Cost:
     return total._replace(peak=total.peak + around)
 
 
-def _run(loop: ScanStage, run: Run) -> Cost:
-    body = price(loop.body, run.body, in_scan=True)
+def _run(loop: ScanStage, run: ScanRange) -> Cost:
+    body = estimate_cost(loop.body, run.body, in_scan=True)
     hardware = loop.body.hardware
     traffic = 2 * (body.held + loop.scanned + loop.stacked) / hardware.bandwidth
     each = body._replace(seconds=body.seconds + traffic + hardware.launch)
@@ -133,22 +133,22 @@ def _again(stages: Sequence[Stage], policy: Policy | None) -> Cost:
     return total._replace(peak=0)
 
 
-def _range(chain: Chain, low: int, high: int, recipe: Recipe, in_scan: bool) -> Cost:
-    costs = (cost for _, cost in _parts(chain, low, high, recipe, in_scan))
+def _range(chain: Chain, low: int, high: int, schedule: RematSchedule, in_scan: bool) -> Cost:
+    costs = (cost for _, cost in _parts(chain, low, high, schedule, in_scan))
     return functools.reduce(Cost.then, costs, Cost())
 
 
 def _parts(
-    chain: Chain, low: int, high: int, recipe: Recipe, in_scan: bool
+    chain: Chain, low: int, high: int, schedule: RematSchedule, in_scan: bool
 ) -> Iterator[tuple[Sequence[Stage], Cost]]:
-    items = {item.start: item for item in recipe}
+    items = {item.start: item for item in schedule}
     i = low
     while i < high:
         stage, end = chain.stages[i], i + 1
         item = items.get(stage.start)
         while item and chain.stages[end - 1].stop < item.stop:
             end += 1
-        if isinstance(item, Span) and (
+        if isinstance(item, RematSegment) and (
             end > i + 1 or item.inner or isinstance(stage.content, ScanStage)
         ):
             cost = _group(chain, i, end, item)
@@ -158,11 +158,15 @@ def _parts(
         i = end
 
 
-def stage_cost(stage: Stage, item: Span | Loop | None, in_scan: bool = False) -> Cost:
+def stage_cost(
+    stage: Stage, item: RematSegment | ScanSchedule | None, in_scan: bool = False
+) -> Cost:
     content = stage.content
     if isinstance(content, ScanStage):
-        return loop_cost(content, item.runs if isinstance(item, Loop) else [Run(content.length)])
-    if not isinstance(item, Span):
+        return loop_cost(
+            content, item.runs if isinstance(item, ScanSchedule) else [ScanRange(content.length)]
+        )
+    if not isinstance(item, RematSegment):
         return content.passes.stacked if in_scan else content.passes.plain
     if item.policy is not None:
         cost = content.passes.saving(content.saved_by(item.policy))
@@ -171,14 +175,14 @@ def stage_cost(stage: Stage, item: Span | Loop | None, in_scan: bool = False) ->
     return content.passes.keeping(stage.values.index(v) for v in item.keep)
 
 
-def _group(chain: Chain, low: int, high: int, span: Span) -> Cost:
+def _group(chain: Chain, low: int, high: int, span: RematSegment) -> Cost:
     stages = chain.stages[low:high]
     last, inner = stages[-1], span.inner
     spared = _spared(stages, span.keep)
     if span.policy is None and isinstance(last.content, Differentiated):
         # The last stage's result is not needed again, so it runs as a checkpoint of its own would.
         if all(item.stop < last.stop for item in inner):
-            inner += (Span(last.start, last.stop),)
+            inner += (RematSegment(last.start, last.stop),)
         stages = stages[:-1]
     again, inside = _again(stages, span.policy), _range(chain, low, high, inner, False)
     held = entering_bytes(chain, low, high) + again.held + spared.held
