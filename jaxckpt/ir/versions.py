@@ -47,7 +47,10 @@ def constants_are_arguments() -> bool:
 
     Otherwise each device holds them whole in its code, where the compiler does not count them.
     """
-    return bool(jax.config.values["jax_use_simplified_jaxpr_constants"])
+    flags = jax.config.values
+    # JAX 0.12.2 has no such flag. It passes them unless the size limit is -1, which embeds all.
+    has_limit = flags["jax_embedded_constants_max_bytes"] >= 0
+    return bool(flags.get("jax_use_simplified_jaxpr_constants", has_limit))
 
 
 def drops_arguments(traced: jax.stages.Traced) -> bool:
@@ -62,7 +65,13 @@ def drops_arguments(traced: jax.stages.Traced) -> bool:
 
 def transposes_checkpoints() -> bool:
     """Whether a derivative's rule may put a checkpoint around its tangents."""
-    return not jax.config.values["jax_remat3"]
+    # JAX removes an upgrade flag such as this one once its behaviour is the only one.
+    return not jax.config.values.get("jax_remat3", True)
+
+
+def draws_by_position() -> bool:
+    """Returns whether each random number depends on its key and its index alone."""
+    return bool(jax.config.values.get("jax_threefry_partitionable", True))
 
 
 def spelling(eqn: core.JaxprEqn) -> tuple[str, Params]:

@@ -68,6 +68,15 @@ def test_scopes_scans_and_the_rules_of_checkpoints_are_found():
     assert trace(lambda x: [jax.checkpoint(jnp.sin)(x)], X).nodes[0].is_a(Op.CHECKPOINT)
 
 
+@pytest.fixture(params=[1024, -1])
+def embedding_limit(request):
+    before = jax.config.values["jax_embedded_constants_max_bytes"]
+    jax.config.update("jax_embedded_constants_max_bytes", request.param)
+    yield
+    jax.config.update("jax_embedded_constants_max_bytes", before)
+
+
+@pytest.mark.usefixtures("embedding_limit")
 def test_whether_the_compiler_counts_constants():
     table = jnp.ones((256, 256))
     memory = jax.jit(lambda i: table[i]).lower(0).compile().memory_analysis()

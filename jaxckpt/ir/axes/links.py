@@ -12,6 +12,7 @@ from jaxckpt.ir.axes import kernels
 from jaxckpt.ir.axes.states import SUM, Link, Reduced
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
+from jaxckpt.ir.versions import draws_by_position
 
 Shape = tuple[int, ...]
 Rule = Callable[[Node, Sequence[Shape], Sequence[Shape]], Iterable[Link]]
@@ -110,7 +111,7 @@ def _random(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterable
     """Only Threefry gives each key, and each position, numbers that do not depend on the rest."""
     if str(node.eqn.invars[0].aval.dtype) != "key<fry>":  # type: ignore[attr-defined]
         return ()
-    by_position = node.is_a(Op.RANDOM_BITS) and jax.config.values["jax_threefry_partitionable"]
+    by_position = node.is_a(Op.RANDOM_BITS) and draws_by_position()
     alone = by_position and node.params["bit_width"] <= 32
     return _in_place(ins, outs, range(len(outs[0]) if alone else max(map(len, ins))))
 
