@@ -2,6 +2,7 @@ import collections
 import gc
 import importlib.util
 import os
+import tempfile
 
 import jax
 import pytest
@@ -18,14 +19,34 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["JAXCKPT_STRICT"] = "1"  # A rewrite that fails must not just go unused.
-    if config.getoption("--require-cudnn") and (obstacle := cudnn.absent_obstacle()):
-        raise pytest.UsageError(obstacle)
+    if config.getoption("--require-cudnn") and (reason := cudnn.absent_obstacle()):
+        raise pytest.UsageError(reason)
     if config.getoption("--on-device"):
         return
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     # It spares LLVM's passes, which take a fifth of the tests' time and change no buffer.
     jax.config.update("jax_disable_most_optimizations", True)
+    # JAX cannot load what it compiled for an absent device, and warns when it tries.
+    if not (cudnn.cuda_plugin() or importlib.util.find_spec("libtpu")):
+        compile_each_program_once(config)
+
+
+def compile_each_program_once(config):
+    """Turns on JAX's compilation cache, as half of the tests' time is XLA's and programs recur.
+
+    Each process has a new folder, since JAX's writes to it are not atomic.
+    """
+    folder = tempfile.TemporaryDirectory(prefix="jaxckpt-compiled-")
+    config.add_cleanup(folder.cleanup)
+    jax.config.update("jax_compilation_cache_dir", folder.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_finish():
+    # What is imported by now lives to the end, so the garbage collector need not scan it again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", autouse=True)
