@@ -4,13 +4,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
+# `install` puts the checkout with some extras in an environment, by pip or by the uv that UV= names.
+# An empty CONSTRAINTS= takes the newest releases that pyproject.toml allows.
+CONSTRAINTS ?= constraints.txt
+COMMA := ,
+installer = $(if $(UV),$(UV) pip install --python $(1)/bin/python,$(1)/bin/python -m pip install --disable-pip-version-check)
+install = $(call installer,$(1)) --quiet $(addprefix -c ,$(CONSTRAINTS)) -e ".[$(2)]"
+
+# Each worker runs its half of the tests in order, and then takes over some of the other's.
+PYTEST := -m pytest -n 2 --dist worksteal
+
 # Compiling for an absent GPU takes JAX 0.12, and so Python 3.12. It has an environment of its own,
 # as the other tests must pass without the GPU's compiler.
 CUDA_PYTHON ?= $(shell bash -c 'source .ci/pythons; find_python 3.12 || find_python 3.13 || echo python3' 2>/dev/null)
 CUDA_VENV ?= .venvcuda
 IN_CUDA := .ci/with-libcuda $(CUDA_VENV) $(CUDA_VENV)/bin/python
 
-.PHONY: demo finetune test test-slow test-cuda lint bench card pins clean
+.PHONY: demo finetune test test-slow test-cuda test-tpu lint bench card pins clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -22,18 +32,25 @@ finetune: $(CUDA_VENV)/.cuda
 	$(IN_CUDA) examples/finetune.py $(ARGS)
 else
 finetune: $(READY)
-	$(if $(TARGET),$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[tpu]")
+	$(if $(TARGET),$(call install,$(VENV),tpu))
 	$(BIN)/python examples/finetune.py $(ARGS)
 endif
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 test-cuda: $(CUDA_VENV)/.cuda
-	$(IN_CUDA) -m pytest -n 2 --dist loadfile -m cuda --require-cudnn $(ARGS)
+	$(IN_CUDA) $(PYTEST) -m cuda --require-cudnn $(ARGS)
+
+# Give it an environment of its own with VENV=, so that the other tests run without the compiler.
+test-tpu: export TPU_SKIP_MDS_QUERY = 1
+test-tpu: $(READY)
+	$(call install,$(VENV),tpu)
+	$(BIN)/python -c "import libtpu" # Without it the test would only skip.
+	$(BIN)/python -m pytest tests/devices/test_targets.py -k "small_step and v5e" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -44,13 +61,12 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.budgets $(ARGS)
 
 # EXTRA is the accelerator's part of JAX: cuda, tpu, or nothing if the environment has it already.
-COMMA := ,
 EXTRA ?= $(if $(shell command -v nvidia-smi),cuda$(COMMA)kernels,$(if $(wildcard /dev/accel[0-9]* /dev/vfio/[0-9]*),tpu))
 card: $(READY)
-	$(if $(EXTRA),$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$(EXTRA)]")
+	$(if $(EXTRA),$(call install,$(VENV),$(EXTRA)))
 	$(BIN)/python -m benchmarks.card $(ARGS)
 
-# Needs uv. Raise the bounds in pyproject.toml first, and run .ci/run afterwards.
+# Needs uv. It takes the newest releases that pyproject.toml allows, so run .ci/run afterwards.
 pins:
 	head -n 1 constraints.txt > constraints.new
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
@@ -64,11 +80,11 @@ clean:
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxckpt needs Python 3.11 or newer. Name one with PYTHON=.")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	$(call install,$(VENV),dev)
 	touch $@
 
 $(CUDA_VENV)/.cuda: pyproject.toml constraints.txt
 	@$(CUDA_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "Fused kernels for an absent GPU need Python 3.12 or newer. Name one with CUDA_PYTHON=.")'
 	$(CUDA_PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev,cuda-deviceless,kernels]"
+	$(call install,$(CUDA_VENV),dev$(COMMA)cuda-deviceless$(COMMA)kernels)
 	touch $@
