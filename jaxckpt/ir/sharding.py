@@ -7,10 +7,10 @@ of the batch's rows go first.
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxckpt.ir.dimensions import dimension_groups
+from jaxckpt.ir.axes.links import DimensionGroup, dimension_groups
 from jaxckpt.ir.program import MeshAxis, Node, Program, Split
 
 # A value: the program that it is in, and its number there.
@@ -71,7 +71,7 @@ def exchange_of(node: Node, program: Program) -> Exchange:
         return Exchange()
     groups = list(dimension_groups(node, program))
     claims = [(a, group) for group in groups for v, dim in group for a in program.split(v)[dim]]
-    owner: dict[str, tuple[MeshAxis, Sequence[tuple[int, int]]]] = {}
+    owner: dict[str, tuple[MeshAxis, DimensionGroup]] = {}
     for axis, group in sorted(claims, key=lambda claim: not claim[0].leading):
         owner.setdefault(axis.name, (axis, group))
     scratch = traffic = 0

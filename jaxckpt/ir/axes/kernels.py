@@ -8,15 +8,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxckpt.ir.axes.states import SUM, Link, Mapped, State
+from jaxckpt.ir.axes.states import SUM, Link, Mapped, Shapes, State
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, read
 from jaxckpt.types import Aval
 
-Shape = tuple[int, ...]
 
-
-def of_cudnn(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+def of_cudnn(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
     """Links the batch, unless dropout, a score function, pages or packing could span its rows."""
     batch, (q_offsets, _, pages, _) = ins[0][0], ins[6:10]
     is_plain = not (node.params["dropout_rate"] or node.params.get("score_mod"))
@@ -25,16 +23,16 @@ def of_cudnn(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterato
         yield Link(operands, results, SUM)  # The one result without a batch is a bias's gradient.
 
 
-def of_vmapped(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+def of_vmapped(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
     axes = enumerate(node.params["__batch_axes"])
     yield Link({i: d for i, d in axes if d is not None}, dict.fromkeys(range(len(outs)), 0))
 
 
-def of_pallas(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+def of_pallas(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
     yield from _grid_links(node).values()
 
 
-def resized(node: Node, states: Sequence[State], shapes: Sequence[Shape]) -> dict[str, Any]:
+def resized(node: Node, states: Sequence[State], shapes: Shapes) -> dict[str, Any]:
     """Returns the parameters that change on a tile. `states` and `shapes` are of the results."""
     first, state = next((i, s) for i, s in enumerate(states) if isinstance(s, Mapped))
     size = shapes[first][state.dim]

@@ -1,21 +1,29 @@
-"""For each primitive, the dimensions whose positions it keeps apart.
+"""Says for each primitive which dimensions of its operands and results run over the same index.
 
-Whatever is not listed counts as mixed, so a rule may leave things out but must add nothing false.
+Two analyses ask, and a mistake costs them differently. A false link would make a tiled program
+wrong, so the axis analysis takes only exact links, along which each position is computed apart from
+the others, and treats a primitive without a rule as unknown. Sharding propagation only estimates
+costs, so it also takes loose links, such as one along a sliced dimension, and guesses from the
+shapes where there is no rule. One table holds both rules of each primitive.
 """
 
+import math
 import numbers
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import jax
 
 from jaxckpt.ir.axes import kernels
-from jaxckpt.ir.axes.states import SUM, Link, Reduced
+from jaxckpt.ir.axes.states import SUM, Link, Reduced, Shapes
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.ir.versions import draws_by_position
 
-Shape = tuple[int, ...]
-Rule = Callable[[Node, Sequence[Shape], Sequence[Shape]], Iterable[Link]]
+# A rule takes a node, the shapes of its operands and the shapes of its results.
+LinkRule = Callable[[Node, Shapes, Shapes], Iterable[Link]]
+# Dimensions that run over one index, each as a value's number and an axis of that value.
+DimensionGroup = list[tuple[int, int]]
 _REDUCERS = {
     "reduce_sum": SUM,
     "psum": SUM,
@@ -27,18 +35,61 @@ _REDUCERS = {
 
 
 def links_of(node: Node, program: Program) -> list[Link] | None:
-    """None if there is no rule."""
-    rule = _RULES.get(node.name)
+    """Returns a node's exact links, or None if it has no rule. Unlinked dimensions are mixed."""
+    rule = _RULES.get(node.name, _Rules()).exact
     if rule is None and node.is_a(Op.CHEAP, Op.COSTLY, Op.VIEW, Op.POINTWISE):
         rule = _pointwise
     named = any(not isinstance(axis, numbers.Integral) for axis in node.params.get("axes", ()))
     if rule is None or named or not node.repeatable:
         return None
-    shapes = ([program.shape(v) for v in side] for side in (node.inputs, node.outputs))
-    return list(rule(node, *shapes))
+    return list(_apply(rule, node, program))
 
 
-def _in_place(ins: Sequence[Shape], outs: Sequence[Shape], dims: Iterable[int]) -> Iterator[Link]:
+def dimension_groups(node: Node, program: Program) -> Iterator[DimensionGroup]:
+    """Yields a node's loose links, which are the groups of dimensions that a sharding spreads in.
+
+    The order counts: where two groups offer a value the same mesh axis, the first one wins.
+    """
+    if node.inputs and node.outputs:
+        for link in _apply(_RULES.get(node.name, _Rules()).loose, node, program):
+            operands = [(node.inputs[i], d) for i, d in link.operands.items()]
+            yield operands + [(node.outputs[i], d) for i, d in link.results.items()]
+
+
+def _apply(rule: LinkRule, node: Node, program: Program) -> Iterable[Link]:
+    return rule(node, [*map(program.shape, node.inputs)], [*map(program.shape, node.outputs)])
+
+
+def _by_shapes(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
+    """Guesses that the dimensions stay in their order, as they do in most primitives.
+
+    If the ranks differ, as in a reduction, a squeeze or a stack, the arrays of the highest rank
+    have the dimensions that the parameters name in addition.
+    """
+    if node.bodies and node.name != "reduce":
+        return
+    arrays = {i: len(shape) for i, shape in enumerate((*ins, *outs)) if shape}
+    rank = max(arrays.values(), default=0)
+    extra = node.params.get("axes", node.params.get("dimensions", [node.params.get("axis")]))
+    if outs[0] and set(arrays.values()) == {rank}:
+        extra = ()
+    if not isinstance(extra, tuple | list):
+        return
+    kept = [[d for d in range(n) if n < rank or d not in extra] for n in arrays.values()]
+    for dims in zip(*kept, strict=True) if len(set(map(len, kept))) == 1 else ():
+        placed = list(zip(arrays, dims, strict=True))
+        results = {i - len(ins): d for i, d in placed if i >= len(ins)}
+        yield Link({i: d for i, d in placed if i < len(ins)}, results)
+
+
+class _Rules(NamedTuple):
+    """One primitive's entry in the table. By default nothing is exact, and the rest is guessed."""
+
+    exact: LinkRule | None = None
+    loose: LinkRule = _by_shapes
+
+
+def _in_place(ins: Shapes, outs: Shapes, dims: Iterable[int]) -> Iterator[Link]:
     """Links each of `dims` in all results, and in the operands that are not broadcast along it."""
     for d in dims:
         sizes = {shape[d] if d < len(shape) else None for shape in outs}
@@ -47,21 +98,21 @@ def _in_place(ins: Sequence[Shape], outs: Sequence[Shape], dims: Iterable[int]) 
             yield Link(same, dict.fromkeys(range(len(outs)), d))
 
 
-def _pointwise(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterable[Link]:
+def _pointwise(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
     # A key's data and a bitcast have one more dimension on one side.
     return _in_place(ins, outs, range(min(len(outs[0]), max(map(len, ins)))))
 
 
-def _along(touched: Callable[[Node, int], Collection[int]]) -> Rule:
+def _along(touched: Callable[[Node, int], Collection[int]]) -> _Rules:
     """The rule of a primitive that works along some dimensions, and keeps the others in place."""
 
-    def rule(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterable[Link]:
+    def rule(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
         rank = len(ins[0])
         kept = (d for d in range(rank) if d not in touched(node, rank))
         whole = (d for d in kept if all(s[d] == ins[0][d] for s in (*ins, *outs) if len(s) > d))
         return _in_place(ins, outs, whole)
 
-    return rule
+    return _Rules(rule)
 
 
 def _param(key: str) -> Callable[[Node, int], Collection[int]]:
@@ -76,11 +127,11 @@ def _windowed(node: Node, rank: int) -> list[int]:
     ]
 
 
-def _dropping(key: str) -> Rule:
+def _dropping(key: str) -> _Rules:
     """The rule of a reduction, or of another primitive whose results lack some dimensions."""
 
-    def rule(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
-        if node.name.startswith("p") and len(ins) > 1:
+    def rule(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
+        if node.name.startswith("p") and len(ins) > 1:  # A collective of unrelated arrays.
             return
         dropped, arrays = jax.tree.leaves(node.params[key]), [i for i, s in enumerate(ins) if s]
         kept = [d for d in range(len(ins[0])) if d not in dropped]
@@ -89,25 +140,36 @@ def _dropping(key: str) -> Rule:
         if node.name in _REDUCERS:
             yield from (Link({0: d}, {}, _REDUCERS[node.name]) for d in dropped)
 
-    return rule
+    return _Rules(rule)
 
 
-def _stack(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+def _stack(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
     for d in range(len(ins[0])):
         yield Link(dict.fromkeys(range(len(ins)), d), {0: d + (d >= node.params["axis"])})
 
 
-def _broadcast(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+def _broadcast(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
     sources = {out: d for d, out in enumerate(node.params["broadcast_dimensions"])}
     for d, size in enumerate(outs[0]):
         yield Link({0: sources[d]} if d in sources and ins[0][sources[d]] == size else {}, {0: d})
 
 
-def _iota(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterable[Link]:
+def _loose_broadcast(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
+    return (Link({0: d}, {0: out}) for d, out in enumerate(node.params["broadcast_dimensions"]))
+
+
+def _loose_reshape(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
+    """Links the dimensions that start at the same offset, which share their outermost part."""
+    before = {math.prod(ins[0][:d]): d for d, n in enumerate(ins[0]) if n > 1}
+    after = {math.prod(outs[0][:d]): d for d, n in enumerate(outs[0]) if n > 1}
+    return (Link({0: before[at]}, {0: d}) for at, d in after.items() if at in before)
+
+
+def _iota(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
     return _in_place((), outs, range(len(outs[0])))
 
 
-def _random(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterable[Link]:
+def _random(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
     """Only Threefry gives each key, and each position, numbers that do not depend on the rest."""
     if str(node.eqn.invars[0].aval.dtype) != "key<fry>":  # type: ignore[attr-defined]
         return ()
@@ -116,11 +178,11 @@ def _random(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterable
     return _in_place(ins, outs, range(len(outs[0]) if alone else max(map(len, ins))))
 
 
-def _transpose(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterable[Link]:
+def _transpose(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
     return (Link({0: d}, {0: out}) for out, d in enumerate(node.params["permutation"]))
 
 
-def _dot(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+def _dot(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
     summed, batch = node.params["dimension_numbers"]
     kept = [{0: a, 1: b} for a, b in zip(*batch, strict=True)]
     for i in (0, 1):
@@ -129,16 +191,20 @@ def _dot(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Li
     yield from (Link({0: a, 1: b}, {}, SUM) for a, b in zip(*summed, strict=True))
 
 
-def _convolution(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+def _loose_convolution(node: Node, ins: Shapes, outs: Shapes) -> list[Link]:
+    """Links the batch, the result's features and the summed features, in that order."""
     lhs, rhs, out = node.params["dimension_numbers"]
-    if node.params["batch_group_count"] == 1:
-        yield Link({0: lhs[0]}, {0: out[0]})
-        if node.params["feature_group_count"] == 1:
-            yield Link({1: rhs[0]}, {0: out[1]})
-            yield Link({0: lhs[1], 1: rhs[1]}, {}, SUM)
+    kept = Link({0: lhs[0]}, {0: out[0]}), Link({1: rhs[0]}, {0: out[1]})
+    return [*kept, Link({0: lhs[1], 1: rhs[1]}, {}, SUM)]
 
 
-def _indexing(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterator[Link]:
+def _convolution(node: Node, ins: Shapes, outs: Shapes) -> list[Link]:
+    """Keeps the links that still hold when the batch or the features are in groups."""
+    links = _loose_convolution(node, ins, outs) if node.params["batch_group_count"] == 1 else []
+    return links if node.params["feature_group_count"] == 1 else links[:1]
+
+
+def _indexing(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
     """A scatter's updates are what the same gather would return. Both list their numbers alike."""
     window, collapsed, indexed, batching, index_batching = node.params["dimension_numbers"]
     gathers = node.name == "gather"
@@ -158,25 +224,46 @@ def _indexing(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterat
     paired = dict(zip(index_batching, batching, strict=True))
     for d, place in enumerate(p for p in range(len(picked)) if p not in window):
         found = link({1: d} | ({0: paired[d]} if d in paired else {}), place)
-        yield from [found] if found.results or found.reduced else ()
+        if found.results or found.reduced:
+            yield found
 
 
-def _pairwise(node: Node, ins: Sequence[Shape], outs: Sequence[Shape]) -> Iterable[Link]:
-    return (Link({i: d}, {i: d}) for i, shape in enumerate(ins) for d in range(len(shape)))
+def _loose_indexing(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
+    """Links a gather's or scatter's arrays two at a time, whether or not the windows are whole."""
+    window, collapsed, _, batching, index_batching = node.params["dimension_numbers"]
+    gathers = node.name == "gather"
+    picks = [p for p in range(len(outs[0] if gathers else ins[2])) if p not in window]
+    sliced = [d for d in range(len(ins[0])) if d not in (*collapsed, *batching)]
+    for i, dims, places in ((1, range(len(picks)), picks), (0, sliced, window)):
+        for d, place in zip(dims, places, strict=True):
+            yield Link({i: d}, {0: place}) if gathers else Link({i: d, 2: place}, {})
+    yield from (Link({0: a, 1: b}, {}) for a, b in zip(batching, index_batching, strict=True))
+    if not gathers:
+        yield from _pairwise(node, ins[:1], outs)
 
 
-_RULES: dict[str, Rule] = {
-    name: rule
-    for names, rule in {
-        "broadcast_in_dim": _broadcast,
-        "iota empty": _iota,
-        "random_bits random_split random_fold_in": _random,
-        "transpose": _transpose,
-        "dot_general": _dot,
-        "conv_general_dilated": _convolution,
-        "gather scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max": _indexing,
-        "optimization_barrier device_put": _pairwise,
-        "stack": _stack,
+def _pairwise(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
+    """Links each operand to the result in the same position, if all such pairs have one shape."""
+    shapes = ins if ins == outs else ()
+    return (Link({i: d}, {i: d}) for i, shape in enumerate(shapes) for d in range(len(shape)))
+
+
+_INDEXING = "gather scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
+_RULES: dict[str, _Rules] = {
+    name: rules
+    for names, rules in {
+        "broadcast_in_dim": _Rules(_broadcast, _loose_broadcast),
+        "reshape": _Rules(loose=_loose_reshape),  # `rules` follows an axis through it by strides.
+        "transpose": _Rules(_transpose, _transpose),
+        "dot_general": _Rules(_dot, _dot),
+        "conv_general_dilated": _Rules(_convolution, _loose_convolution),
+        _INDEXING: _Rules(_indexing, _loose_indexing),
+        "optimization_barrier": _Rules(_pairwise, _pairwise),
+        "remat2": _Rules(loose=_pairwise),  # In an expanded program it stands for a barrier.
+        "device_put": _Rules(_pairwise),
+        "iota empty": _Rules(_iota),
+        "random_bits random_split random_fold_in": _Rules(_random),
+        "stack": _Rules(_stack),
         "unstack": _dropping("axis"),
         "squeeze reduce": _dropping("dimensions"),
         "argmax argmin reduce_prod reduce_xor pmax pmin " + " ".join(_REDUCERS): _dropping("axes"),
@@ -192,9 +279,10 @@ _RULES: dict[str, Rule] = {
             lambda _, rank: (rank - 2, rank - 1)
         ),
         "lu_pivots_to_permutation tridiagonal_solve": _along(lambda _, rank: (rank - 1,)),
-        "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper": kernels.of_cudnn,
-        "pallas_call": kernels.of_pallas,
-        "vprim": kernels.of_vmapped,
+        "dot_product_attention_fwd_wrapper": _Rules(kernels.of_cudnn),
+        "dot_product_attention_bwd_wrapper": _Rules(kernels.of_cudnn),
+        "pallas_call": _Rules(kernels.of_pallas),
+        "vprim": _Rules(kernels.of_vmapped),
     }.items()
     for name in names.split()
 }

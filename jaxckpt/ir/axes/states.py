@@ -1,6 +1,7 @@
 """The ways in which a value can depend on the slices of an axis. None means that it does not."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from jaxckpt.ir.program import Node
@@ -38,6 +39,7 @@ class Unknown:
 
 State = Mapped | Reduced | Mixed | Unknown | None
 SUM = Reduced("sum")
+Shapes = Sequence[tuple[int, ...]]
 
 
 class Link(NamedTuple):
