@@ -1,4 +1,7 @@
-"""Which values follow from which."""
+"""Finds which values depend on which, in any sequence of steps with numbered inputs and outputs.
+
+The steps must be in the order in which they run. Side effects are not followed: see `order`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
@@ -19,7 +22,11 @@ def downstream(
     seeds: Iterable[int],
     results: Callable[[Step], Iterable[int]] = lambda step: step.outputs,
 ) -> set[int]:
-    """`seeds`, and the `results` of each step that reads a value found so far."""
+    """Returns `seeds` and the values that depend on them.
+
+    `results` says which values a step passes the dependence on to. By default those are all of its
+    outputs.
+    """
     found = set(seeds)
     for step in steps:
         if not found.isdisjoint(step.inputs):
@@ -30,7 +37,10 @@ def downstream(
 def upstream(
     steps: Sequence[Step], seeds: Iterable[int], operands: Callable[[Step, set[int]], Iterable[int]]
 ) -> set[int]:
-    """`seeds`, and from the last step back, the `operands` that each adds to those found so far."""
+    """Returns `seeds` and the values that they depend on.
+
+    From the last step back, `operands(step, found)` says which values to add to those found so far.
+    """
     found = set(seeds)
     for step in reversed(steps):
         found.update(operands(step, found))
@@ -40,14 +50,14 @@ def upstream(
 def needed(
     steps: Sequence[Step], seeds: Iterable[int], is_needed: Callable[[Step, set[int]], bool]
 ) -> tuple[list[Step], set[int]]:
-    """The steps that `seeds` are computed by, in order, and the values that those read."""
-    chosen = []
+    """Returns the steps that compute `seeds`, in order, and `seeds` with all that those steps read.
 
-    def operands(step: Step, found: set[int]) -> tuple[int, ...]:
-        if not is_needed(step, found):
-            return ()
-        chosen.append(step)
-        return step.inputs
-
-    found = upstream(steps, seeds, operands)
+    From the last step back, `is_needed(step, found)` decides on each, given the values found so
+    far.
+    """
+    chosen, found = [], set(seeds)
+    for step in reversed(steps):
+        if is_needed(step, found):
+            chosen.append(step)
+            found.update(step.inputs)
     return chosen[::-1], found

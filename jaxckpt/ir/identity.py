@@ -1,4 +1,9 @@
-"""Tells whether two programs, or two ranges of nodes, are alike."""
+"""Tells whether two programs, or two ranges of nodes, are alike.
+
+Jaxprs cannot be compared, and hold objects that differ in each trace. So a program is described in
+plain values, with as much detail as the question needs: `fingerprint` covers what a plan depends
+on, and `digest` covers what the results depend on.
+"""
 
 import enum
 import hashlib
@@ -10,16 +15,18 @@ import numpy as np
 
 from jaxckpt.ir import params
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import Node, Program, jaxprs_in
+from jaxckpt.ir.program import Program
+from jaxckpt.ir.reader import jaxprs_in
 from jaxckpt.types import Value
 
 
 def outline(
     program: Program, start: int = 0, stop: int | None = None, *, exact: bool
 ) -> list[object]:
-    """A value that is equal for ranges of nodes that do the same work on the same shapes.
+    """Returns a list that is equal for ranges of nodes with the same operations and shapes.
 
-    Unless `exact`, it leaves out what may differ from one process to the next.
+    With `exact` it also holds parameters and shardings, which may print differently in another
+    process. It never holds the values of constants.
     """
     local: dict[int, int] = {}
     parts: list[object] = []
@@ -29,7 +36,8 @@ def outline(
             if v not in local:
                 local[v] = len(local)
                 parts.append((program.shape(v), str(getattr(program.avals[v], "dtype", ""))))
-                parts += [program.splits[v]] if exact and v in program.splits else []
+                if exact and v in program.splits:
+                    parts.append(program.splits[v])
             parts.append(local[v])
         if exact:
             parts.extend(_describe_param(*item) for item in node.params.items())
@@ -37,12 +45,6 @@ def outline(
         if not node.is_a(Op.EXPANDED):  # Stored fingerprints know these by their names alone.
             parts.extend(outline(body, exact=exact) for body in node.bodies)
     return parts
-
-
-def operation_key(node: Node, *, exact: bool = True) -> tuple[object, ...]:
-    """Equal for nodes of one primitive, and if `exact` of the same parameters."""
-    described = (_describe_param(*item) for item in node.params.items() if exact)
-    return node.name, len(node.inputs), len(node.outputs), *described
 
 
 def fingerprint(program: Program) -> str:
@@ -63,7 +65,7 @@ def digest(program: Program) -> str:
 
 
 def is_same(one: Program, other: Program) -> bool:
-    """Whether both have the same `digest`. It reads no array that they share."""
+    """Returns whether two programs have the same `digest`, without reading arrays they share."""
     (text, ours), (other_text, theirs) = _spelt_out(one), _spelt_out(other)
     pairs = zip(ours, theirs, strict=True)
     return text == other_text and all(a is b or _content(a) == _content(b) for a, b in pairs)
@@ -103,7 +105,10 @@ def _error_codes(program: Program) -> set[int]:
 
 
 def _setting(value: object) -> object:
-    """Describes a parameter. Other objects than these may differ between two like traces."""
+    """Describes a parameter by value if it is plain data, and otherwise by its type alone.
+
+    Other objects may differ between two traces of the same function.
+    """
     if isinstance(value, dict):
         return sorted((str(key), repr(_setting(x))) for key, x in value.items())
     if isinstance(value, set | frozenset):
@@ -132,7 +137,10 @@ def _content(x: Value) -> bytes:
 
 
 def same_results(one: Program, other: Program) -> bool:
-    """Whether two expanded programs are sure to give the same results."""
+    """Returns whether two expanded programs are sure to give the same results.
+
+    Unlike `is_same`, it also requires them to call the same callbacks.
+    """
 
     def parts(program: Program) -> Iterator[object]:
         yield program.inputs, program.outputs, [(n.inputs, n.outputs) for n in program.nodes]

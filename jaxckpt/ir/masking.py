@@ -1,9 +1,10 @@
-"""Keeps a product with a boolean mask a selection, wherever a rewrite moves it.
+"""Keeps a multiplication by a boolean mask a selection, wherever a rewrite moves it.
 
 XLA turns `x * mask.astype(float)` into `where(mask, x, 0)`, in both passes, so a NaN that the mask
-hides does no harm under `jax.jit`. It does so only while the cast feeds the product directly, and a
-loop or a checkpoint between the two would bring the NaN back. So such a product becomes a primitive
-that always selects. To the rest of the package it is still a `mul`.
+hides does no harm under `jax.jit`. It does so only while the cast feeds the multiplication
+directly, and a loop or a checkpoint between the two would bring the NaN back. So such a
+multiplication becomes a primitive that always selects. To the rest of the package it is still a
+`mul`.
 """
 
 from collections.abc import Sequence
@@ -20,13 +21,21 @@ from jaxckpt.types import Value
 masked_p = core.Primitive("jaxckpt_masked")
 
 
-def marked(eqn: core.JaxprEqn, are_masks: Sequence[bool]) -> core.JaxprEqn:
-    """Returns a `mul` as a selection, if XLA would make it one. A broadcast mask prevents that."""
-    result: Any = eqn.outvars[0].aval
-    operands: list[Any] = [var.aval for var in eqn.invars]
-    for position, (aval, is_mask) in enumerate(zip(operands, are_masks, strict=True)):
-        is_alike = all(x.dtype == result.dtype for x in operands) and aval.shape == result.shape
-        if is_mask and is_alike:
+def makes_mask(eqn: Any) -> bool:
+    """Returns whether an equation casts bools to floats."""
+    is_cast = eqn.primitive.name == "convert_element_type" and eqn.invars[0].aval.dtype == bool
+    return is_cast and jax.numpy.issubdtype(eqn.outvars[0].aval.dtype, jax.numpy.inexact)
+
+
+def marked(eqn: Any, are_masks: Sequence[bool]) -> core.JaxprEqn:
+    """Returns a `mul` as a selection if XLA would make it one, and any other equation unchanged.
+
+    `are_masks` says which operands were cast from bools. A mask that is broadcast does not count.
+    """
+    for position, is_mask in enumerate(are_masks if eqn.primitive.name == "mul" else ()):
+        result, operands = eqn.outvars[0].aval, [var.aval for var in eqn.invars]
+        same_dtype = all(x.dtype == result.dtype for x in operands)
+        if is_mask and same_dtype and operands[position].shape == result.shape:
             return eqn.replace(primitive=masked_p, params={"mask": position})
     return eqn
 
@@ -36,6 +45,7 @@ def _select(*operands: Value, mask: int) -> Value:
 
 
 def _with(operands: Sequence[Value], x: Value, mask: int) -> Value:
+    """Applies the mask among `operands` to `x`, which takes the other operand's place."""
     return masked_p.bind(*((operands[0], x) if mask == 0 else (x, operands[1])), mask=mask)
 
 

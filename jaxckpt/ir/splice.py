@@ -1,29 +1,32 @@
-"""Takes nodes out of a program as a program of their own, and puts other work in their place."""
+"""Takes nodes out of a program as a program of their own, and puts other work in their place.
+
+Tracing the whole program again would renumber its values. Splicing traces only the new work, so all
+other values keep their numbers.
+"""
 
 import dataclasses
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from jax.extend import source_info_util
 
 from jaxckpt.ir.flow import needed
-from jaxckpt.ir.program import Frame, Node, Program, trace
+from jaxckpt.ir.program import Node, Program, live_nodes, trace
 from jaxckpt.types import Value
 
 T = TypeVar("T")
 
 
 class Excerpt(NamedTuple):
-    """`operands` are the numbers that the inputs of `program` have where it was taken from."""
+    """A part of a program. `operands` are the numbers that its inputs have in the whole program."""
 
     program: Program
     operands: tuple[int, ...]
 
 
 class Edit(NamedTuple):
-    """`fn` makes `outputs` from `inputs`. It stands in the place and the scopes of `nodes`."""
+    """A function that makes `outputs` from `inputs`, in the place and the scopes of `nodes`."""
 
     nodes: Sequence[Node]
     inputs: Sequence[int]
@@ -47,24 +50,24 @@ def excerpt(
         if v in own:
             return v
         sources[len(avals)] = v
-        splits.update({len(avals): splits[v]} if v in splits else {})
+        if v in splits:
+            splits[len(avals)] = splits[v]
         avals.append(avals[v])
         return len(avals) - 1
 
     renamed = tuple(_reading(node, inside) for node in chosen)
     results = tuple(map(inside, outputs))
-    given = program.literals, program.closed_over
-    return Excerpt(
-        Program(avals, (*sources,), results, *given, renamed, splits), (*sources.values(),)
-    )
+    given, operands = (program.literals, program.closed_over), tuple(sources.values())
+    return Excerpt(Program(avals, tuple(sources), results, *given, renamed, splits), operands)
 
 
 def leading_to(nodes: Sequence[Node], values: Iterable[int]) -> list[Node]:
+    """Returns those of `nodes` that `values` are computed by, in order."""
     return needed(nodes, values, lambda node, found: not found.isdisjoint(node.outputs))[0]
 
 
 def spliced(program: Program, edits: Sequence[Edit]) -> Program:
-    """The program with the edits made, and without the nodes that nothing reads any more.
+    """Returns the program with the edits made, and without the nodes that nothing reads any more.
 
     Raises:
         ValueError: The edits depend on each other in a circle.
@@ -79,6 +82,7 @@ def spliced(program: Program, edits: Sequence[Edit]) -> Program:
     for edit in edits:
         new = trace(edit.fn, *(avals[v] for v in edit.inputs))
         number = dict(zip(new.inputs, edit.inputs, strict=True))
+        # An edit may return one of its inputs, or one value twice.
         for inner, outer in zip(new.outputs, edit.outputs, strict=True):
             if number.setdefault(inner, outer) != outer:
                 aliases[outer] = number[inner]
@@ -89,30 +93,27 @@ def spliced(program: Program, edits: Sequence[Edit]) -> Program:
         closed |= {number[v]: x for v, x in new.closed_over.items()}
         frames = _shared([node.frames for node in edit.nodes])
         stack = source_info_util.NameStack(_shared([n.name_stack.stack for n in edit.nodes]))
+        callers = (edit.nodes[0].eqn, *edit.nodes[0].callers)
         for node in new.nodes:
             ins, outs = (tuple(number[v] for v in side) for side in (node.inputs, node.outputs))
-            inner_frames, callers = (
-                frames + node.frames,
-                (edit.nodes[0].eqn, *edit.nodes[0].callers),
-            )
-            moved = Node(node.eqn, ins, outs, inner_frames, stack + node.name_stack, callers)
-            placed.append((max(map(places.__getitem__, edit.nodes)), moved))
+            copy = Node(node.eqn, ins, outs, frames + node.frames, stack + node.name_stack, callers)
+            placed.append((max(map(places.__getitem__, edit.nodes)), copy))
 
     def resolved(v: int) -> int:
         return resolved(aliases[v]) if v in aliases else v
 
     placed.sort(key=lambda pair: pair[0])
     outputs = tuple(map(resolved, program.outputs))
-    nodes, _ = needed(
-        _in_order([_reading(node, resolved) for _, node in placed]),
-        outputs,
-        lambda node, found: node.has_effects or not found.isdisjoint(node.outputs),
-    )
-    calls = {f: program.calls[f] for f in _intact(program.calls, program.nodes, nodes)}
-    return Program(avals, program.inputs, outputs, literals, closed, (*nodes,), calls=calls)
+    nodes = live_nodes(_in_order([_reading(node, resolved) for _, node in placed]), outputs)
+    edited = Program(avals, program.inputs, outputs, literals, closed, nodes, calls=program.calls)
+    # A call can still run as one only if its nodes are the same, with no other among them.
+    old, ranges = program.call_ranges, edited.call_ranges.items()
+    calls = {f: program.calls[f] for f, at in ranges if nodes[at] == program.nodes[old[f]]}
+    return dataclasses.replace(edited, calls=calls)
 
 
 def _reading(node: Node, rename: Callable[[int], int]) -> Node:
+    """Returns the node with its operands renumbered, or the node itself if none changes."""
     inputs = tuple(map(rename, node.inputs))
     if inputs == node.inputs:
         return node
@@ -120,6 +121,7 @@ def _reading(node: Node, rename: Callable[[int], int]) -> Node:
 
 
 def _shared(stacks: Sequence[Sequence[T]]) -> tuple[T, ...]:
+    """Returns the longest prefix that all `stacks` have in common, by identity."""
     columns = zip(*stacks, strict=False)
     return tuple(c[0] for c in itertools.takewhile(lambda c: all(x is c[0] for x in c), columns))
 
@@ -143,17 +145,3 @@ def _in_order(nodes: Sequence[Node]) -> list[Node]:
 def _is_ready(node: Node, unmade: set[int], waiting: Sequence[Node]) -> bool:
     overtakes = node.has_effects and node is not next(n for n in waiting if n.has_effects)
     return unmade.isdisjoint(node.inputs) and not overtakes
-
-
-def _intact(calls: Collection[Frame], old: Sequence[Node], new: Sequence[Node]) -> list[Frame]:
-    """The calls whose nodes are the same as before, with no other among them."""
-
-    def runs(nodes: Sequence[Node]) -> dict[Frame, Sequence[Node]]:
-        places = defaultdict(list)
-        for i, node in enumerate(nodes):
-            for frame in node.frames:
-                places[frame].append(i)
-        return {f: [*nodes[at[0] : at[-1] + 1]] for f, at in places.items() if f in calls}
-
-    before = runs(old)
-    return [frame for frame, run in runs(new).items() if run == before[frame]]
