@@ -1,4 +1,5 @@
-"""In: a function of arrays. Out: a flat `Program`, and the means to run and analyse one.
+"""Represents a traced function as a flat `Program`, and runs, analyses and edits such programs.
 
-Only this folder knows how JAX spells a primitive or its parameters, and how its lines differ.
+Only this folder knows the names and parameters of JAX's primitives, and how JAX versions differ.
+Other folders ask `node.is_a(Op.MATMUL)` or a function in `params`.
 """

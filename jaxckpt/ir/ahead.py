@@ -17,7 +17,7 @@ _PLACING = ("sharding_constraint", "reshard", "pvary", "device_put")
 
 @contextlib.contextmanager
 def outside_any_trace() -> Iterator[None]:
-    """Makes JAX run what it is given at once, on no mesh."""
+    """Makes JAX run operations eagerly and on no mesh, even during a trace."""
     no_mesh = jax.sharding.AbstractMesh((), ())
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(no_mesh), jax.set_mesh(None):
         yield

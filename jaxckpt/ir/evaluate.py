@@ -1,4 +1,4 @@
-"""The one evaluator of programs."""
+"""Runs a program's nodes in the current trace, with hooks through which a rewrite changes them."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,7 +12,7 @@ Apply = Callable[[Node, list[Value]], Sequence[Value]]
 
 
 class Values(dict[int, Value]):
-    """The values so far, by number. The program's constants are there without being put in."""
+    """A program's values by number. Its constants can be looked up without being put in."""
 
     def __init__(self, program: Program, given: Iterable[tuple[int, Value]] = ()) -> None:
         super().__init__(given)
@@ -35,9 +35,10 @@ def evaluate(
     """Runs a range of nodes in the current trace, and puts their results into `values`.
 
     Args:
-        apply: Runs one node.
-        block: May run the nodes from a position on in its own way, and then says where they end.
-        forget: Drop each value after its last use, which outside `jit` frees its memory.
+        apply: Runs one node on its operands.
+        block: Is asked at each position. It may run the nodes from there on in its own way, and
+            then returns the position after them.
+        forget: Whether to drop each value after its last use, which outside `jit` frees its memory.
     """
     position, stop = start, len(program.nodes) if stop is None else stop
     while position < stop:
@@ -53,17 +54,19 @@ def evaluate(
 
 
 def run(program: Program, args: Sequence[Value]) -> list[jax.Array]:
+    """Runs a whole program on `args`, and returns its outputs as arrays."""
     values = Values(program, zip(program.inputs, args, strict=True))
     evaluate(program, values)
     return [jax.numpy.asarray(values[v]) for v in program.outputs]
 
 
 def run_node(node: Node, values: dict[int, Value], apply: Apply = Node.apply) -> None:
+    """Runs one node on its operands in `values`, and adds its results there."""
     values.update(zip(node.outputs, apply(node, [values[v] for v in node.inputs]), strict=True))
 
 
 def naming(names: dict[int, str], apply: Apply = Node.apply) -> Apply:
-    """`apply`, with a `checkpoint_name` on each of the values in `names`."""
+    """Returns a version of `apply` that puts a `checkpoint_name` on each value in `names`."""
 
     def named(node: Node, args: list[Value]) -> list[Value]:
         results = zip(node.outputs, apply(node, args), strict=True)

@@ -13,12 +13,12 @@ from jaxckpt.ir.program import Node, Program, trace
 
 
 def untouched(fn: Callable[[list[Any]], list[Any]], arrays: list[Any]) -> list[bool]:
-    """For each of `arrays`, whether `fn(arrays)` returns it as it is, in the same position."""
+    """Returns for each of `arrays` whether `fn(arrays)` gives it back in the same position."""
     return [source == position for position, source in enumerate(_sources(trace(fn, arrays)))]
 
 
 def _sources(program: Program) -> list[int | None]:
-    """For each output, the position of the input that it is, or None."""
+    """Returns for each output the position of the input that it is, or None if it is none."""
     known: dict[int, int | None] = {v: position for position, v in enumerate(program.inputs)}
     for node in program.nodes:
         for v, position in zip(node.outputs, _forwarded(node), strict=False):
@@ -28,15 +28,14 @@ def _sources(program: Program) -> list[int | None]:
 
 
 def _forwarded(node: Node) -> list[int | None]:
-    """Like `_sources`, for one node. It is empty if nothing is known."""
+    """Returns for each result of a node the operand that it is, or nothing if that is unknown."""
     if node.is_a(Op.CALL, Op.CHECKPOINT):
         return _sources(node.bodies[0])
     if scan := node.scan:
         sources = _sources(scan.body)
-        carried, stacked = sources[: scan.carry], sources[scan.carry :]
-        return [s if s == scan.consts + i else None for i, s in enumerate(carried)] + [
-            s if s is not None and s >= scan.consts + scan.carry else None for s in stacked
-        ]
+        carries = [s if s == scan.consts + i else None for i, s in enumerate(sources[: scan.carry])]
+        scanned = range(scan.consts + scan.carry, len(node.inputs))
+        return carries + [s if s in scanned else None for s in sources[scan.carry :]]
     if node.is_a(Op.COND):
         branches = zip(*map(_sources, node.bodies), strict=True)
         # The first operand picks the branch.

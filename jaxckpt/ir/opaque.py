@@ -1,4 +1,4 @@
-"""A call that JAX's transformations cannot take apart, for hand-written passes.
+"""Runs a hand-written pass as one operation that JAX's transformations cannot take apart.
 
 A backward pass that works from saved statistics is right once, but its own derivative is not: it
 treats those statistics as constants. A `custom_jvp` around it would be dropped by the partial
@@ -22,7 +22,7 @@ Function = Callable[..., Sequence[Value]]
 
 
 class KernelCost(NamedTuple):
-    """Describes one pass of a fused kernel on one device.
+    """The cost of one pass of a fused kernel on one device.
 
     Attributes:
         flops: The matmul FLOPs of the blocks that it visits.
@@ -48,7 +48,7 @@ def call(
     Args:
         exact: Takes the same arguments, and is differentiated in the place of `fn`. Without it the
             results count as constants.
-        cost: Makes the call a kernel, which is priced by this and never looked into.
+        cost: Makes the call a kernel, whose cost is this and is not read from `fn`.
         device: The kernel's device. Mosaic GPU reads its architecture from the default device.
     """
     primitive = _pass_p if cost is None else _kernel_p
@@ -81,6 +81,7 @@ def _lower(context: Any, *args: Any, **params: Any) -> Any:
 
 
 def _define(name: str) -> core.Primitive:
+    """Creates a primitive that calls its parameter `jaxpr`, with its JVP and batching rules."""
     primitive = core.Primitive(name)
     primitive.multiple_results = True
 
@@ -88,12 +89,12 @@ def _define(name: str) -> core.Primitive:
         results = primitive.bind(*args, **params)
         if params["exact"] is None:
             return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+        nonzero = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
-        def exact(needs_grad: dict[int, Value]) -> list[Value]:
-            return list(params["exact"](*(needs_grad.get(i, x) for i, x in enumerate(args))))
+        def exact(primals: dict[int, Value]) -> list[Value]:
+            return list(params["exact"](*(primals.get(i, x) for i, x in enumerate(args))))
 
-        return results, jax.jvp(exact, [{i: args[i] for i in moving}], [moving])[1]
+        return results, jax.jvp(exact, [{i: args[i] for i in nonzero}], [nonzero])[1]
 
     def batch(axis: Any, args: Sequence[Value], dims: Sequence[int | None], **params: Any) -> Any:
         if all(dim is None for dim in dims):

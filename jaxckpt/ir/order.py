@@ -10,16 +10,16 @@ from jaxckpt.ir.program import Node
 
 
 def waiting_for(nodes: Sequence[Node], start: Iterable[Node]) -> set[Node]:
-    """`start`, and those of `nodes` that cannot run before all of it has."""
+    """Returns `start`, and every one of `nodes` that cannot run until all of `start` has."""
     return _reached(nodes, start, forward=True)
 
 
 def between(
     nodes: Sequence[Node], group: Collection[Node], units: Sequence[Collection[Node]] = ()
 ) -> set[Node]:
-    """The others that wait for `group` and that it waits for. If there are none, it can run as one.
+    """Returns the other nodes that must run after a part of `group` and before another part.
 
-    Each of `units` already runs as one.
+    If there are none, the group can run as one operation. Each of `units` already runs as one.
     """
 
     def reached(forward: bool) -> set[Node]:
@@ -32,6 +32,7 @@ def between(
 
 
 def _reached(nodes: Sequence[Node], start: Iterable[Node], forward: bool) -> set[Node]:
+    """Returns `start` and the nodes that must run after it if `forward`, or else before it."""
     found, values, by_effect = set(start), set[int](), False
     for node in nodes if forward else reversed(nodes):
         near, far = (node.inputs, node.outputs) if forward else (node.outputs, node.inputs)

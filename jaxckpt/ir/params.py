@@ -1,4 +1,7 @@
-"""Answers the questions about a node that its parameters decide."""
+"""Answers questions about a node that depend on its parameters.
+
+JAX's parameters are not a stable interface, so no other folder reads them.
+"""
 
 import math
 import pathlib
@@ -21,7 +24,7 @@ RARE_BRANCH = "jaxckpt.rare_branch"
 
 
 def label(node: Node) -> str:
-    """What users call it. A function with a derivative of its own, like `relu`, has its name."""
+    """Returns the name by which users know a node, such as "matmul" or "relu"."""
     inner = node.bodies[0].nodes if node.name.startswith("custom_") and node.bodies else ()
     if holds_tiles(node):
         return "fused attention" if node.is_a(Op.OUR_KERNEL) else "tiles"
@@ -31,69 +34,75 @@ def label(node: Node) -> str:
 
 
 def given_name(node: Node) -> str:
-    """The name, if the node is a `checkpoint_name`."""
+    """Returns the name that a `checkpoint_name` node gives, or "" for any other node."""
     return str(node.params["name"]) if node.is_a(Op.NAME) else ""
 
 
 def tile_scope(iterations: int = 1) -> str:
-    """The name for a loop over tiles. A `while` loop gives the `iterations` that it expects."""
+    """Returns the name of the scope that marks a loop over tiles.
+
+    A `while` loop has no length, so the name holds the number of `iterations` that it expects.
+    """
     return f"{_TILES}{iterations}"
 
 
 def loops_over_tiles(node: Node) -> bool:
+    """Returns whether a node is a loop that was traced directly inside a `tile_scope`."""
     is_loop = node.is_a(Op.SCAN, Op.WHILE) and bool(node.frames)
     return is_loop and node.frames[-1].name.startswith(_TILES)
 
 
 def has_rare_branch(node: Node) -> bool:
+    """Returns whether a node is a `cond` that was traced directly inside `RARE_BRANCH`."""
     return node.is_a(Op.COND) and bool(node.frames) and node.frames[-1].name == RARE_BRANCH
 
 
 def holds_tiles(node: Node) -> bool:
-    """Whether the node is a tiled region."""
+    """Returns whether a node runs a tiled region or a fused kernel."""
     if node.is_a(Op.OUR_PASS, Op.OUR_KERNEL):
         return True
     return node.is_a(Op.CUSTOM_DERIVATIVE) and any(map(loops_over_tiles, node.bodies[0].nodes))
 
 
 def iterations(node: Node) -> int:
-    """How often the node runs its body. A `while` of the user's counts as one iteration."""
+    """Returns how often a node runs its body. A user's `while` counts as one iteration."""
     if node.is_a(Op.SCAN):
         return int(node.params["length"])
     return int(node.frames[-1].name.removeprefix(_TILES)) if loops_over_tiles(node) else 1
 
 
 def kept_range(node: Node, program: Program) -> tuple[int, int, int] | None:
-    """The dimension, start and stop of a slice that shortens only that one, without a stride."""
+    """Returns the dimension, start and stop of a slice that cuts one dimension with no stride."""
     if node.name != "slice" or any(step != 1 for step in node.params["strides"] or ()):
         return None
     before, after = program.shape(node.inputs[0]), program.shape(node.outputs[0])
-    dim, *others = [d for d in range(len(before)) if before[d] != after[d]] or (0, 0)
-    keys = ("start_indices", "limit_indices")
-    return None if others else (dim, int(node.params[keys[0]][dim]), int(node.params[keys[1]][dim]))
+    dims = [d for d in range(len(before)) if before[d] != after[d]]
+    starts, stops = node.params["start_indices"], node.params["limit_indices"]
+    return (dims[0], int(starts[dims[0]]), int(stops[dims[0]])) if len(dims) == 1 else None
 
 
 def counted_axis(node: Node) -> int | None:
-    """The axis along which the node counts, if it is an `iota`."""
+    """Returns the axis along which an `iota` counts, or None for any other node."""
     return node.params["dimension"] if node.name == "iota" else None
 
 
 def running_axis(node: Node) -> int | None:
-    """The axis along which the node sums, if it is a `cumsum` from the front."""
+    """Returns the axis of a `cumsum` from the front, or None for any other node."""
     return node.params["axis"] if node.name == "cumsum" and not node.params["reverse"] else None
 
 
 def is_jax_function(node: Node) -> bool:
-    """Whether a node with a custom derivative is one of JAX's own, and so has the true one."""
+    """Returns whether a custom derivative is one of JAX's own, and so is the true derivative."""
     return defining_file(node).is_relative_to(jax.__path__[0])
 
 
 def is_our_function(node: Node) -> bool:
-    """Whether a node with a custom derivative is this package's, as a rounded softmax is."""
+    """Returns whether a custom derivative is this package's, as a rounded softmax's is."""
     return defining_file(node).is_relative_to(pathlib.Path(__file__).parents[1])
 
 
 def casts_below_16_bits(node: Node) -> bool:
+    """Returns whether a node casts to a dtype of one byte or less."""
     return node.is_a(Op.CAST) and node.params["new_dtype"].itemsize < 2
 
 
@@ -103,18 +112,22 @@ def defining_file(node: Node) -> pathlib.Path:
 
 
 def sets_type(node: Node) -> bool:
+    """Returns whether a node's parameters name the dtype of its result."""
     return node.is_a(Op.CAST) or node.params.get("out_dtype") is not None
 
 
 def axes_restored(total: Node, spread: Node, rank: int) -> tuple[int, ...] | None:
-    """The axes of a sum, if the broadcast `spread` puts them back as `keepdims` does."""
+    """Returns the axes of the sum `total`, if the broadcast `spread` acts as `keepdims` would.
+
+    `rank` is that of the sum's operand.
+    """
     axes = tuple(total.params["axes"])
     others = tuple(axis for axis in range(rank) if axis not in axes)
     return axes if tuple(spread.params["broadcast_dimensions"]) == others else None
 
 
 def repeats(node: Node, program: Program, v: int) -> bool:
-    """Whether the node may read an element of `v` many times. Its gradient is then a sum."""
+    """Returns whether a node may read an element of `v` many times, making its gradient a sum."""
     if node.name == "gather":
         # One pick from each row, as of a label's logit, cannot repeat.
         rows = node.params["dimension_numbers"].start_indices_batching_dims
@@ -128,28 +141,30 @@ def repeats(node: Node, program: Program, v: int) -> bool:
 
 
 def scatters_within_rows(node: Node) -> bool:
+    """Returns whether a scatter has batching dimensions, so that updates stay in their rows."""
     return bool(node.params["dimension_numbers"].operand_batching_dims)
 
 
 def picked_axis(node: Node, program: Program) -> int | None:
-    """The axis along which a scatter adds to one element of each row, as for a label's logit."""
+    """Returns the axis along which a scatter adds to one element of each row, if it does so.
+
+    The gradient of picking a label's logit is such a scatter.
+    """
     if not node.is_a(Op.SCATTER_ADD) or node.params["mode"] == lax.GatherScatterMode.CLIP:
         return None
     numbers, (total, places, updates) = node.params["dimension_numbers"], node.inputs
     rows = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
     if len(numbers.scatter_dims_to_operand_dims) != 1 or any(list(x) != sorted(x) for x in rows):
         return None
-    (axis,), count = (
-        numbers.scatter_dims_to_operand_dims,
-        math.prod(program.shape(total)[d] for d in rows[0]),
-    )
+    (axis,) = numbers.scatter_dims_to_operand_dims
+    count = math.prod(program.shape(total)[d] for d in rows[0])
     sizes = {program.avals[places].size, program.avals[updates].size, count}
     is_all = count * program.shape(total)[axis] == program.avals[total].size
     return axis if is_all and len(sizes) == 1 else None
 
 
 def declared_flops(node: Node) -> float | None:
-    """A kernel's own estimate."""
+    """Returns the FLOPs in a Pallas kernel's own cost estimate, if it has one."""
     estimate = node.params.get("cost_estimate")
     return None if estimate is None else float(estimate.flops)
 
@@ -167,13 +182,15 @@ def mapped_specs(program: Program) -> Iterator[PartitionSpec]:
 
 
 def exchanges_along(node: Node, dims: Sequence[int | None]) -> bool:
-    """Whether a `shard_map` sends other devices its parts of these dimensions of its operands."""
+    """Returns whether a `shard_map` sends parts of these dimensions to other devices.
+
+    `dims` has one dimension for each operand, or None.
+    """
     if node.name != "shard_map":
         return False
     (body,), cut = node.bodies, [(i, dim) for i, dim in enumerate(dims) if dim is not None]
-    names = set(
-        jax.tree.leaves([tuple(node.params["in_specs"][i])[dim : dim + 1] for i, dim in cut])
-    )
+    specs = [tuple(node.params["in_specs"][i])[dim : dim + 1] for i, dim in cut]
+    names = set(jax.tree.leaves(specs))
     reached = downstream(body.nodes, (body.inputs[i] for i, _ in cut))
     return any(
         inner.name.startswith(("all_gather", "ppermute"))
@@ -183,14 +200,15 @@ def exchanges_along(node: Node, dims: Sequence[int | None]) -> bool:
     )
 
 
-def asks_for_precision(product: Node) -> bool:
-    precision = product.params["precision"]
+def asks_for_precision(matmul: Node) -> bool:
+    """Returns whether a matmul asks for anything but the default precision."""
+    precision = matmul.params["precision"]
     asked = precision if isinstance(precision, tuple) else (precision,)
     return any(p not in (None, lax.Precision.DEFAULT) for p in asked)
 
 
 def matmul_dims(node: Node) -> tuple[list[int], list[int], list[int]] | None:
-    """A name for each dimension of a matmul's operands and result, as `einsum` would take them."""
+    """Numbers the dimensions of a `dot_general`'s operands and result, as `einsum` takes them."""
     if node.name != "dot_general":
         return None
     contracted, batch = node.params["dimension_numbers"]
@@ -201,29 +219,31 @@ def matmul_dims(node: Node) -> tuple[list[int], list[int], list[int]] | None:
 
 
 def has_policy(checkpoint: Node) -> bool:
+    """Returns whether a `jax.checkpoint` node was given a policy."""
     return checkpoint.params["policy"] is not None
 
 
-def with_result_type(product: Node, dtype: DTypeLike) -> Node:
-    return product.with_changed(preferred_element_type=dtype, precision=None)
+def with_result_type(matmul: Node, dtype: DTypeLike) -> Node:
+    """Returns a matmul that gives `dtype` and uses the default precision."""
+    return matmul.with_changed(preferred_element_type=dtype, precision=None)
 
 
-def is_of_vectors(product: Node, program: Program) -> bool:
-    """Whether it is an outer product, or an inner product for each row."""
-    if product.name != "dot_general":
+def is_of_vectors(matmul: Node, program: Program) -> bool:
+    """Returns whether a matmul is only an outer product, or one inner product for each row."""
+    if matmul.name != "dot_general":
         return False
-    lhs = program.shape(product.inputs[0])
-    (contracted, _), (batch, _) = product.params["dimension_numbers"]
+    lhs = program.shape(matmul.inputs[0])
+    (contracted, _), (batch, _) = matmul.params["dimension_numbers"]
     depth, rows = (math.prod(lhs[i] for i in axes) for axes in (contracted, batch))
-    return depth <= 1 or program.avals[product.outputs[0]].size <= rows
+    return depth <= 1 or program.avals[matmul.outputs[0]].size <= rows
 
 
-def multiplied_as(product: Node, program: Program) -> tuple[str, int]:
+def multiplied_as(matmul: Node, program: Program) -> tuple[str, int]:
     """Returns the format in which a matmul multiplies, and in how many passes.
 
     The format is "half" for 16 bits or fewer, "tf32", or the name of a float32 `lax.Precision`.
     """
-    asked = product.params["precision"]
+    asked = matmul.params["precision"]
     if isinstance(asked, lax.DotAlgorithm):
         is_half = jax.numpy.dtype(asked.lhs_precision_type).itemsize < 4
         return "half" if is_half else "highest", asked.num_primitive_operations
@@ -232,49 +252,45 @@ def multiplied_as(product: Node, program: Program) -> tuple[str, int]:
         formats = {"TF32": "tf32", "F32": "highest", "F64": "highest"}
         passes = int(asked.name.partition("_X")[2] or 1)
         return formats.get(asked.name.partition("_")[0], "half"), passes
-    if program.avals[product.inputs[0]].dtype.itemsize < 4:
+    if program.avals[matmul.inputs[0]].dtype.itemsize < 4:
         return "half", 1
     levels = asked if isinstance(asked, tuple) else (lax.Precision.DEFAULT,)
     return max(levels, key=lambda level: level.value).name.lower(), 1
 
 
 def matmul_flops(node: Node, program: Program) -> float:
-    lhs, rhs = (program.avals[v].shape for v in node.inputs[:2])
-    results = math.prod(program.avals[node.outputs[0]].shape)
+    """Counts the FLOPs of a whole matmul or convolution, with two for each multiply-add."""
+    lhs, rhs = map(program.shape, node.inputs[:2])
     if node.name == "dot_general":
-        (contracted, _), _ = node.params["dimension_numbers"]
-        return 2.0 * results * math.prod(lhs[axis] for axis in contracted)
-    if node.name == "conv_general_dilated":
+        depth: float = math.prod(lhs[axis] for axis in node.params["dimension_numbers"][0][0])
+    elif node.name == "conv_general_dilated":
         features = rhs[node.params["dimension_numbers"].rhs_spec[0]]
-        taps = math.prod(rhs) / max(features, 1) / math.prod(node.params["lhs_dilation"])
-        return 2.0 * results * taps
-    return 2.0 * results * lhs[-1]
+        depth = math.prod(rhs) / max(features, 1) / math.prod(node.params["lhs_dilation"])
+    else:
+        depth = lhs[-1]
+    return 2.0 * math.prod(program.shape(node.outputs[0])) * depth
 
 
 def columns(node: Node, program: Program) -> int:
-    """The features of a convolution's result that are made from the same patch of its input."""
+    """Counts the features of a convolution's result that are made from one patch of its input."""
     features = program.shape(node.inputs[1])[node.params["dimension_numbers"].rhs_spec[0]]
     groups = node.params["feature_group_count"] * node.params["batch_group_count"]
     return max(features // groups, 1)
 
 
 def copied_operands(node: Node, program: Program) -> list[int]:
-    """The operands that a CPU first copies into the layout that its library routines take."""
+    """Lists the positions of the operands that a CPU first copies into its library's layout."""
     if node.name == "conv_general_dilated":
-        numbers = node.params["dimension_numbers"]
-        rank = len(numbers.lhs_spec)
-        channels_last = (0, rank - 1, *range(1, rank - 1))
-        return [] if tuple(numbers.lhs_spec) == channels_last else [0]
+        layout = tuple(node.params["dimension_numbers"].lhs_spec)
+        channels_last = (0, len(layout) - 1, *range(1, len(layout) - 1))
+        return [] if layout == channels_last else [0]
     if node.name != "dot_general":
         return []
-    contracted, batch = node.params["dimension_numbers"]
     copied = []
-    for side in (0, 1):
-        axes = list(range(len(program.avals[node.inputs[side]].shape)))
-        rest = [a for a in axes if a not in (*batch[side], *contracted[side])]
-        layouts = [[*batch[side], *rest, *contracted[side]]]
-        if side == 1:
-            layouts.append([*batch[side], *contracted[side], *rest])
-        if axes not in layouts:
+    for side, (summed, batch) in enumerate(zip(*node.params["dimension_numbers"], strict=True)):
+        axes = list(range(len(program.shape(node.inputs[side]))))
+        rest = [a for a in axes if a not in (*batch, *summed)]
+        # Only the second operand may be taken transposed.
+        if axes != [*batch, *rest, *summed] and (side == 0 or axes != [*batch, *summed, *rest]):
             copied.append(side)
     return copied

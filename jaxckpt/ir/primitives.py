@@ -1,4 +1,7 @@
-"""The one table of JAX's primitives. Other folders ask which family a node is of, not its name."""
+"""Sorts JAX's primitives into families, so that their names stand in one place.
+
+Names come and go between JAX versions. Other folders therefore ask which family a node is in.
+"""
 
 import enum
 import fnmatch
@@ -10,9 +13,9 @@ _EXPANDED = "CustomRoot _RootLinearMap Frexp Ldexp SearchSorted"
 
 @enum.unique
 class Op(enum.Enum):
-    """A family of primitives, as globs of their names. A primitive may be in several."""
+    """A family of primitives, given as globs of their names. A primitive may be in several."""
 
-    # Those that hold programs.
+    # These hold programs.
     CALL = "jit closed_call core_call eval_jaxpr"
     CHECKPOINT = "remat2"
     SCAN = "scan"
@@ -26,7 +29,7 @@ class Op(enum.Enum):
     OUR_PASS = "jaxckpt_pass"  # See `ir/opaque`.
     OUR_KERNEL = "jaxckpt_kernel"
 
-    # Single operations.
+    # These are single operations.
     ADD = "add add_any"
     AND = "and"
     BARRIER = "optimization_barrier"
@@ -54,23 +57,23 @@ class Op(enum.Enum):
     TRANSFER = "device_put"
     TRANSPOSE = "transpose"
 
-    # Equinox's, for solvers under `vmap`. The first are reductions over the mapped axis that only
-    # say how long a loop runs or whether to raise, so that no example's result depends on them.
+    # Equinox uses these for solvers under `vmap`. The first are reductions over the mapped axis
+    # that only say how long a loop runs or whether to raise, so they change no example's result.
     UNMAPPED = "unvmap_any unvmap_all unvmap_max"
     VMAPPED = "vprim"
 
-    # By what they do to numbers.
+    # These are grouped by what they do to numbers.
     MATMUL = "dot_general conv_general_dilated ragged_dot_general"
     ARITHMETIC = "add add_any sub mul div"
     BOUNDED = "tanh logistic erf erfc"  # Whatever goes in, the result is small.
     POWER = "integer_pow square"
     COMPARISON = "eq ne lt le gt ge is_finite"
     ZERO_AT_ZERO = "abs square sqrt tanh"
-    MARK = "stop_gradient reduce_precision"  # Views to the compiler, which change a result.
+    MARK = "stop_gradient reduce_precision"  # These cost nothing, yet change a result.
     PERIODIC = "sin cos tan"
     REDUCTION = "reduce*"
     RANDOM = "random_*"
-    # Those that work on each element alone, and are neither a view, cheap nor costly below.
+    # These work on each element alone, and are in none of VIEW, CHEAP and COSTLY below.
     POINTWISE = """igamma* bessel* polygamma regularized* zeta nextafter population_count clz
         threefry2x32 random_seed random_clone layout_constraint select_if_vmap nonbatchable
         nondifferentiable_backward polynomial"""
@@ -79,7 +82,7 @@ class Op(enum.Enum):
         pad reshape reshard rev select_n sharding_constraint slice split squeeze stack stop_gradient
         tile transpose unstack abs clamp max min neg reduce_window_max reduce_window_min"""
 
-    # By how XLA fuses them, and what they cost.
+    # These are grouped by how XLA fuses them, and by what they cost.
     VIEW = """name stop_gradient copy copy_p reshape squeeze expand_dims sharding_constraint reshard
         pvary random_wrap random_unwrap reduce_precision"""
     CHEAP = """add add_any sub mul neg abs sign max min clamp and or xor not eq ne lt le gt ge
@@ -103,6 +106,7 @@ class Op(enum.Enum):
 
 @functools.cache
 def families(name: str) -> frozenset[Op]:
+    """Returns all the families that the primitive with this name is in."""
     return frozenset(
         op for op in Op if any(fnmatch.fnmatchcase(name, glob) for glob in op.value.split())
     )

@@ -1,4 +1,8 @@
-"""Works out the values that hold one number throughout, known before the program runs."""
+"""Evaluates operations on single numbers that stand for whole arrays, without running JAX.
+
+Planning needs to know such things as a scale factor or the fill value of a mask, which a trace
+holds only as a chain of operations on constants.
+"""
 
 import math
 import zlib
@@ -10,6 +14,7 @@ import numpy as np
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 
+_COPIES = (Op.VIEW, Op.BROADCAST, Op.TRANSPOSE, Op.CAST)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -22,7 +27,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-# What masks are built with, besides.
+# Masks are built with these too.
 _LOGIC: dict[str, Callable[..., Any]] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
@@ -42,8 +47,7 @@ _LOGIC: dict[str, Callable[..., Any]] = {
 
 def on_numbers(node: Node, program: Program, operands: Sequence[float]) -> float | None:
     """Returns what an elementwise node makes of these numbers, or None if that is not known."""
-    copies = node.is_a(Op.VIEW, Op.BROADCAST, Op.TRANSPOSE, Op.CAST)
-    function = (lambda x: x) if copies else (_FUNCTIONS | _LOGIC).get(node.name)
+    function = (lambda x: x) if node.is_a(*_COPIES) else (_FUNCTIONS | _LOGIC).get(node.name)
     dtypes = [program.avals[v].dtype for v in (*node.inputs, *node.outputs)]
     if function is None or not all(isinstance(t, np.dtype) and t.kind != "c" for t in dtypes):
         return None
@@ -53,16 +57,16 @@ def on_numbers(node: Node, program: Program, operands: Sequence[float]) -> float
 
 
 def scalar_of(program: Program, v: int) -> float | None:
-    """The number in every element of a value, as of a scale or a mask's fill, or None."""
+    """Returns the number in every element of the value `v`, or None if that is not known."""
     dtype = getattr(program.avals[v], "dtype", None)
     if v in program.given:
         is_number = isinstance(dtype, np.dtype) and dtype.kind != "c" and not program.shape(v)
         return float(program.given[v]) if is_number else None
     node = next((node for node in program.nodes if v in node.outputs), None)
+    # NumPy gives bfloat16 and the 8-bit floats the kind "V".
     if node is None or not isinstance(dtype, np.dtype) or dtype.kind not in "fV":
         return None
-    copies = node.is_a(Op.VIEW, Op.BROADCAST, Op.TRANSPOSE, Op.CAST)
-    function = (lambda x: x) if copies else _FUNCTIONS.get(node.name)
+    function = (lambda x: x) if node.is_a(*_COPIES) else _FUNCTIONS.get(node.name)
     operands = [scalar_of(program, w) for w in node.inputs] if function else [None]
     if function is None or None in operands:
         return None
@@ -79,15 +83,19 @@ def in_miniature(
 ) -> float:
     """Returns the number that stands for a node's results, if one stands for each operand.
 
-    Sums and products are real, so that they scale as the arrays would. So is all simple arithmetic
-    on operands that are not `per_row`. Anything else is an arbitrary function, from 1 to 2.
+    Sums and multiplications are really computed, so that they scale as the arrays would. So is all
+    simple arithmetic on operands without the batch axis. Any other operation becomes an arbitrary
+    function with values from 1 to 2.
+
+    Args:
+        per_row: Whether each operand depends on the batch axis.
+        adds_rows: Whether the node sums over the batch axis.
     """
     xs, result = np.array(operands, np.float64), math.nan
-    scales = (
-        node.is_a(Op.ADD, Op.MUL) or node.name == "neg" or (node.is_a(Op.DIV) and not per_row[1])
-    )
+    scales = node.is_a(Op.ADD, Op.MUL) or node.name == "neg"
+    scales |= node.is_a(Op.DIV) and not per_row[1]
     with np.errstate(all="ignore"):
-        if node.is_a(Op.VIEW, Op.BROADCAST, Op.TRANSPOSE, Op.CAST):
+        if node.is_a(*_COPIES):
             result = xs[0]
         elif node.is_a(Op.SUM):
             before, after = (math.prod(program.shape(v[0])) for v in (node.inputs, node.outputs))
@@ -104,6 +112,7 @@ def in_miniature(
             result = (_FUNCTIONS | _LOGIC).get(node.name, lambda *_: math.nan)(*xs)
     if math.isfinite(result):
         return float(result)
+    # A hash makes equal operations on equal numbers agree, and all others differ.
     inner = (x for body in node.bodies for x in body.literals.values() if not np.ndim(x))
     text = " ".join([node.name, *(f"{x:.3e}" for x in xs), *map(str, inner)])
     return 1 + zlib.crc32(text.encode()) / 2**32

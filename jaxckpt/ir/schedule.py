@@ -1,4 +1,7 @@
-"""Which nodes of a program to recompute: what a strategy decides and `rebuild` carries out."""
+"""Defines the remat schedule, which says which nodes of a program are recomputed.
+
+A strategy or the solver chooses one, and `recompute/rebuild` runs the program by it.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,12 @@ from jaxckpt.types import Policy
 
 @dataclasses.dataclass(frozen=True)
 class RematSegment:
-    """Nodes `start` to `stop` under one `jax.checkpoint`.
+    """The nodes from `start` to `stop`, which run under one `jax.checkpoint`.
 
     Attributes:
-        keep: Values that are kept for the backward pass and not recomputed.
+        keep: The values that are kept for the backward pass and not recomputed.
         policy: The user's own choice of what to keep.
-        inner: What is checkpointed again while this span is recomputed.
+        inner: What is checkpointed again while this segment is recomputed.
     """
 
     start: int
@@ -26,12 +29,12 @@ class RematSegment:
 
 @dataclasses.dataclass(frozen=True)
 class ScanRange:
-    """Consecutive iterations of a scan that are treated alike.
+    """A number of consecutive iterations of a scan that are treated alike.
 
     Attributes:
-        body: The recipe of each iteration.
-        chunk: If not 0, every so many iterations also stand under one checkpoint with `policy`.
-            It divides `count`.
+        body: The remat schedule of each iteration.
+        chunk: If not 0, every so many iterations also run under one checkpoint with `policy`. It
+            divides `count`.
     """
 
     count: int
@@ -42,7 +45,7 @@ class ScanRange:
 
 @dataclasses.dataclass(frozen=True)
 class ScanSchedule:
-    """The scan at node `start`, cut into runs in the order of execution."""
+    """The scan at node `start`, cut into ranges of iterations in the order in which they run."""
 
     start: int
     runs: tuple[ScanRange, ...]
@@ -58,7 +61,7 @@ RematSchedule = tuple[RematSegment | ScanSchedule, ...]
 def chunked(
     count: int, chunk: int, body: RematSchedule, policy: Policy | None = None
 ) -> tuple[ScanRange, ...]:
-    """Runs that cover `count` iterations in chunks, with a shorter one last if need be."""
+    """Covers `count` iterations with chunks of size `chunk`, and a shorter last one if need be."""
     whole, rest = count - count % chunk, count % chunk
     runs = (ScanRange(whole, body, chunk, policy), ScanRange(rest, body, rest, policy))
     return tuple(run for run in runs if run.count)

@@ -1,12 +1,14 @@
 """Predicts how a program's values are sharded, so that its memory and time are one device's.
 
-Each operation runs some dimensions of its operands and results over one index. Mesh axes spread
-through those groups from the arguments and the constraints, as in XLA's own propagation, and those
-of the batch's rows go first.
+On an automatic mesh only XLA knows the shardings, and asking it costs a compilation. But each
+operation runs some dimensions of its operands and results over one index. Mesh axes spread through
+those groups from the arguments and the constraints, as in XLA's own propagation, and those that
+shard the batch axis go first.
 """
 
 import dataclasses
 import math
+import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,12 +20,12 @@ _Value = tuple[Program, int]
 
 
 def split_of(sharding: Any, rank: int, leading: Collection[str] = ()) -> Split:
-    """A `NamedSharding` as a split. The `leading` axes spread before all others."""
-    spec, sizes = (
-        getattr(sharding, "spec", ()),
-        getattr(getattr(sharding, "mesh", None), "shape", {}),
-    )
-    entries = [*spec, *[None] * rank][:rank]
+    """Converts a `NamedSharding` of an array of this rank. Any other sharding splits nothing.
+
+    The mesh axes that are named in `leading` spread before all others.
+    """
+    sizes = getattr(getattr(sharding, "mesh", None), "shape", {})
+    entries = [*getattr(sharding, "spec", ()), *[None] * rank][:rank]
     named = (e if isinstance(e, tuple) else (e,) if isinstance(e, str) else () for e in entries)
     return tuple(
         tuple(MeshAxis(name, sizes[name], name in leading) for name in names if sizes[name] > 1)
@@ -32,8 +34,8 @@ def split_of(sharding: Any, rank: int, leading: Collection[str] = ()) -> Split:
 
 
 def divided(program: Program, known: Mapping[int, Split]) -> Program:
-    """`program` with the split of every value, given those of some."""
-    spread = _Spread(program, known)
+    """Returns `program` with the sharding of every value, given those of some by number."""
+    spread = _Propagation(program, known)
     if not any(any(split) for split in spread.splits.values()):
         return program
     for leading_only in (True, False):
@@ -43,7 +45,10 @@ def divided(program: Program, known: Mapping[int, Split]) -> Program:
 
 
 def divided_like(program: Program, like: Program) -> Program:
-    """`program`, with its inputs and outputs split as those of another reading of its jaxpr."""
+    """Returns `program` with the shardings that follow from the inputs and outputs of `like`.
+
+    Both must have been read from the same jaxpr.
+    """
     if not like.splits:
         return program
     ends = zip(program.inputs + program.outputs, like.inputs + like.outputs, strict=True)
@@ -51,7 +56,7 @@ def divided_like(program: Program, like: Program) -> Program:
 
 
 class Exchange(NamedTuple):
-    """What sharding makes of one product.
+    """The work and the communication of one sharded matmul.
 
     Attributes:
         devices: How many devices share its work.
@@ -65,8 +70,11 @@ class Exchange(NamedTuple):
 
 
 def exchange_of(node: Node, program: Program) -> Exchange:
-    """Each mesh axis can divide the work along one group. An operand that has it elsewhere, as a
-    fully sharded weight has the batch's axis, is gathered first."""
+    """Estimates how devices share a matmul, and what they send each other for it.
+
+    Each mesh axis can divide the work along one group of dimensions. An operand that has the axis
+    elsewhere, as a fully sharded weight has the batch's, is gathered first.
+    """
     if not program.splits:
         return Exchange()
     groups = list(dimension_groups(node, program))
@@ -77,9 +85,7 @@ def exchange_of(node: Node, program: Program) -> Exchange:
     scratch = traffic = 0
     for v in {*node.inputs[:2], *node.outputs}:
         own = math.prod(a.size for a, group in owner.values() if any(v == w for w, _ in group))
-        working = (
-            program.sizes[v] * math.prod(a.size for dim in program.split(v) for a in dim) // own
-        )
+        working = program.sizes[v] * program.shards(v) // own
         if working > program.sizes[v]:
             scratch, traffic = scratch + working, traffic + working
         elif v in node.outputs and own < math.prod(a.size for a, _ in owner.values()):
@@ -87,7 +93,12 @@ def exchange_of(node: Node, program: Program) -> Exchange:
     return Exchange(math.prod(axis.size for axis, _ in owner.values()), scratch, traffic)
 
 
-class _Spread:
+class _Propagation:
+    """The shardings found so far for the values of a program and of its nested programs.
+
+    A `fixed` value has a stated sharding, and takes no further mesh axes.
+    """
+
     def __init__(self, program: Program, known: Mapping[int, Split]) -> None:
         self.splits: dict[_Value, list[tuple[MeshAxis, ...]]] = {}
         self.fixed: set[_Value] = set()
@@ -97,18 +108,18 @@ class _Spread:
             self._fix((program, v), split)
 
     def sweep(self, leading_only: bool) -> bool:
-        """Spreads axes forward and then backward, and says whether any moved."""
+        """Spreads mesh axes forward and then backward, and returns whether any value took one."""
         moved = False
         for group in (*self.groups, *reversed(self.groups)):
-            offered = (
-                a for value, dim in group if value in self.splits for a in self.splits[value][dim]
-            )
+            known = (self.splits[value][dim] for value, dim in group if value in self.splits)
+            offered = (axis for axes in known for axis in axes)
             for axis in dict.fromkeys(a for a in offered if a.leading or not leading_only):
                 for value, dim in group:
                     moved |= self._offer(value, dim, axis)
         return moved
 
     def result(self, program: Program) -> Program:
+        """Returns `program` with the shardings that were found, in its nested programs too."""
         nodes = tuple(
             node.with_bodies(tuple(map(self.result, node.bodies))) if node.bodies else node
             for node in program.nodes
@@ -118,6 +129,7 @@ class _Spread:
         return dataclasses.replace(program, nodes=nodes, splits=splits)
 
     def _offer(self, value: _Value, dim: int, axis: MeshAxis) -> bool:
+        """Shards a dimension over `axis` if it can take that, and returns whether it did."""
         shape = _shape(value)
         split = self.splits.setdefault(value, [()] * len(shape))
         if value in self.fixed or any(a.name == axis.name for axes in split for a in axes):
@@ -132,28 +144,30 @@ class _Spread:
         self.fixed.add(value)
 
     def _read(self, program: Program) -> None:
+        """Collects the groups of dimensions and the stated shardings of a program."""
         for v, aval in enumerate(program.avals):
             sharding = getattr(aval, "sharding", None)
             if sharding is not None and sharding.mesh.explicit_axes:  # Its type says so.
-                split = split_of(sharding, aval.ndim)
-                self.splits[program, v] = list(_led(split))
+                self.splits[program, v] = list(_split_with_batch_first(sharding, aval.ndim))
                 if not sharding.mesh.auto_axes:
                     self.fixed.add((program, v))
         for node in program.nodes:
-            self.groups += (
-                [((program, v), dim) for v, dim in t] for t in dimension_groups(node, program)
-            )
+            for group in dimension_groups(node, program):
+                self.groups.append([((program, v), dim) for v, dim in group])
             for v, sharding in _declared(node):
-                split = _led(split_of(sharding, len(_shape((program, v)))))
+                split = _split_with_batch_first(sharding, len(program.shape(v)))
                 if (program, v) in self.splits or node.params.get("unconstrained_dims"):
                     for dim, axis in ((d, a) for d, axes in enumerate(split) for a in axes):
                         self._offer((program, v), dim, axis)
                 else:
                     self._fix((program, v), split)
+            # The body of a `shard_map` has one device's shapes already.
             for body in node.bodies if node.name != "shard_map" else ():
                 self._enter(program, node, body)
 
     def _enter(self, program: Program, node: Node, body: Program) -> None:
+        """Reads a node's body, and groups its inputs and outputs with those of the node."""
+
         def join(one: _Value, other: _Value) -> None:
             # A scanned array has one more dimension outside the loop.
             ranks = len(_shape(one)), len(_shape(other))
@@ -174,20 +188,16 @@ def _shape(value: _Value) -> tuple[int, ...]:
     return value[0].shape(value[1])
 
 
-def _led(split: Split) -> Split:
-    """The axes of the first dimension lead. In a constraint, those are the rows'."""
-    return tuple(tuple(a._replace(leading=i == 0) for a in axes) for i, axes in enumerate(split))
-
-
-class _OnMesh(NamedTuple):
-    mesh: Any
-    spec: Any
+def _split_with_batch_first(sharding: Any, rank: int) -> Split:
+    """Returns a split in which the first dimension's mesh axes lead, as it is usually the batch."""
+    dims = enumerate(split_of(sharding, rank))
+    return tuple(tuple(a._replace(leading=i == 0) for a in axes) for i, axes in dims)
 
 
 def _declared(node: Node) -> Iterator[tuple[int, Any]]:
-    """The results whose sharding a node states."""
+    """Yields each result whose sharding a node states, with that sharding."""
     if node.name == "sharding_constraint":
         yield node.outputs[0], node.params["sharding"]
     elif node.name == "shard_map":
-        specs = (_OnMesh(node.params["mesh"], spec) for spec in node.params["out_specs"])
-        yield from zip(node.outputs, specs, strict=True)
+        for v, spec in zip(node.outputs, node.params["out_specs"], strict=True):
+            yield v, types.SimpleNamespace(mesh=node.params["mesh"], spec=spec)

@@ -1,6 +1,7 @@
-"""What differs between JAX's lines, and what JAX has no public name for.
+"""Holds all that differs between JAX versions, and all that JAX has no public name for.
 
-Each of the latter is found by probing JAX where that can be done, and has a test of its own.
+Where it can, it finds a private type by probing JAX and does not import it. Each such assumption
+has a test of its own, so that a new version fails there first.
 """
 
 import functools
@@ -18,34 +19,38 @@ from jaxckpt.types import Policy
 
 Params = dict[str, Any]
 
-# A GPU's pool starts with 75% of the card on every line. On these it takes more when it must.
+# A GPU's memory pool starts with 75% of the card. From this version on it grows when it must.
 POOL_GROWS = jax.__version_info__ >= (0, 12, 1)
 # The type of a name stack's entry for `jax.named_scope`.
 Scope: Any = type(source_info_util.new_name_stack().extend("probe").stack[0])
 
 
 def drops_barriers(platform: str) -> bool:
-    """Whether the compiler removes `jax.checkpoint`'s barrier before it schedules the program.
+    """Returns whether XLA removes `jax.checkpoint`'s barrier before it schedules the program.
 
-    It then merges each recomputation with the forward pass, and nothing is saved.
+    XLA then merges each recomputation with the forward pass, and no memory is saved.
     """
     return platform == "cpu" and jax.__version_info__ < (0, 12)
 
 
 def widens_any_matmul() -> bool:
-    """Whether a half-precision matmul may give float32. An older CPU fails on transposed ones."""
+    """Returns whether every half-precision matmul can give a float32 result.
+
+    Before JAX 0.12 the CPU backend fails on transposed ones.
+    """
     return jax.__version_info__ >= (0, 12)
 
 
 def partitions_layouts() -> bool:
-    """Whether an array with a layout constraint stays sharded. Before JAX 0.12 it is gathered."""
+    """Returns whether a layout constraint leaves an array sharded. Older versions gather it."""
     return jax.__version_info__ >= (0, 12)
 
 
 def constants_are_arguments() -> bool:
-    """Whether JAX passes closed-over arrays to the compiled step as arguments, as 0.12 does.
+    """Returns whether JAX passes closed-over arrays to a compiled step as arguments.
 
-    Otherwise each device holds them whole in its code, where the compiler does not count them.
+    JAX 0.12 does. Otherwise each device holds them whole in its code, where the compiler does not
+    count them.
     """
     flags = jax.config.values
     # JAX 0.12.2 has no such flag. It passes them unless the size limit is -1, which embeds all.
@@ -54,17 +59,18 @@ def constants_are_arguments() -> bool:
 
 
 def drops_arguments(traced: jax.stages.Traced) -> bool:
-    """Whether only `keep_unused=True` would make the compiler count and reuse all arguments.
+    """Returns whether a function has unused arguments, which `jax.jit` would drop.
 
-    Ask before setting it: JAX 0.12 then caches the trace as the value of its own weak key, and so
-    holds it, its constants and its compiled code for as long as the process lives.
+    The compiler counts and reuses those only with `keep_unused=True`. Ask before setting that: JAX
+    0.12 then caches the trace as the value of its own weak key, and so holds it, its constants and
+    its compiled code for as long as the process lives.
     """
     jaxpr = getattr(traced.jaxpr, "jaxpr", traced.jaxpr)
     return not all(partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[2])
 
 
 def transposes_checkpoints() -> bool:
-    """Whether a derivative's rule may put a checkpoint around its tangents."""
+    """Returns whether a custom JVP rule may put a checkpoint around its tangents."""
     # JAX removes an upgrade flag such as this one once its behaviour is the only one.
     return not jax.config.values.get("jax_remat3", True)
 
@@ -75,7 +81,7 @@ def draws_by_position() -> bool:
 
 
 def spelling(eqn: core.JaxprEqn) -> tuple[str, Params]:
-    """An equation's name and parameters, the same with and without `jax_remat3`.
+    """Returns an equation's name and parameters, alike with and without `jax_remat3`.
 
     In that mode a checkpoint and a name are objects of private classes, held by one primitive.
     """
@@ -92,6 +98,8 @@ def spelling(eqn: core.JaxprEqn) -> tuple[str, Params]:
 
 
 def _expansion(held: Any) -> Any:
+    """Traces the plain operations that one of JAX's function objects expands to."""
+
     def expanded(*args: Any) -> list[Any]:
         return jax.tree.leaves(held.expand(*jax.tree.unflatten(held.in_tree, args)))
 
@@ -99,25 +107,25 @@ def _expansion(held: Any) -> Any:
 
 
 def scan_counts(params: Params) -> tuple[int, int]:
-    """How many constants and carries a scan has."""
-    if "ft_in" in params:
+    """Returns how many constants and how many carries a scan with these parameters has."""
+    if "ft_in" in params:  # Newer versions hold a tree of the operands in place of the counts.
         consts, carry, _ = params["ft_in"].unpack()
         return len(consts), len(carry)
     return params["num_consts"], params["num_carry"]
 
 
 def is_being_differentiated() -> bool:
-    """Whether the caller runs under `grad` or the like, with no `jit` or loop between."""
+    """Returns whether the caller runs under `grad` or `jvp`, with no `jit` or loop between."""
     return _has_transform(source_info_util.current_name_stack(), "jvp")
 
 
 def is_transposed(stack: source_info_util.NameStack) -> bool:
-    """Whether an operation with these scopes belongs to a backward pass."""
+    """Returns whether an operation with this name stack belongs to a backward pass."""
     return _has_transform(stack, "transpose")
 
 
 def derivatives_around(stack: source_info_util.NameStack, scope: str) -> int:
-    """Counts the derivatives that an operation is under, without those inside a scope."""
+    """Counts the derivatives in a name stack that are outside the named `scope`."""
     outside = itertools.takewhile(lambda entry: entry.name != scope, stack.stack)
     return sum(entry.name == "jvp" and not isinstance(entry, Scope) for entry in outside)
 
@@ -127,16 +135,20 @@ def _has_transform(stack: source_info_util.NameStack, name: str) -> bool:
 
 
 def is_printing(effect: core.Effect) -> bool:
+    """Returns whether an effect is that of `jax.debug.print` or `jax.debug.callback`."""
     return type(effect) in _effects_of(_print)
 
 
 def is_repeatable(effect: core.Effect) -> bool:
-    """`jax.checkpoint` refuses to differentiate through any other effect."""
+    """Returns whether `jax.checkpoint` can differentiate through an effect."""
     return is_printing(effect) or type(effect) in _effects_of(_use_an_axis)
 
 
 def names_in(policy: Policy | None) -> set[str]:
-    """The names that one of JAX's policies holds. JAX offers no way to ask, so this reads it."""
+    """Returns the `checkpoint_name`s that one of JAX's policies mentions.
+
+    JAX offers no way to ask, so this reads the policy's closure and attributes.
+    """
     if not str(getattr(policy, "__module__", "")).startswith("jax."):
         return set()
     cells = [cell.cell_contents for cell in getattr(policy, "__closure__", None) or ()]
@@ -151,6 +163,7 @@ def names_in(policy: Policy | None) -> set[str]:
 
 @functools.cache
 def _effects_of(fn: Callable[[], object]) -> set[type]:
+    """Returns the types of the effects that `fn` has, which are private to JAX."""
     eqns = jax.make_jaxpr(fn, axis_env=[("probe", 2)])().eqns
     return {type(effect) for eqn in eqns for effect in eqn.effects}
 

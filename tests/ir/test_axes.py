@@ -11,6 +11,7 @@ from benchmarks.models import CASES
 from jaxckpt.ir.axes.analysis import analyse
 from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Unknown
 from jaxckpt.ir.axes.tiles import Tile, run_tile
+from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.program import trace
 from tests import zoo
 
@@ -91,11 +92,20 @@ OPERATIONS = {
 }
 
 
+def dependence(axes, v):
+    """The state of a value, or `Unknown` where the analysis only guessed it."""
+    state = axes.states.get(v)
+    for node, match in axes.matches.items():
+        if match.unknown and v in downstream(axes.program.nodes, node.outputs):
+            return state if isinstance(state, Mixed) else Unknown(match.unknown)
+    return state
+
+
 def check(fn, axis, seed=0):
     """Changes each slice in turn, and runs whatever may be tiled in tiles. Returns the states."""
     x = zoo.normal(seed, N, N, N)
     axes = analyse(trace(fn, x), [Mapped(axis)], N)
-    states = [axes.dependence(v) for v in axes.program.outputs]
+    states = [dependence(axes, v) for v in axes.program.outputs]
     hit = np.expand_dims(np.eye(N), [d + 1 for d in range(3) if d != axis])
     inputs = np.concatenate([x[None], x + 3 * hit * zoo.normal(seed + 1, N, N, N)], dtype="float32")
     results = jax.jit(lambda xs: lax.map(fn, xs))(inputs)
@@ -146,7 +156,7 @@ def state_of(fn, *shape, length=None, inner=1):
     axes = analyse(
         trace(lambda x: [fn(x)], jnp.zeros(shape)), [Mapped(0, inner)], length or shape[0]
     )
-    return axes.dependence(axes.program.outputs[0])
+    return dependence(axes, axes.program.outputs[0])
 
 
 def test_groups_are_found_and_then_carried():
@@ -203,7 +213,7 @@ def test_flaxs_layers_carry_their_rows(name):
     variables = jax.eval_shape(LAYERS[name].init, rngs, x)
     program = trace(lambda x, v: [LAYERS[name].apply(v, x, rngs=rngs)], x, variables)
     axes = analyse(program, [Mapped(0), *[None] * (len(program.inputs) - 1)], 6)
-    assert axes.dependence(program.outputs[0]) == Mapped(0)
+    assert dependence(axes, program.outputs[0]) == Mapped(0)
 
 
 @pytest.mark.slow

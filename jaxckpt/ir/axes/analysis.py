@@ -1,4 +1,10 @@
-"""Follows an axis through a program, and through all that its nodes hold."""
+"""Follows an axis from a program's inputs to all of its values, to find what can run in tiles.
+
+Cutting a computation along an axis is right only if no operation mixes the slices. The analysis
+gives each value one of the `states`, one node at a time. It enters calls, branches and loops, and
+repeats a loop until the states of its carries settle. It reads custom derivative rules too, since
+the backward pass must also run in tiles.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +19,18 @@ from jaxckpt.ir.axes import rules
 from jaxckpt.ir.axes.indexing import with_batched_indexing
 from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Reduced, State, Unknown, is_lost, join
 from jaxckpt.ir.derivatives import Rule, full_rule_of
-from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import Node, Program
+from jaxckpt.ir.program import Node, Program, Scan
 
 
 class Match(NamedTuple):
-    """How a node runs on a tile.
+    """One way in which a node runs on a tile.
 
     Attributes:
-        operands: The state in which it takes each. One that needs no slice is cut, or for a sum
-            given to the first tile alone.
+        operands: The state in which it takes each operand. An operand that does not depend on the
+            axis is cut to match, or for a sum is given to the first tile alone.
+        results: The state of each result.
+        bodies: The analysis of each program that the node calls.
         unknown: An operation in it that has no rule. The results are then a guess from shapes.
     """
 
@@ -35,11 +42,13 @@ class Match(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Axes:
-    """How a program's values depend on an axis of `length` slices.
+    """The result of following an axis of `length` slices through a program.
 
     Attributes:
-        matches: Of each node that depends on the axis.
-        lifted: The nodes that were taken to run on all slices at once, with what they do to them.
+        states: The state of each value that depends on the axis.
+        matches: How each node that depends on the axis runs on a tile.
+        lifted: The nodes that were allowed to run on all slices at once, each with the state that
+            says how it combines them.
         wanted: The state in which the caller needs each of the program's outputs.
     """
 
@@ -50,26 +59,17 @@ class Axes:
     lifted: dict[Node, State]
     wanted: Sequence[State]
 
-    def dependence(self, v: int) -> State:
-        """The state of a value, without any guess."""
-        for node, match in self.matches.items():
-            if match.unknown and v in downstream(self.program.nodes, node.outputs):
-                return (
-                    self.states[v]
-                    if isinstance(self.states.get(v), Mixed)
-                    else Unknown(match.unknown)
-                )
-        return self.states.get(v)
-
     @property
     def unknown(self) -> Node | None:
+        """Returns the first operation that the axis reaches and that has no rule, if any."""
         return next((match.unknown for match in self.matches.values() if match.unknown), None)
 
     @functools.cached_property
     def demand(self) -> tuple[dict[Node, list[Match]], dict[int, set[State]]]:
-        """The ways in which each node runs, and the states in which each value is read.
+        """Returns the ways in which each node runs, and the states in which each value is read.
 
-        A value that needs no slice, such as a mask or a random draw, is made a tile at a time.
+        It works back from `wanted`. A value that does not depend on the axis, such as a mask or a
+        random draw, is thereby made one tile at a time where it is read in tiles.
         """
         runs: dict[Node, list[Match]] = defaultdict(list)
         reads: dict[int, set[State]] = defaultdict(set)
@@ -79,18 +79,19 @@ class Axes:
             for i, v in enumerate(node.outputs):
                 for state in sorted(reads.get(v, ()), key=repr):
                     match = self.matches.get(node) or self._making(node, i, state)
-                    runs[node] += [] if match in runs[node] else [match]
+                    if match not in runs[node]:
+                        runs[node].append(match)
             for match in runs.get(node, ()):
                 for v, state in zip(node.inputs, match.operands, strict=True):
                     reads[v].add(state)
         return dict(runs), dict(reads)
 
     def _making(self, node: Node, position: int, state: State) -> Match:
-        cut = isinstance(state, Mapped) and node not in self.lifted
-        sides = cut and rules.backward(node, self.program, position, state, self.length)  # type: ignore[arg-type]
-        return (
-            Match(*sides) if sides else Match([None] * len(node.inputs), [None] * len(node.outputs))
-        )
+        """Returns how a node that does not depend on the axis makes one result in `state`."""
+        sides = None
+        if isinstance(state, Mapped) and node not in self.lifted:
+            sides = rules.backward(node, self.program, position, state, self.length)
+        return Match(*sides or ([None] * len(node.inputs), [None] * len(node.outputs)))
 
 
 def analyse(
@@ -101,35 +102,33 @@ def analyse(
     lift: Callable[[Node], bool] = lambda node: False,
     read_rules: bool = True,
 ) -> Axes:
-    """The states of all values, given those of the inputs.
+    """Finds the states of all values of a program, given those of its inputs.
 
     Args:
-        lift: Whether a node that does not carry the axis may run on all slices at once. Its results
-            then count as inputs.
-        read_rules: Whether custom derivatives count, or only the values.
+        seeds: The state of each input.
+        length: The number of slices in the axis.
+        lift: Says whether a node that reduces or mixes the slices may run on all of them at once.
+            Its results then count as inputs.
+        read_rules: Whether custom derivative rules must fit too, or only the forward pass.
     """
     program = with_batched_indexing(program)
-    states: dict[int, State] = {
-        v: state for v, state in zip(program.inputs, seeds, strict=True) if state
-    }
+    states: dict[int, State] = {v: s for v, s in zip(program.inputs, seeds, strict=True) if s}
     matches: dict[Node, Match] = {}
     lifted: dict[Node, State] = {}
     for node in program.nodes:
         given = [states.get(v) for v in node.inputs]
         # A rule that is not linear must not see one tile's part of a weight's gradient.
-        if not (
-            any(given) or (read_rules and node.is_a(*nesting.HOLDERS) and _has_backward_rule(node))
-        ):
+        if not (any(given) or (read_rules and _has_backward_rule(node))):
             continue
         match = _match(node, program, given, length, read_rules)
         results = match.results
-        verdict = next((s for s in results if s and not isinstance(s, Mapped)), None)
+        reason = next((s for s in results if s and not isinstance(s, Mapped)), None)
         is_cut = any(given) and all(s is None or isinstance(s, Mapped) for s in given)
-        verdict = Unknown(match.unknown) if match.unknown else verdict
-        if verdict and is_cut and lift(node):
+        reason = Unknown(match.unknown) if match.unknown else reason
+        if reason and is_cut and lift(node):
             # Whole results can be cut in any way, so a wrong guess costs a split and nothing else.
             guesses = zip(results, _guess(node, program, given, None), strict=True)
-            lifted[node] = verdict
+            lifted[node] = reason
             results = [None if isinstance(s, Reduced) else guess for s, guess in guesses]
         elif any(given) or any(results):
             matches[node] = match
@@ -138,23 +137,27 @@ def analyse(
 
 
 class UnfitRule(Exception):
-    """A custom derivative's rule cannot run on the tiles that its function runs on."""
+    """Raised when a custom derivative's rule cannot run on the tiles that its function runs on."""
 
     def __init__(self, state: State) -> None:
         self.state = state
 
 
 def rule_axes(node: Node, rule: Rule, match: Match, length: int) -> Axes:
-    """Follows the axis through a rule. Its `wanted` is what the node's own states ask of it."""
-    moving, floats = (
-        [match.operands[i] for i in rule.moving],
-        [match.results[i] for i in rule.floats],
-    )
+    """Follows the axis through the derivative rule of a node that runs as `match` says.
+
+    The result's `wanted` has the states that the node's own operands and results call for.
+
+    Raises:
+        UnfitRule: The rule cannot give its outputs in those states.
+    """
+    operands = [match.operands[i] for i in rule.differentiated]
+    floats = [match.results[i] for i in rule.floats]
     if node.is_a(Op.CUSTOM_JVP):
-        seeds, wanted = moving, floats
+        seeds, wanted = operands, floats
     else:  # Each tile gets all of a sum's cotangent, and gives a part of a weight's.
         dual: dict[State, State] = {None: SUM, SUM: None}
-        seeds, wanted = ([dual.get(s, s) for s in side] for side in (floats, moving))
+        seeds, wanted = ([dual.get(s, s) for s in side] for side in (floats, operands))
     found = analyse(rule.program, [*match.operands, *seeds], length, read_rules=False)
     if found.unknown:
         raise UnfitRule(Unknown(found.unknown))
@@ -165,7 +168,7 @@ def rule_axes(node: Node, rule: Rule, match: Match, length: int) -> Axes:
 
 
 def has_linear_rule(node: Node) -> bool:
-    """Whether its backward pass is linear in the cotangents. Only a `custom_vjp`'s may not be."""
+    """Returns whether a node's backward pass is linear. Only a `custom_vjp`'s may not be."""
     if node.is_a(Op.CUSTOM_JVP) or not node.is_a(Op.CUSTOM_DERIVATIVE):
         return True
     if (rule := full_rule_of(node)) is None:
@@ -175,14 +178,15 @@ def has_linear_rule(node: Node) -> bool:
 
 
 def is_linear(program: Program, inputs: Collection[int]) -> bool:
-    """Whether all outputs are linear in the inputs at these positions."""
+    """Returns whether all outputs are linear in the inputs at these positions."""
     seeds = [SUM if i in inputs else None for i in range(len(program.inputs))]
+    # Linear functions are those that take a sum of slices to a sum, for any number of slices.
     found = analyse(program, seeds, 2, read_rules=False)
     return _adds_nothing(dataclasses.replace(found, wanted=[SUM] * len(program.outputs)))
 
 
 def _adds_nothing(axes: Axes) -> bool:
-    """Whether every term of the sums in a program is one of the sums that it was given, or zero."""
+    """Returns whether each term of a program's sums comes from the sums given to it, or is 0."""
     program = axes.program
     zeros = {v for v, x in program.literals.items() if not program.shape(v) and x == 0}
     for node in program.nodes:
@@ -190,26 +194,24 @@ def _adds_nothing(axes: Axes) -> bool:
             zeros.update(node.outputs)
     terms = (v for v, states in axes.demand[1].items() if SUM in states and v not in axes.states)
     inner = (_adds_nothing(body) for match in axes.matches.values() for body in match.bodies)
-    return (
-        not any(is_lost(axes.states.get(v)) for v in program.outputs)
-        and zeros.issuperset(terms)
-        and all(inner)
-    )
+    is_mixed = any(is_lost(axes.states.get(v)) for v in program.outputs)
+    return not is_mixed and zeros.issuperset(terms) and all(inner)
 
 
 def _match(
     node: Node, program: Program, given: list[State], length: int, read_rules: bool
 ) -> Match:
+    """Works out how a node runs on a tile, from the states that its operands are `given` in."""
     found: rules.Sides | State = Unknown(node)
     if node.is_a(*nesting.HOLDERS) and node.repeatable:
         if scan := node.scan:
             scanned = given[scan.consts + scan.carry :]
             if across := [s for s in scanned if isinstance(s, Mapped) and not s.dim]:
-                return _mapped(node, given, across[0])
+                return _scanned_along(node, scan, given, across[0])
         if nesting.is_control_flow(node) or not node.is_a(Op.COND, Op.SCAN):
             match = _nested(node, given, length, read_rules)
             is_open = read_rules and not (match.unknown or any(map(is_lost, match.results)))
-            found = _rule_fault(node, match, length) if is_open else None
+            found = _why_rule_is_unfit(node, match, length) if is_open else None
             if found is None:
                 return match
     elif params.exchanges_along(node, [s.dim if isinstance(s, Mapped) else None for s in given]):
@@ -228,14 +230,11 @@ def _match(
 
 
 def _guess(node: Node, program: Program, given: Sequence[State], otherwise: State) -> list[State]:
-    """Each result is taken to carry the axis where an operand of the same length does."""
-    if mixed := [state for state in given if isinstance(state, Mixed)]:
-        return mixed[:1] * len(node.outputs)  # type: ignore[return-value]
-    sizes = [
-        (s, program.shape(v)[s.dim])
-        for v, s in zip(node.inputs, given, strict=True)
-        if isinstance(s, Mapped)
-    ]
+    """Guesses that each result is mapped along the dimension of an operand of the same size."""
+    if mixed := next((state for state in given if isinstance(state, Mixed)), None):
+        return [mixed] * len(node.outputs)
+    operands = zip(node.inputs, given, strict=True)
+    sizes = [(s, program.shape(v)[s.dim]) for v, s in operands if isinstance(s, Mapped)]
     return [
         next((s for s, size in sizes if program.shape(v)[s.dim : s.dim + 1] == (size,)), otherwise)
         for v in node.outputs
@@ -243,11 +242,13 @@ def _guess(node: Node, program: Program, given: Sequence[State], otherwise: Stat
 
 
 def _has_backward_rule(node: Node) -> bool:
-    return any(n.is_a(Op.CUSTOM_DERIVATIVE) and not n.is_a(Op.CUSTOM_JVP) for n in node.walk())
+    """Returns whether a node is or calls a `custom_vjp`."""
+    inner = node.walk() if node.is_a(*nesting.HOLDERS) else ()
+    return any(n.is_a(Op.CUSTOM_DERIVATIVE) and not n.is_a(Op.CUSTOM_JVP) for n in inner)
 
 
-def _rule_fault(node: Node, match: Match, length: int) -> State:
-    """Why a custom derivative cannot run on tiles where its values can, or None."""
+def _why_rule_is_unfit(node: Node, match: Match, length: int) -> State:
+    """Returns the state that keeps a node's custom derivative from running on tiles, or None."""
     is_own = node.is_a(Op.CUSTOM_JVP) and params.is_jax_function(node)
     if is_own or not node.is_a(Op.CUSTOM_DERIVATIVE):
         return None
@@ -264,7 +265,7 @@ def _rule_fault(node: Node, match: Match, length: int) -> State:
 
 
 def _solved(node: Node, given: list[State], length: int) -> Match:
-    """A linear solve keeps slices apart if its matrix, its transpose and both solvers do."""
+    """Matches a linear solve, which keeps slices apart if its matrices and both solvers do."""
     places = nesting.solve_operands(node)
     sides = range(sum(node.params["const_lengths"]), len(given))
     while True:
@@ -287,10 +288,8 @@ def _solved(node: Node, given: list[State], length: int) -> Match:
     return Match(given, results, bodies, next((b.unknown for b in bodies if b.unknown), None))
 
 
-def _mapped(node: Node, given: list[State], across: Mapped) -> Match:
-    """A scan along the axis keeps slices apart if it only adds to its carries."""
-    scan = node.scan
-    assert scan is not None
+def _scanned_along(node: Node, scan: Scan, given: list[State], across: Mapped) -> Match:
+    """Matches a scan along the axis, which keeps slices apart if it only adds to its carries."""
     rows, body = len(given) - scan.consts - scan.carry, scan.body
     operands: list[State] = [*[None] * scan.consts, *[SUM] * scan.carry, *[across] * rows]
     results: list[State] = [*[SUM] * scan.carry, *[across] * (len(node.outputs) - scan.carry)]
@@ -308,7 +307,10 @@ def _mapped(node: Node, given: list[State], across: Mapped) -> Match:
 
 
 def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> Match:
-    """Goes round until the carries settle, and each operand that is only read in tiles is cut."""
+    """Matches a call, a branch or a loop by analysing its bodies.
+
+    It repeats until the carries' states settle, and each operand that is only read in tiles is cut.
+    """
     wiring = nesting.wiring(node)
     read_rules &= not node.is_a(Op.CUSTOM_DERIVATIVE)  # Its own rule stands for those inside.
 
@@ -322,15 +324,13 @@ def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> Ma
         ]
         test = None if wiring.test is None else bodies[wiring.test]
         branches = [body.wanted for body in bodies if body is not test]
-        results = [
-            functools.reduce(lambda a, b: join(a, b, node), s) for s in zip(*branches, strict=True)
-        ]
+        either = functools.partial(join, node=node)
+        results = [functools.reduce(either, states) for states in zip(*branches, strict=True)]
         operands = list(given)
         # Under `vmap`, each row stops in its own time, and every carry has the rows first.
         stops = test.wanted[0] if test and isinstance(test.wanted[0], Mapped) else None
         for i, position in enumerate(wiring.carries):
-            state = join(join(given[position], results[i], node), stops, node)
-            operands[position] = results[i] = state
+            operands[position] = results[i] = either(either(given[position], results[i]), stops)
         bodies = [b if b is test else dataclasses.replace(b, wanted=results) for b in bodies]
         for position, state in _read_in_tiles(bodies, wiring.operands):
             if operands[position] is None:
@@ -352,14 +352,16 @@ def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> Ma
 def _read_in_tiles(
     bodies: Sequence[Axes], operands: Sequence[Sequence[int]]
 ) -> Iterator[tuple[int, State]]:
+    """Yields the position and state of each operand that all bodies read in one mapped state."""
     reads: dict[int, set[State]] = defaultdict(set)
     for body, places in zip(bodies, operands, strict=True):
         for v, position in zip(body.program.inputs, places, strict=True):
             reads[position] |= body.demand[1].get(v, set())
-    for position, (state, *others) in ((p, list(s)) for p, s in reads.items() if s):
-        if isinstance(state, Mapped) and not others:
+    for position, states in reads.items():
+        if len(states) == 1 and isinstance(state := states.pop(), Mapped):
             yield position, state
 
 
 def _shifted(state: State, by: int) -> State:
+    """Moves a mapped state `by` dimensions, as a scan adds or removes the first one."""
     return Mapped(state.dim + by, state.inner) if isinstance(state, Mapped) else state

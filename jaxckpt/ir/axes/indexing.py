@@ -1,4 +1,9 @@
-"""Reads `x[jnp.arange(n), labels]` as what it is: one pick from each row."""
+"""Recognises `x[jnp.arange(n), labels]` as one pick from each row.
+
+JAX traces it to a gather that may read any row, which would mix the batch axis. Where one column of
+the indices is known to count along an axis, the gather is rewritten with a batching dimension,
+which the axis analysis can follow.
+"""
 
 import dataclasses
 
@@ -9,7 +14,7 @@ from jaxckpt.ir.program import Node, Program
 
 
 def with_batched_indexing(program: Program) -> Program:
-    """The program, with each gather or scatter that counts along an axis batched along it."""
+    """Returns the program with batching dimensions in place of indices that only count."""
     indexing = [n for n in program.nodes if n.name == "gather" or n.name.startswith("scatter")]
     makers = {v: node for node in program.nodes for v in node.outputs} if indexing else {}
     changed = {node: new for node in indexing if (new := _batched(node, program, makers))}
@@ -18,6 +23,10 @@ def with_batched_indexing(program: Program) -> Program:
 
 
 def _batched(node: Node, program: Program, makers: dict[int, Node]) -> Node | None:
+    """Returns a gather or scatter with batching dimensions, if all but one index only counts.
+
+    `makers` maps each value to the node that computes it.
+    """
     numbers, joined = node.params["dimension_numbers"], makers.get(node.inputs[1])
     window, collapsed, indexed, batching, index_batching = numbers
     if not joined or joined.name != "concatenate" or len(joined.inputs) != len(indexed):
@@ -43,7 +52,7 @@ def _batched(node: Node, program: Program, makers: dict[int, Node]) -> Node | No
 
 
 def _counts_along(v: int, program: Program, makers: dict[int, Node]) -> int | None:
-    """The dimension of `v` whose index it holds, if there is one."""
+    """Returns the dimension along which the value `v` is 0, 1, 2 and so on, if there is one."""
     shape, node = program.shape(v), makers.get(v)
     long = [d for d, size in enumerate(shape) if size > 1]
     if node is None:
@@ -57,16 +66,12 @@ def _counts_along(v: int, program: Program, makers: dict[int, Node]) -> int | No
         wraps = test and test.name == "lt" and test.inputs[0] == node.inputs[1]
         is_zero = wraps and test and np.array_equal(program.literals.get(test.inputs[1], 1), 0)
         return _counts_along(node.inputs[1], program, makers) if is_zero else None
-    passes = (
-        node.is_a(Op.BROADCAST)
-        or node.name == "reshape"
-        or (node.is_a(Op.CAST) and program.sizes[v] >= 4 * np.prod(shape))
-    )
-    along = _counts_along(node.inputs[0], program, makers) if passes else None
-    if along is None or node.is_a(Op.CAST):
-        return along
-    before = program.shape(node.inputs[0])
-    if node.is_a(Op.BROADCAST):
-        along, size = node.params["broadcast_dimensions"][along], before[along]
-        return along if shape[along] == size else None
-    return long[0] if len(long) == 1 and shape[long[0]] == before[along] else None
+    if node.is_a(Op.CAST):  # A dtype of fewer than 32 bits might wrap around.
+        is_wide = program.sizes[v] >= 4 * np.prod(shape)
+        return _counts_along(node.inputs[0], program, makers) if is_wide else None
+    moves = node.is_a(Op.BROADCAST) or node.name == "reshape"
+    if not moves or (along := _counts_along(node.inputs[0], program, makers)) is None:
+        return None
+    dims = long if node.name == "reshape" else [node.params["broadcast_dimensions"][along]]
+    size = program.shape(node.inputs[0])[along]
+    return dims[0] if len(dims) == 1 and shape[dims[0]] == size else None

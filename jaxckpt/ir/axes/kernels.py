@@ -15,7 +15,7 @@ from jaxckpt.types import Aval
 
 
 def of_cudnn(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
-    """Links the batch, unless dropout, a score function, pages or packing could span its rows."""
+    """Links the batch axis, unless dropout, a score function, pages or packing could mix it."""
     batch, (q_offsets, _, pages, _) = ins[0][0], ins[6:10]
     is_plain = not (node.params["dropout_rate"] or node.params.get("score_mod"))
     if is_plain and q_offsets == pages == (0,):
@@ -24,16 +24,21 @@ def of_cudnn(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
 
 
 def of_vmapped(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
+    """Links the axis that an Equinox primitive is mapped along. Its results have that first."""
     axes = enumerate(node.params["__batch_axes"])
     yield Link({i: d for i, d in axes if d is not None}, dict.fromkeys(range(len(outs)), 0))
 
 
 def of_pallas(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
+    """Links the dimensions that a Pallas kernel's grid takes one slice at a time."""
     yield from _grid_links(node).values()
 
 
 def resized(node: Node, states: Sequence[State], shapes: Shapes) -> dict[str, Any]:
-    """Returns the parameters that change on a tile. `states` and `shapes` are of the results."""
+    """Returns the parameters of a kernel's call that change when it runs on a tile.
+
+    `states` are those of its results, and `shapes` are the results' shapes in the tile.
+    """
     first, state = next((i, s) for i, s in enumerate(states) if isinstance(s, Mapped))
     size = shapes[first][state.dim]
     if node.is_a(Op.VMAPPED):
@@ -83,7 +88,10 @@ def _grid_links(node: Node) -> dict[int, Link]:
 
 
 def _sliced_by(block: Any, axis: int, steps: int) -> list[int] | None:
-    """Lists the dimensions that a grid axis indexes as it is, or gives None for any other use."""
+    """Lists the dimensions of which each step along a grid axis takes its own single slice.
+
+    Returns None if the block's index map uses that axis in any other way.
+    """
     index_map = read(block.index_map_jaxpr)
     index = index_map.inputs[axis]
     dims = [d for d, v in enumerate(index_map.outputs) if v == index]

@@ -99,12 +99,15 @@ def _in_place(ins: Shapes, outs: Shapes, dims: Iterable[int]) -> Iterator[Link]:
 
 
 def _pointwise(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
-    # A key's data and a bitcast have one more dimension on one side.
-    return _in_place(ins, outs, range(min(len(outs[0]), max(map(len, ins)))))
+    # A key's data and a bitcast have one more dimension on one side. An iota has no operand.
+    return _in_place(ins, outs, range(max(map(len, ins or outs))))
 
 
 def _along(touched: Callable[[Node, int], Collection[int]]) -> _Rules:
-    """The rule of a primitive that works along some dimensions, and keeps the others in place."""
+    """Returns the rules of a primitive that works along some dimensions and keeps the others.
+
+    `touched` takes the node and its rank, and lists the former.
+    """
 
     def rule(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
         rank = len(ins[0])
@@ -116,10 +119,12 @@ def _along(touched: Callable[[Node, int], Collection[int]]) -> _Rules:
 
 
 def _param(key: str) -> Callable[[Node, int], Collection[int]]:
+    """Returns a function that reads dimensions from a parameter. The default is the last one."""
     return lambda node, rank: [d % rank for d in jax.tree.leaves(node.params.get(key, -1))]
 
 
 def _windowed(node: Node, rank: int) -> list[int]:
+    """Lists the dimensions along which a window is more than a single element in place."""
     keys = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
     sizes = [node.params[key] for key in keys if key in node.params]
     return [
@@ -128,7 +133,7 @@ def _windowed(node: Node, rank: int) -> list[int]:
 
 
 def _dropping(key: str) -> _Rules:
-    """The rule of a reduction, or of another primitive whose results lack some dimensions."""
+    """Returns the rules of a primitive whose results lack the dimensions in the parameter `key`."""
 
     def rule(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
         if node.name.startswith("p") and len(ins) > 1:  # A collective of unrelated arrays.
@@ -165,12 +170,8 @@ def _loose_reshape(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
     return (Link({0: before[at]}, {0: d}) for at, d in after.items() if at in before)
 
 
-def _iota(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
-    return _in_place((), outs, range(len(outs[0])))
-
-
 def _random(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
-    """Only Threefry gives each key, and each position, numbers that do not depend on the rest."""
+    """Links dimensions for Threefry only, in which no key or position depends on the others."""
     if str(node.eqn.invars[0].aval.dtype) != "key<fry>":  # type: ignore[attr-defined]
         return ()
     by_position = node.is_a(Op.RANDOM_BITS) and draws_by_position()
@@ -183,6 +184,7 @@ def _transpose(node: Node, ins: Shapes, outs: Shapes) -> Iterable[Link]:
 
 
 def _dot(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
+    """Links the batch dimensions, the free ones and the contracted ones, in that order."""
     summed, batch = node.params["dimension_numbers"]
     kept = [{0: a, 1: b} for a, b in zip(*batch, strict=True)]
     for i in (0, 1):
@@ -205,7 +207,11 @@ def _convolution(node: Node, ins: Shapes, outs: Shapes) -> list[Link]:
 
 
 def _indexing(node: Node, ins: Shapes, outs: Shapes) -> Iterator[Link]:
-    """A scatter's updates are what the same gather would return. Both list their numbers alike."""
+    """Links the indices' dimensions of a gather or scatter, and those that it takes whole.
+
+    A scatter's updates have the shape that the same gather would return, and both list their
+    dimension numbers in the same order.
+    """
     window, collapsed, indexed, batching, index_batching = node.params["dimension_numbers"]
     gathers = node.name == "gather"
     picked = outs[0] if gathers else ins[2]
@@ -261,7 +267,7 @@ _RULES: dict[str, _Rules] = {
         "optimization_barrier": _Rules(_pairwise, _pairwise),
         "remat2": _Rules(loose=_pairwise),  # In an expanded program it stands for a barrier.
         "device_put": _Rules(_pairwise),
-        "iota empty": _Rules(_iota),
+        "iota empty": _Rules(_pointwise),
         "random_bits random_split random_fold_in": _Rules(_random),
         "stack": _Rules(_stack),
         "unstack": _dropping("axis"),

@@ -1,4 +1,7 @@
-"""The ways in which a value can depend on the slices of an axis. None means that it does not."""
+"""Defines the ways in which a value can depend on an axis that is cut into slices.
+
+The state None means that the value does not depend on the axis at all.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,7 +12,11 @@ from jaxckpt.ir.program import Node
 
 @dataclasses.dataclass(frozen=True)
 class Mapped:
-    """Position j along `dim` needs slice `j // inner % length` alone."""
+    """A value that is mapped along the axis, as under `vmap`.
+
+    Position j along its dimension `dim` needs only the slice `j // inner % length`, where `length`
+    is the number of slices. `inner` is above 1 where a reshape has merged later dimensions in.
+    """
 
     dim: int
     inner: int = 1
@@ -17,14 +24,17 @@ class Mapped:
 
 @dataclasses.dataclass(frozen=True)
 class Reduced:
-    """The value is the sum, or the maximum or the like, of what each slice gives."""
+    """A value that is the sum, maximum or other reduction of what each slice gives."""
 
     how: Literal["sum", "max", "min", "or", "and"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Mixed:
-    """`node` puts slices together. It would carry them in groups of `group`, if that is above 1."""
+    """A value in which `node` has combined slices, so that it cannot be computed in tiles.
+
+    If `group` is above 1, the value would be mapped if that many slices were taken as one.
+    """
 
     node: Node
     group: int = 1
@@ -32,7 +42,7 @@ class Mixed:
 
 @dataclasses.dataclass(frozen=True)
 class Unknown:
-    """There is no rule for `node`."""
+    """A value that follows from `node`, for which the analysis has no rule."""
 
     node: Node
 
@@ -43,9 +53,12 @@ Shapes = Sequence[tuple[int, ...]]
 
 
 class Link(NamedTuple):
-    """Dimensions that run over one index, by the position of the operand or result.
+    """The dimensions of one node's operands and results that run over the same index.
 
-    If the node reduces over that index, it says how. That holds for the results which lack it.
+    Attributes:
+        operands: The dimension in each operand that has the index, by the operand's position.
+        results: The dimension in each result that has it.
+        reduced: How the other results reduce over the index, if they do.
     """
 
     operands: dict[int, int]
@@ -54,11 +67,16 @@ class Link(NamedTuple):
 
 
 def is_lost(state: State) -> bool:
+    """Returns whether the analysis could not follow the axis to a value in this state."""
     return isinstance(state, Mixed | Unknown)
 
 
 def join(one: State, other: State, node: Node) -> State:
-    """The state of a value that may be either. One that needs no slice fits a cut or a sum."""
+    """Returns the state of a value that may be in either state, such as a branch's result.
+
+    A value that does not depend on the axis can be cut into tiles or be one term of a sum, so it
+    takes on those states. Any other conflict is blamed on `node`.
+    """
     if one == other or isinstance(one, Mixed):
         return one
     if is_lost(other) or is_lost(one):
