@@ -1,4 +1,4 @@
-"""`python -m jaxckpt`."""
+"""Runs the command line for `python -m jaxckpt`."""
 
 import sys
 

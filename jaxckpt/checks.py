@@ -1,4 +1,4 @@
-"""Checks of single settings, so that every part refuses bad values in the same words."""
+"""Checks single settings, so that every part refuses bad values in the same words."""
 
 import numbers
 from collections.abc import Collection

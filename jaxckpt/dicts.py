@@ -1,4 +1,4 @@
-"""Settings to and from plain dicts, which any of JSON, TOML and YAML can hold."""
+"""Converts settings to and from plain dicts, which any of JSON, TOML and YAML can hold."""
 
 import dataclasses
 import difflib
@@ -9,10 +9,10 @@ from jaxckpt.errors import ConfigError
 
 
 class Settings:
-    """Gives a dataclass `to_dict` and `from_dict`."""
+    """A dataclass of settings that can be converted to and from a plain dict."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as plain values. Those that are None are left out, as TOML has no null."""
+        """Returns the fields as plain values, without those that are None, as TOML has no null."""
         values = {field.name: getattr(self, field.name) for field in _fields(self)}
         return {
             name: list(value) if isinstance(value, tuple) else value
@@ -22,7 +22,7 @@ class Settings:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`. Missing keys take their defaults; unknown ones are refused."""
+        """Builds settings from a dict. Missing keys take defaults; unknown ones are refused."""
         return cls._build(_mapping(cls, data))
 
     @classmethod
@@ -37,17 +37,17 @@ class Settings:
 
 
 class Alternative(Settings):
-    """Settings whose class is itself a choice, which the dict holds under "kind"."""
+    """A dataclass of settings whose class is itself a choice, which a dict holds under "kind"."""
 
     _kind: ClassVar[str] = ""
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as plain values, and under "kind" the name of the class's string form."""
+        """Returns the fields as plain values, with the class's short name under "kind"."""
         return {"kind": self._kind} | super().to_dict()
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`. On the base class, "kind" chooses the subclass."""
+        """Builds settings from a dict. On the base class, "kind" chooses the subclass."""
         settings = dict(_mapping(cls, data))
         kinds = {c._kind: c for c in (*cls.__subclasses__(), cls) if c._kind}
         kind = settings.pop("kind", cls._kind)
@@ -68,6 +68,7 @@ def _mapping(cls: type, data: object) -> Mapping[str, Any]:
 
 
 def _require_known(complaint: str, name: object, known: Collection[str]) -> None:
+    """Raises `complaint` about a `name` that is not `known`, and suggests the nearest one."""
     if name not in known:
         nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
         guess = f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,14 +1,14 @@
-"""The errors that jaxckpt raises."""
+"""Defines the errors that jaxckpt raises."""
 
 from typing import Any
 
 
 class JaxckptError(Exception):
-    """Base class of all of the library's own errors."""
+    """The base class of all of the library's own errors."""
 
 
 class ConfigError(JaxckptError, ValueError):
-    """An argument or setting that cannot work. The message names it and the remedy."""
+    """An argument or setting cannot work. The message names it and the remedy."""
 
 
 class BudgetError(JaxckptError, ValueError):
@@ -23,6 +23,7 @@ class BudgetError(JaxckptError, ValueError):
         self.minimum_bytes = minimum_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # By default an error is unpickled from its message alone.
         return type(self), (str(self), self.minimum_bytes)
 
 

@@ -12,7 +12,10 @@ logger = logging.getLogger("jaxckpt.planner")
 
 
 def tolerate(error: Exception, outcome: str, expected: tuple[type[Exception], ...] = ()) -> None:
-    """Logs a caught error. In strict mode it raises it again, unless it is `expected`."""
+    """Logs a caught error with the `outcome` that it has for the plan.
+
+    In strict mode it raises the error again, unless that is `expected` or not this package's fault.
+    """
     # On an explicit mesh JAX refuses some reshapes, with an error that has no public name.
     is_expected = isinstance(error, expected) or type(error).__name__ == "ShardingTypeError"
     # Nor is it this package's fault if the user's own code raised, as a derivative's rule may.

@@ -10,16 +10,16 @@ from types import ModuleType
 
 
 def nnx() -> ModuleType:
-    """`flax.nnx`, for code that has an NNX object in hand."""
+    """Imports and returns `flax.nnx`. Call it only with an NNX object in hand."""
     return importlib.import_module("flax.nnx")
 
 
 def is_nnx(node: object, *kinds: str) -> bool:
-    """Whether `node` is of one of these classes of NNX: by default, an object or a variable."""
+    """Returns whether `node` is of a named NNX class, by default any NNX object or variable."""
     return any(derives(type(node), "flax.nnx", kind) for kind in kinds or ("Pytree", "Variable"))
 
 
 def derives(cls: type, library: str, name: str) -> bool:
-    """Whether `cls` is a subclass of the class `name` in the module `library`."""
+    """Returns whether `cls` is a subclass of the class `name` in the module `library`."""
     base = getattr(sys.modules.get(library), name, None)
     return base is not None and issubclass(cls, base)

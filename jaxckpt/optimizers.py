@@ -1,4 +1,4 @@
-"""The one way in which every part takes a user's optax optimizer."""
+"""Checks a user's optax optimizer and gives it one calling convention for the whole package."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from jaxckpt.errors import ConfigError
 
 
 def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, checked, and able to take any extra arguments."""
+    """Returns `optimizer` in a form whose `update` takes any extra arguments, or refuses it."""
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise ConfigError(
             "optimizer must be an optax transformation, like optax.adamw(1e-3), and this is of "

@@ -1,4 +1,4 @@
-"""Byte counts, read and written as people type them."""
+"""Reads and writes byte counts as people type them."""
 
 import math
 import numbers

@@ -1,4 +1,4 @@
-"""Tables that fit 80 columns and stay plain in a log file."""
+"""Draws tables that fit 80 columns and stay plain in a log file."""
 
 import io
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from rich.table import Table
 
 
 def simple_table(*headers: str, right: Collection[int] = ()) -> Table:
-    """A table without borders, whose columns at the indices `right` hold numbers."""
+    """Returns an empty table without borders, whose columns at the indices `right` hold numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for i, header in enumerate(headers):
         numeric = i in right
@@ -21,6 +21,7 @@ def simple_table(*headers: str, right: Collection[int] = ()) -> Table:
 
 
 def render(renderable: Any) -> str:
+    """Returns anything that Rich can draw as text of 80 columns, with no colours."""
     file = io.StringIO()
     Console(file=file, width=80, color_system=None, force_jupyter=False).print(renderable)
     lines = file.getvalue().replace("─", "-").splitlines()

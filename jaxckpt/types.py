@@ -1,4 +1,7 @@
-"""Names for the values that travel between stages. Python cannot check a pytree's structure."""
+"""Names the kinds of values that the package passes around.
+
+Most are `Any`, since Python cannot check a pytree's structure, and serve to document signatures.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias

@@ -1,4 +1,8 @@
-"""Puts a function transform on the methods of a module or callable pytree, and changes no more."""
+"""Puts a function transform on the methods of a module or callable pytree, and changes no more.
+
+A wrapper module would add a level to the parameters' names and break existing checkpoints. So a
+module gets a subclass of the same name, and any other pytree a wrapper with the same paths.
+"""
 
 import contextvars
 import copy
@@ -24,22 +28,25 @@ logger = logging.getLogger(__name__)
 
 
 class Invoke(Protocol):
-    """Runs `fn(*args, **kwargs)` in some other way. It must be hashable."""
+    """A transform, which runs `fn(*args, **kwargs)` in its own way. It must be hashable."""
 
-    def __call__(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any: ...
+    def __call__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs the call and returns its result."""
 
     def for_method(self, name: str) -> "Invoke":
-        """Returns the invoker for a method that the user did not name. It may raise `Declined`."""
+        """Returns the transform for a method that the user did not name.
+
+        Calling that transform may raise `Declined`, and the method then runs untransformed.
+        """
 
 
 def is_module_class(cls: type) -> bool:
+    """Returns whether `cls` is a class of linen, NNX or Equinox modules."""
     return any(derives(cls, *base) for base in _BASES)
 
 
 def wrap_function(fn: Callable[..., Any], invoke: Invoke) -> Callable[..., Any]:
-    """`fn` under `invoke`. It may also be a method of a linen or NNX module."""
+    """Returns a function that runs `fn` through `invoke`. `fn` may be a module's method."""
 
     @functools.wraps(fn, updated=("__dict__",) if hasattr(fn, "__code__") else ())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -53,8 +60,8 @@ def wrap_function(fn: Callable[..., Any], invoke: Invoke) -> Callable[..., Any]:
 
 
 def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
-    """`__call__`, and the public methods that a module's class adds to those of its library."""
-    inherited = {name for base in cls.__mro__ if _is_librarys(base) for name in vars(base)}
+    """Returns `__call__` and the public methods that `cls` adds to its library's, by name."""
+    inherited = {name for base in cls.__mro__ if _is_library_base(base) for name in vars(base)}
     skipped = inherited | getattr(cls, "__dataclass_fields__", {}).keys()
     members = {name: x for base in reversed(cls.__mro__[:-1]) for name, x in vars(base).items()}
     return {
@@ -67,7 +74,10 @@ def methods_of(cls: type) -> dict[str, Callable[..., Any]]:
 # Equal requests give the same class, so that a model built twice has one structure for `jit`.
 @functools.lru_cache(maxsize=1024)
 def wrap_class(cls: type, invoke: Invoke) -> type:
-    """A subclass under the same name, from which linen derives the names of parameters."""
+    """Returns a subclass whose methods run through `invoke`.
+
+    The subclass has the same name, since linen derives the names of parameters from it.
+    """
 
     def wrap_method(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         is_call = name == "__call__"
@@ -86,7 +96,7 @@ def wrap_class(cls: type, invoke: Invoke) -> type:
                 return transformed(self, *args, **kwargs)
             except Declined as reason:
                 _rewind(counters, before)
-                logger.debug("%s.%s runs as it is: %s", cls.__name__, name, reason)
+                logger.debug("%s.%s runs without remat: %s", cls.__name__, name, reason)
             return method(self, *args, **kwargs)
 
         return outermost
@@ -98,7 +108,7 @@ def wrap_class(cls: type, invoke: Invoke) -> type:
 
 
 def recast(module: Model, cls: type) -> Any:
-    """An instance of `cls` with the very attributes of `module`: its variables and its children."""
+    """Returns an instance of `cls` that shares the variables and children of `module`."""
     twin: Any = object.__new__(cls)
     vars(twin).update(vars(module))
     if isinstance(module, linen.Module):
@@ -107,16 +117,18 @@ def recast(module: Model, cls: type) -> Any:
 
 
 def is_pytree(target: object) -> bool:
+    """Returns whether JAX takes `target` for a container and not for a leaf."""
     return not jax.tree_util.all_leaves([target])
 
 
 def call_module(module: Model, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `module`, so that a transform of this function sees the module as an argument."""
     return module(*args, **kwargs)
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class WrappedTree:
-    """Any other callable pytree under `invoke`. It has the same leaves, paths and attributes."""
+    """A callable pytree that is called through `invoke`, with its leaves, paths and attributes."""
 
     def __init__(self, tree: PyTree, invoke: Invoke) -> None:
         self.__wrapped__, self._invoke = tree, invoke
@@ -151,19 +163,20 @@ class WrappedTree:
         return cls(static[0].unflatten(children), static[1])
 
 
-def _is_librarys(cls: type) -> bool:
-    """Whether a class is a library's base class of modules, or above one."""
-    return cls.__module__.partition(".")[0] in ("flax", "equinox") and not any(
-        map(is_module_class, cls.__bases__)
-    )
+def _is_library_base(cls: type) -> bool:
+    """Returns whether a class is Flax's or Equinox's base class of modules, or above one."""
+    is_theirs = cls.__module__.partition(".")[0] in ("flax", "equinox")
+    return is_theirs and not any(map(is_module_class, cls.__bases__))
 
 
 def _is_method(member: object) -> bool:
+    """Returns whether a member is a plain function that is no generator nor linen's `nowrap`."""
     plain = inspect.isfunction(member) and not inspect.isgeneratorfunction(inspect.unwrap(member))
     return plain and not hasattr(member, "nowrap")
 
 
 def _copied(counters: dict[Any, Any]) -> dict[Any, Any]:
+    """Copies linen's nested dicts that count the draws of random keys."""
     return {name: _copied(x) if isinstance(x, dict) else x for name, x in counters.items()}
 
 
@@ -177,6 +190,8 @@ def _rewind(counters: dict[Any, Any], before: dict[Any, Any]) -> None:
 
 
 def _noted(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a method so that its module is listed in `_running` during the call."""
+
     @functools.wraps(method)
     def noted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         token = _running.set((*_running.get(), self))

@@ -1,4 +1,8 @@
-"""Traces any Python call to a program over arrays, and turns the program's results back."""
+"""Traces any Python call to a program over arrays, and turns the program's results back.
+
+A call's arguments may hold Python values and mutable NNX objects, which `jax.make_jaxpr` cannot
+take. The former stay concrete, and changes to the latter become extra results.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,7 +22,15 @@ from jaxckpt.types import PyTree, Value
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A traced call. `finish` takes the results of running `program` on `arrays`."""
+    """A traced call.
+
+    Attributes:
+        program: The call as a function of `arrays`.
+        arrays: The arrays among the call's arguments.
+        finish: Takes the program's results, updates the NNX arguments and returns the call's
+            result.
+        changes_state: Whether the call changes any NNX variable.
+    """
 
     program: Program
     arrays: list[Any]
@@ -26,8 +38,8 @@ class Call:
     changes_state: bool
 
 
-class _Parted:
-    """A pytree as its arrays, and all else. Flags, strings and Python numbers stay as they are."""
+class _SplitTree:
+    """A pytree that is split into its arrays and all else, such as flags and Python numbers."""
 
     def __init__(self, tree: PyTree) -> None:
         leaves, self._treedef = jax.tree.flatten(tree)
@@ -50,23 +62,24 @@ def trace_call(
     trial: bool = False,
     variables: bool = False,
 ) -> Call:
-    """Traces `fn` on copies of the NNX objects among its arguments.
+    """Traces `fn(*args, **kwargs)` on copies of the NNX objects among its arguments.
 
-    Only `finish` changes the originals, and only the variables that the call changed. With
-    `trial`, a call that fails or does more, such as set an attribute, raises `Declined`. So does
-    one that returns an NNX object, or unless `variables` an NNX variable.
+    Only the result's `finish` changes the originals, and only the variables that the call changed.
+
+    Args:
+        trial: Whether to raise `Declined` if the call fails, returns an NNX object, or does more
+            than compute arrays and change variables, such as set an attribute.
+        variables: Whether a trial may return NNX variables.
     """
     treedef: Any
     leaves, treedef = jax.tree.flatten((tuple(args), kwargs), is_leaf=is_nnx)
     objects = [leaf for leaf in leaves if is_nnx(leaf)]
     # One graph for all arguments, so that whatever they share stays shared.
     graphdef, state = nnx().split(objects, graph=True) if objects else (None, None)
-    inputs = _Parted((state, [None if is_nnx(leaf) else leaf for leaf in leaves]))
-    traced: list[_Parted] = []
-    changes_state = False
+    inputs = _SplitTree((state, [None if is_nnx(leaf) else leaf for leaf in leaves]))
+    traced: list[tuple[_SplitTree, bool]] = []  # The results, and whether any variable changed.
 
     def flat(*arrays: Value) -> list[Any]:
-        nonlocal changes_state
         inner_state, others = inputs.rebuild(arrays)
         before = {path: jax.tree.leaves(value) for path, value in _variables(inner_state)}
         copies = nnx().merge(graphdef, inner_state) if objects else []
@@ -79,12 +92,12 @@ def trace_call(
             result = _tried(fn, given, copies, variables) if trial else fn(*given[0], **given[1])
         after = _variables(nnx().state(copies, graph=True) if objects else None)
         changed = [(path, value) for path, value in after if _differs(value, before.get(path))]
-        changes_state = bool(changed)
-        traced.append(_Parted((result, nnx().from_flat_state(changed) if changed else {})))
-        return traced[-1].arrays
+        outputs = _SplitTree((result, nnx().from_flat_state(changed) if changed else {}))
+        traced.append((outputs, bool(changed)))
+        return outputs.arrays
 
     def finish(results: Sequence[Any]) -> Any:
-        result, changed = traced[-1].rebuild(results)
+        result, changed = traced[-1][0].rebuild(results)
         for index, part in changed.items():
             nnx().update(objects[index], part)
         return result
@@ -97,7 +110,7 @@ def trace_call(
             "stream or batch statistics. Pass the module as an argument, or apply remat to the "
             "module itself."
         ) from error
-    return Call(program, inputs.arrays, finish, changes_state)
+    return Call(program, inputs.arrays, finish, changes_state=traced[-1][1])
 
 
 def _variables(state: PyTree) -> Any:
@@ -105,6 +118,7 @@ def _variables(state: PyTree) -> Any:
 
 
 def _tried(fn: Callable[..., Any], given: PyTree, objects: list[object], variables: bool) -> PyTree:
+    """Calls `fn` on the `given` args and kwargs, or undoes its changes and raises `Declined`."""
     kinds = ("Pytree",) if variables else ()
     watch = Watch(given, objects)
     try:
@@ -114,20 +128,21 @@ def _tried(fn: Callable[..., Any], given: PyTree, objects: list[object], variabl
             isinstance(x, plain) for x in jax.tree.leaves(result, lambda x: is_nnx(x, *kinds))
         ):
             raise Declined("it does not only compute arrays")
-    except Exception as error:  # If the fault is the function's own, it is raised again.
+    except Exception as error:  # The caller then runs it plainly, and its own errors recur there.
         watch.undo()
         raise Declined(str(error)) from error
     return result
 
 
 def _is_traced(leaf: Value) -> bool:
-    """NumPy integers stay concrete, as they are often shapes or indices."""
+    """Returns whether to trace a leaf. NumPy integers stay concrete, as they are often shapes."""
     if isinstance(leaf, np.ndarray):
         return is_float(leaf)
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
 def _differs(value: Any, before: list[Any] | None) -> bool:
+    """Returns whether a variable is new, or holds other arrays than the leaves `before`."""
     after = jax.tree.leaves(value)
     if before is None or len(before) != len(after):
         return True

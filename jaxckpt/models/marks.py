@@ -1,13 +1,17 @@
-"""Marks each module's call in a trace, with a named scope that gives its path and class."""
+"""Marks each module's call in a trace, with a named scope that gives its path and class.
+
+A jaxpr does not say which module an operation came from, but strategies and reports speak of
+layers. A scope such as `blocks/0<Block>` lets them find the layers again in the name stack.
+"""
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -19,14 +23,17 @@ from jaxckpt.types import PyTree
 
 _MARK = re.compile(r"(?P<path>.*)<(?P<kind>[^<>]+)>")
 # The paths of the modules in the call being traced, by `id`.
-_paths: contextvars.ContextVar[dict[int, str] | None] = contextvars.ContextVar(
-    "paths", default=None
-)
-_running: contextvars.ContextVar[Any] = contextvars.ContextVar("running", default=None)
+_paths: ContextVar[dict[int, str] | None] = ContextVar("paths", default=None)
+# The identity of the innermost module that is being called.
+_running: ContextVar[Any] = ContextVar("running", default=None)
+# For each patched class, how many traces need the patch, and its own `__call__`.
+_traces: Counter[type] = Counter()
+_originals: dict[type, Any] = {}
+_lock = threading.Lock()
 
 
 def parse_mark(name: str) -> tuple[str, str] | None:
-    """The module path and class name in a scope's name, if it is a mark."""
+    """Returns the module path and class name in a scope's name, or None if it is no mark."""
     match = _MARK.fullmatch(name)
     return (match["path"], match["kind"]) if match else None
 
@@ -35,21 +42,21 @@ def parse_mark(name: str) -> tuple[str, str] | None:
 def marking(arguments: PyTree) -> Iterator[None]:
     """Marks calls of all linen modules, and of the NNX and Equinox modules among `arguments`."""
     modules = list(_modules_in(arguments))
-    owners = {_owner_of_call(type(module)) for _, module in modules}
+    owners = {next(c for c in type(m).__mro__ if "__call__" in vars(c)) for _, m in modules}
+    # Of several paths to a shared module, the first wins.
     token = _paths.set({id(module): path for path, module in reversed(modules)})
-    try:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(linen.override_named_call(False))
-            stack.enter_context(linen.intercept_methods(_mark_linen))
-            for owner in owners:
-                stack.enter_context(_patches.hold(owner))
-            yield
-    finally:
-        _paths.reset(token)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_paths.reset, token)
+        stack.enter_context(linen.override_named_call(False))  # Linen would add its own scopes.
+        stack.enter_context(linen.intercept_methods(_mark_linen))
+        for owner in owners:
+            stack.enter_context(_patched(owner))
+        yield
 
 
 @contextlib.contextmanager
 def _scope(identity: Any, path: str, module: Any) -> Iterator[None]:
+    """Enters the mark of a module, unless that module is the innermost one already."""
     if _running.get() == identity:  # One method of the module calls another, or its parent class.
         yield
         return
@@ -70,15 +77,15 @@ def _mark_linen(method: Callable[..., Any], args: Any, kwargs: Any, context: Any
 
 
 def _modules_in(arguments: PyTree) -> Iterator[tuple[str, Any]]:
-    """Modules with their paths. A path starts at the argument that holds the module."""
+    """Yields each module in `(args, kwargs)` with its path within the argument that holds it."""
     found: list[tuple[str, Any]] = []
 
     def visit(keys: tuple[Any, ...], node: Any) -> bool:
+        # The first two keys choose between args and kwargs, and then the argument.
         prefix = [jax.tree_util.keystr((key,), simple=True) for key in keys[2:]]
         if is_nnx(node, "Module"):
-            for path, inner in nnx().iter_graph(node, graph=True):
-                if is_nnx(inner, "Module"):
-                    found.append(("/".join([*prefix, *map(str, path)]), inner))
+            inner = (x for x in nnx().iter_graph(node, graph=True) if is_nnx(x[1], "Module"))
+            found.extend(("/".join([*prefix, *map(str, path)]), x) for path, x in inner)
             return True
         if dataclasses.is_dataclass(node) and not isinstance(node, type | linen.Module):
             found.append(("/".join(prefix), node))
@@ -88,39 +95,30 @@ def _modules_in(arguments: PyTree) -> Iterator[tuple[str, Any]]:
     return (entry for entry in found if callable(entry[1]))
 
 
-def _owner_of_call(cls: type) -> type:
-    return next(base for base in cls.__mro__ if "__call__" in vars(base))
-
-
-class _Patches:
-    """Wraps `__call__` of classes while any trace needs it. NNX and Equinox offer no hook.
+@contextlib.contextmanager
+def _patched(cls: Any) -> Iterator[None]:
+    """Wraps a class's `__call__` while any trace needs it, since NNX and Equinox offer no hook.
 
     Other threads see the wrapper too, but for them it only forwards the call.
     """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holders: Counter[type] = Counter()
-        self._originals: dict[type, Any] = {}
-
-    @contextlib.contextmanager
-    def hold(self, cls: Any) -> Iterator[None]:
-        with self._lock:
-            if not self._holders[cls]:
-                self._originals[cls] = vars(cls)["__call__"]
-                type.__setattr__(cls, "__call__", _marked(self._originals[cls]))
-            self._holders[cls] += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._holders[cls] -= 1
-                if not self._holders[cls]:
-                    del self._holders[cls]
-                    type.__setattr__(cls, "__call__", self._originals.pop(cls))
+    with _lock:
+        if not _traces[cls]:
+            _originals[cls] = vars(cls)["__call__"]
+            type.__setattr__(cls, "__call__", _marked(_originals[cls]))
+        _traces[cls] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _traces[cls] -= 1
+            if not _traces[cls]:
+                del _traces[cls]
+                type.__setattr__(cls, "__call__", _originals.pop(cls))
 
 
 def _marked(original: Any) -> Callable[..., Any]:
+    """Wraps a `__call__` so that it runs in its module's mark whenever `marking` is active."""
+
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = original.__get__(self, type(self))
@@ -133,6 +131,3 @@ def _marked(original: Any) -> Callable[..., Any]:
 
     call.unmarked = original  # type: ignore[attr-defined]
     return call
-
-
-_patches = _Patches()

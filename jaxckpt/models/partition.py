@@ -1,4 +1,8 @@
-"""Takes any model apart into a static layout, trained arrays and all other arrays."""
+"""Takes any model apart into a static layout, trained arrays and all other arrays.
+
+Linen, NNX and Equinox each hold a model in their own way. After the split, a step deals only with
+nested dicts of arrays, and the layout puts the model together again for the user's loss.
+"""
 
 import dataclasses
 import functools
@@ -20,7 +24,7 @@ Role = Literal["trained", "state", "random", "static"]
 
 
 class Slot(NamedTuple):
-    """One leaf of a model. Only a static leaf keeps its value here."""
+    """One leaf of a model, by its path and role. Only a static leaf keeps its value here."""
 
     path: Path
     role: Role
@@ -46,17 +50,17 @@ class Layout:
 
     @functools.cached_property
     def roles(self) -> dict[Path, Role]:
-        """The role of the leaf at each path."""
+        """Maps the path of each leaf to its role."""
         return {slot.path: slot.role for slot in self.slots}
 
     def merge(self, params: Arrays, rest: Arrays) -> Any:
-        """A new model around these arrays. Changing it leaves `params` and `rest` alone."""
+        """Returns a new model that holds these arrays. Changing it leaves both dicts alone."""
         tree = self.tree(params, rest)
         return nnx().merge(self.graphdef, tree) if self.kind == "nnx" else tree
 
     @functools.cached_property
     def description(self) -> str:
-        """The static part as it printed when first asked, less the addresses of objects."""
+        """Returns the static part as it printed when first asked, less objects' addresses."""
         attributes = getattr(self.graphdef, "attributes", ())
         own = [
             (name, _contents(getattr(attribute, "value", None)))
@@ -69,9 +73,9 @@ class Layout:
         return re.sub(r" at 0x\w+", "", repr((own, [x for x in nodes if x])))
 
     def adopt(self, model: Model) -> tuple["Layout", Any, Any]:
-        """As `split_model`, for a model with the same arrays, which take the same roles.
+        """Splits another model with the same arrays as `split_model` does, keeping their roles.
 
-        The static part is that model's own.
+        The static part of the new layout is that model's own.
         """
         graphdef, tree = _opened(model, self.kind)
         found = named_leaves(tree)
@@ -87,10 +91,10 @@ class Layout:
         return layout, *layout._divide([leaf for _, leaf, _ in found])
 
     def gradients(self, grads: Arrays) -> Any:
-        """`grads`, a tree like `params`, in the form that the model's own library gives them.
+        """Converts `grads`, a tree like `params`, to the form that the model's library uses.
 
-        That is an `nnx.State` of the trained variables, linen's trained collections, or the
-        model's pytree with None for each leaf that is not trained.
+        That is an `nnx.State` of the trained variables, linen's trained collections, or the model's
+        pytree with None for each leaf that is not trained.
         """
         tree = self.treedef.unflatten(
             lookup(grads, slot.path) if slot.role == "trained" else None for slot in self.slots
@@ -111,7 +115,7 @@ class Layout:
             nnx().update(model, _variables_at(self.tree(params, rest), paths))
 
     def tree(self, params: Arrays, rest: Arrays) -> Any:
-        """The model as a pytree: for NNX, its `nnx.State`."""
+        """Returns the model with these arrays as a pytree, which for NNX is its `nnx.State`."""
         return self.treedef.unflatten(
             slot.constant
             if slot.role == "static"
@@ -120,13 +124,11 @@ class Layout:
         )
 
     def _divide(self, leaves: list[Any]) -> tuple[Any, Any]:
-        params: list[tuple[Path, Any]] = []
-        rest: list[tuple[Path, Any]] = []
-        for slot, leaf in zip(self.slots, leaves, strict=True):
-            if slot.role != "static":
-                item = (slot.path, leaf if is_array(leaf) else jnp.asarray(leaf))
-                (params if slot.role == "trained" else rest).append(item)
-        return nest(params), nest(rest)
+        """Sorts the model's leaves into the nested dicts `params` and `rest`."""
+        pairs = zip(self.slots, leaves, strict=True)
+        arrays = [(s, x if is_array(x) else jnp.asarray(x)) for s, x in pairs if s.role != "static"]
+        params = nest((slot.path, x) for slot, x in arrays if slot.role == "trained")
+        return params, nest((slot.path, x) for slot, x in arrays if slot.role != "trained")
 
 
 def split_model(model: Model, wrt: Wrt = None) -> tuple[Layout, Any, Any]:
@@ -171,18 +173,20 @@ def split_model(model: Model, wrt: Wrt = None) -> tuple[Layout, Any, Any]:
 
 
 def tree_of(model: Model, kind: Kind) -> Any:
-    """The pytree that holds the model's leaves, each shared variable once."""
+    """Returns the pytree that holds the model's leaves, with each shared variable once."""
     return _opened(model, kind)[1]
 
 
 def refuse_optimizer_state(model: Model, layout: Layout, wrt: Wrt) -> None:
-    """Moments would be trained as weights, unless the caller leaves them out with `wrt`."""
+    """Raises if the model holds an optimizer's state, whose moments would be trained as weights.
+
+    A `wrt` that leaves that state out makes it acceptable.
+    """
 
     def is_state(node: PyTree) -> bool:
         home = type(node).__module__
-        from_optax = home.startswith(("optax.", "jaxckpt.")) and type(node).__name__.endswith(
-            "State"
-        )
+        is_named_so = type(node).__name__.endswith("State")
+        from_optax = is_named_so and home.startswith(("optax.", "jaxckpt."))
         return from_optax or is_nnx(node, "Optimizer", "OptState")
 
     trained = [slot.path for slot in layout.slots if slot.role == "trained"]
@@ -197,13 +201,14 @@ def refuse_optimizer_state(model: Model, layout: Layout, wrt: Wrt) -> None:
 
 
 def _contents(value: object, depth: int = 4) -> object:
-    """`value`, or the attributes of an object that does not print them."""
+    """Returns `value`, or the type and attributes of an object whose `repr` does not show them."""
     if depth and type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):
         return type(value), {name: _contents(x, depth - 1) for name, x in vars(value).items()}
     return value
 
 
 def _opened(model: Model, kind: Kind) -> tuple[Any, Any]:
+    """Returns a model's NNX graph definition, or None, and the pytree of its leaves."""
     return nnx().split(model, graph=True) if kind == "nnx" else (None, model)
 
 
@@ -217,7 +222,7 @@ def _kind_of(model: Model) -> Kind:
 
 
 def _refuse_leaked_arrays(graphdef: Any) -> None:
-    """NNX takes a bare array attribute for a static one when it is built under a transform."""
+    """Raises for a bare array attribute, which NNX takes for static if built under a transform."""
     for name, attribute in getattr(graphdef, "attributes", ()):
         if isinstance(getattr(attribute, "value", None), jax.core.Tracer):
             raise ConfigError(
@@ -228,11 +233,12 @@ def _refuse_leaked_arrays(graphdef: Any) -> None:
 
 
 def _floats_in_containers(tree: PyTree) -> set[int]:
+    """Returns the indices of the leaves that are Python floats in plain dicts, lists or tuples."""
+    item = jax.tree_util.DictKey | jax.tree_util.SequenceKey
     return {
         index
         for index, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree))
-        if type(leaf) is float
-        and all(isinstance(k, jax.tree_util.DictKey | jax.tree_util.SequenceKey) for k in keys)
+        if type(leaf) is float and all(isinstance(key, item) for key in keys)
     }
 
 
@@ -276,6 +282,7 @@ def _selector(kind: Kind, tree: PyTree, wrt: Wrt) -> Callable[[Path, Any, Any], 
 
 
 def _nothing_to_train(model: Model, wrt: Wrt, slots: list[Slot]) -> str:
+    """Returns the error message for a model in which no array would be trained."""
     arrays = [show(slot.path) for slot in slots if slot.role == "state"]
     if not arrays:
         return (
@@ -290,6 +297,6 @@ def _nothing_to_train(model: Model, wrt: Wrt, slots: list[Slot]) -> str:
 
 
 def _variables_at(state: PyTree, paths: Collection[Path]) -> Any:
-    """The part of an `nnx.State` whose variables hold the leaves at `paths`."""
+    """Returns the part of an `nnx.State` whose variables hold the leaves at `paths`."""
     prefixes = {path[:length] for path in paths for length in range(len(path) + 1)}
     return nnx().filter_state(state, lambda path, _: path in prefixes)

@@ -1,4 +1,8 @@
-"""Paths of leaves under the user's own names, and nested dicts built from them."""
+"""Names the leaves of a model by paths of the user's own names, and builds nested dicts of them.
+
+JAX's key paths differ between libraries, and include the wrappers that Flax puts around a weight. A
+path here is a plain tuple of names and indices.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,18 +13,18 @@ from flax.core import meta
 from jax import tree_util
 
 from jaxckpt.frameworks import is_nnx
-from jaxckpt.types import Key, PyTree
+from jaxckpt.types import PyTree
 
 Path = tuple[Any, ...]
 
 
 def is_array(leaf: object) -> bool:
-    """Whether `leaf` is an array: concrete, traced or abstract."""
+    """Returns whether `leaf` is an array, be it concrete, traced or abstract."""
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def is_box(node: object) -> bool:
-    """Whether `node` is one of Flax's wrappers that attach metadata to a value."""
+def _is_box(node: object) -> bool:
+    """Returns whether `node` is one of Flax's wrappers that attach metadata to a value."""
     return isinstance(node, meta.AxisMetadata) or is_nnx(node, "Variable")
 
 
@@ -29,7 +33,7 @@ def plain(key_path: Iterable[Any]) -> Path:
     return tuple(_name(key) for key in key_path)
 
 
-def _name(key: Key) -> Any:
+def _name(key: Any) -> Any:
     if isinstance(key, tree_util.GetAttrKey):
         return key.name
     if isinstance(key, tree_util.SequenceKey):
@@ -38,20 +42,20 @@ def _name(key: Key) -> Any:
 
 
 def show(path: Path) -> str:
-    """A path as people read it: `blocks/0/kernel`."""
+    """Writes a path as people read it, such as `blocks/0/kernel`."""
     return "/".join(map(str, path)) or "(root)"
 
 
 def named_leaves(tree: PyTree) -> list[tuple[Path, Any, Any]]:
-    """`(path, leaf, box)` for each leaf in flattening order, with `box` None if it has none.
+    """Lists `(path, leaf, box)` for each leaf, in flattening order.
 
-    A box adds no name of its own, so an NNX weight is at `dense/kernel`, not
-    `dense/kernel/value`.
+    `box` is Flax's wrapper around the leaf, or None. It adds no name of its own, so an NNX weight
+    is at `dense/kernel`, not `dense/kernel/value`.
     """
     found: list[tuple[Path, Any, Any]] = []
-    for key_path, node in jax.tree.leaves_with_path(tree, is_leaf=is_box):
+    for key_path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
         path = plain(key_path)
-        if is_box(node):
+        if _is_box(node):
             inside = jax.tree.leaves_with_path(node)
             found.extend((path + plain(keys[1:]), leaf, node) for keys, leaf in inside)
         else:
@@ -60,7 +64,7 @@ def named_leaves(tree: PyTree) -> list[tuple[Path, Any, Any]]:
 
 
 def nest(items: Iterable[tuple[Path, Any]]) -> Any:
-    """Nested dicts that hold each value at its path. The empty path gives the value itself."""
+    """Builds nested dicts with each value at its path. The empty path gives the value itself."""
     root: dict[Any, Any] = {}
     for path, value in items:
         if not path:
@@ -73,21 +77,21 @@ def nest(items: Iterable[tuple[Path, Any]]) -> Any:
 
 
 def lookup(tree: PyTree, path: Path) -> Any:
-    """The value at `path` in nested dicts."""
+    """Returns the value at `path` in nested dicts."""
     for name in path:
         tree = tree[name]
     return tree
 
 
 def overlay(tree: PyTree, changes: Any) -> Any:
-    """A copy of the nested dicts `tree`, with the leaves that `changes` holds replaced."""
+    """Returns a copy of the nested dicts `tree`, with the leaves that `changes` holds replaced."""
     if not isinstance(changes, dict):
         return changes
     return tree | {name: overlay(tree[name], change) for name, change in changes.items()}
 
 
 def is_unsortable(node: object) -> bool:
-    """Whether it is a dict that JAX cannot flatten, as one with Enum keys is."""
+    """Returns whether `node` is a dict that JAX cannot flatten, such as one with Enum keys."""
     if not isinstance(node, dict):
         return False
     try:

@@ -1,4 +1,8 @@
-"""Watches what a traced call does besides compute, so that it can be taken back."""
+"""Watches what a traced call does besides compute arrays, so that it can be taken back.
+
+A transform that the user did not ask for by name must not lose a side effect, such as an append to
+a list. The call is traced on trial, and runs untransformed if it had any.
+"""
 
 import copy
 
@@ -9,11 +13,11 @@ from jaxckpt.types import PyTree
 
 
 class Declined(Exception):
-    """The call cannot be transformed, and nothing was changed."""
+    """Raised when a call cannot be transformed. Its arguments are then as they were before."""
 
 
 class Watch:
-    """The lists, dicts and NNX attributes among a call's arguments, as they were before it."""
+    """A record of the containers and NNX attributes among a call's arguments before the call."""
 
     def __init__(self, arguments: PyTree, objects: list[object]) -> None:
         self._objects, self._attributes = objects, _attributes(objects)
@@ -27,7 +31,7 @@ class Watch:
         self._containers = [(x, copy.copy(x)) for x in found if type(x) in (list, dict, set)]
 
     def saw_changes(self) -> bool:
-        """Variables may get new values, or be added."""
+        """Returns whether anything changed, other than variables being set or added."""
         now = _attributes(self._objects)
         added = (now[path] for path in now.keys() - self._attributes.keys())
         return (
@@ -37,25 +41,24 @@ class Watch:
         )
 
     def undo(self) -> None:
-        """A copy of a module shares its static containers with the original."""
+        """Restores the containers, which a copy of a module shares with the original."""
         for container, before in self._containers:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(before)
 
 
 def _graph(objects: list[object]) -> list[tuple[tuple[object, ...], object]]:
-    """All but NNX's own bookkeeping."""
+    """Lists all that the NNX objects hold, with paths, but for NNX's own bookkeeping."""
     found = nnx().iter_graph(objects, graph=True) if objects else ()
     return [(p, x) for p, x in found if p and not any(str(k).startswith("_pytree__") for k in p)]
 
 
 def _attributes(objects: list[object]) -> dict[tuple[object, ...], object]:
-    def is_end(x: object) -> bool:
-        return x is None or is_nnx(x) or jax.tree_util.all_leaves([x])
-
-    return {path: x for path, x in _graph(objects) if is_end(x)}
+    is_leaf = jax.tree_util.all_leaves
+    return {path: x for path, x in _graph(objects) if x is None or is_nnx(x) or is_leaf([x])}
 
 
 def _items(container: PyTree) -> list[int]:
+    """Returns the identities of a container's keys and items."""
     parts = (*container, *container.values()) if isinstance(container, dict) else container
     return sorted(map(id, parts)) if isinstance(container, set) else list(map(id, parts))
