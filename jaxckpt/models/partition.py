@@ -23,7 +23,7 @@ Kind = Literal["nnx", "linen", "pytree"]
 Role = Literal["trained", "state", "random", "static"]
 
 
-class Slot(NamedTuple):
+class LeafSlot(NamedTuple):
     """One leaf of a model, by its path and role. Only a static leaf keeps its value here."""
 
     path: Path
@@ -44,7 +44,7 @@ class Layout:
     """
 
     kind: Kind
-    slots: tuple[Slot, ...]
+    slots: tuple[LeafSlot, ...]
     treedef: Any
     graphdef: Any = None
 
@@ -86,7 +86,7 @@ class Layout:
             raise ConfigError(
                 f"model {problem} leaf {show(path)}. Pass a model built like the first one."
             )
-        slots = (Slot(p, roles[p]) if p in roles else _static_slot(p, x) for p, x, _ in found)
+        slots = (LeafSlot(p, roles[p]) if p in roles else _static_slot(p, x) for p, x, _ in found)
         layout = Layout(self.kind, tuple(slots), jax.tree.structure(tree), graphdef)
         return layout, *layout._divide([leaf for _, leaf, _ in found])
 
@@ -161,11 +161,11 @@ def split_model(model: Model, wrt: Wrt = None) -> tuple[Layout, Any, Any]:
                 continue
             leaf = np.asarray(leaf)
         if is_nnx(box, "RngState") or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            slots.append(Slot(path, "random"))
+            slots.append(LeafSlot(path, "random"))
         elif jnp.issubdtype(leaf.dtype, jnp.inexact) and selects(path, leaf, box):
-            slots.append(Slot(path, "trained"))
+            slots.append(LeafSlot(path, "trained"))
         else:
-            slots.append(Slot(path, "state"))
+            slots.append(LeafSlot(path, "state"))
     if not any(slot.role == "trained" for slot in slots):
         raise ConfigError(_nothing_to_train(model, wrt, slots))
     layout = Layout(kind, tuple(slots), jax.tree.structure(tree), graphdef)
@@ -242,7 +242,7 @@ def _floats_in_containers(tree: PyTree) -> set[int]:
     }
 
 
-def _static_slot(path: Path, leaf: Value) -> Slot:
+def _static_slot(path: Path, leaf: Value) -> LeafSlot:
     try:
         hash(leaf)
     except TypeError:
@@ -250,7 +250,7 @@ def _static_slot(path: Path, leaf: Value) -> Slot:
             f"model holds a {type(leaf).__name__} at {show(path)}, which is neither an array nor "
             "hashable. Make it one of the two, or have loss_fn close over it."
         ) from None
-    return Slot(path, "static", leaf, type(leaf))
+    return LeafSlot(path, "static", leaf, type(leaf))
 
 
 def _selector(kind: Kind, tree: PyTree, wrt: Wrt) -> Callable[[Path, Any, Any], bool]:
@@ -281,7 +281,7 @@ def _selector(kind: Kind, tree: PyTree, wrt: Wrt) -> Callable[[Path, Any, Any], 
     )
 
 
-def _nothing_to_train(model: Model, wrt: Wrt, slots: list[Slot]) -> str:
+def _nothing_to_train(model: Model, wrt: Wrt, slots: list[LeafSlot]) -> str:
     """Returns the error message for a model in which no array would be trained."""
     arrays = [show(slot.path) for slot in slots if slot.role == "state"]
     if not arrays:
