@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxckpt.accumulation.rows import BatchAnalysis
 from jaxckpt.ir.axes.analysis import Axes
+from jaxckpt.ir.axes.loop import ByPosition, vjp_at
 from jaxckpt.ir.axes.states import SUM, Mapped, Reduced, is_lost
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
@@ -33,6 +34,11 @@ class TilePhases:
     tiled: Axes
     after: Program
     needs_grad: list[int]
+
+    @property
+    def result_avals(self) -> list[Aval]:
+        """The types of the results of `tiled`, for the whole batch."""
+        return [self.tiled.program.avals[v] for v in self.tiled.program.outputs]
 
     def tile(self, size: int, shards: int, start: Value, replicas: int = 1) -> Tile:
         """Returns the tile of `size` rows in all, as it lies in one replica's own arrays."""
@@ -69,34 +75,29 @@ class TilePhases:
 
     def finish(
         self, args: list[Value], scale: Value
-    ) -> tuple[list[Value], dict[int, jax.Array], list[Value]]:
-        """Runs `after`: its outputs, the gradients of the weights it reads, and of `needs_grad`."""
-        after, needs_grad = self.after, [len(self.rows.dims) + i for i in self.needs_grad]
-        read = [i for i in range(self.rows.trained) if after.inputs[i] in after.last_use]
+    ) -> tuple[list[Value], ByPosition, list[Value]]:
+        """Runs `after` in both passes, with `scale` as the cotangent of the loss.
 
-        def loss(moving: dict[int, jax.Array]) -> tuple[jax.Array, list[Value]]:
-            outputs = run(after, [moving.get(i, x) for i, x in enumerate(args)])
-            return outputs[0], outputs
+        Returns:
+            The loss's outputs, the gradients of the weights that `after` reads itself, and the
+            cotangents of the results in `needs_grad`.
+        """
+        read = [i for i in range(self.rows.trained) if self.after.inputs[i] in self.after.last_use]
+        return self._differentiate_after(read, args, scale)
 
-        value, pullback, outputs = jax.vjp(
-            loss, {i: args[i] for i in read + needs_grad}, has_aux=True
-        )
-        (grads,) = pullback(jnp.asarray(scale, value.dtype))
-        return outputs, {i: grads[i] for i in read}, [grads[i] for i in needs_grad]
+    def _differentiate_after(
+        self, weights: list[int], args: list[Value], scale: Value
+    ) -> tuple[list[Value], ByPosition, list[Value]]:
+        results = [len(self.rows.dims) + i for i in self.needs_grad]
+        outputs, pullback = vjp_at(functools.partial(run, self.after), args, weights + results, [0])
+        grads = pullback([jnp.asarray(scale, outputs[0].dtype)])
+        return outputs, {i: grads[i] for i in weights}, [grads[i] for i in results]
 
     @functools.cached_property
     def cotangents(self) -> Program:
-        """Maps the inputs of `after` and the loss's cotangent to those of the tiles' results."""
-        after, count = self.after, len(self.rows.dims)
-
-        def fn(args: list[Value], seed: jax.Array) -> list[Value]:
-            def loss(needs_grad: list[Value]) -> jax.Array:
-                new = dict(zip((count + i for i in self.needs_grad), needs_grad, strict=True))
-                return run(after, [new.get(i, x) for i, x in enumerate(args)])[0]
-
-            return jax.vjp(loss, [args[count + i] for i in self.needs_grad])[1](seed)[0]
-
-        program = trace(fn, [after.avals[v] for v in after.inputs], after.avals[after.outputs[0]])
+        """A program from the inputs of `after` and the loss's cotangent to those of the tiles."""
+        avals = [self.after.avals[v] for v in (*self.after.inputs, self.after.outputs[0])]
+        program = trace(lambda *xs: self._differentiate_after([], [*xs[:-1]], xs[-1])[2], *avals)
         return _part(program, program.inputs, program.outputs)
 
     @functools.cached_property

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt.ir.axes import loop
 from jaxckpt.types import PyTree, Value
 
 
 def wide(dtype: Any) -> np.dtype:
-    """The type in which values of `dtype` are added up."""
+    """Returns the dtype in which values of `dtype` are averaged: float32 or wider."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    is_wide = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4
-    return np.dtype(dtype if is_wide else np.float32)
+    return loop.wide(dtype) if jnp.issubdtype(dtype, jnp.inexact) else np.dtype(np.float32)
 
 
 def as_weight(weight: Value) -> jax.Array:

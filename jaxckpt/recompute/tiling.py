@@ -1,4 +1,8 @@
-"""`tiled`: a row-wise function, run and recomputed a tile at a time."""
+"""`tiled` runs a function of independent rows a tile at a time, and recomputes each tile.
+
+The planner's tiles are cut from a traced program. These call the user's function on each tile, in a
+`scan` that JAX differentiates, so they work under any transformation and need no analysis.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,6 +14,7 @@ from jax import lax
 
 from jaxckpt import checks
 from jaxckpt.errors import ConfigError
+from jaxckpt.ir.axes.loop import wide
 from jaxckpt.models.calls import trace_call
 from jaxckpt.recompute.layers import TILED_SCOPE
 from jaxckpt.recompute.rebuild import Recomputer
@@ -76,86 +81,77 @@ def tiled(
         if length <= size:
             return tile([leaves[i] for i in cut])
         with jax.named_scope(TILED_SCOPE):
-            tiles = _Tiles(tile, [leaves[i] for i in cut], list(cut.values()), length, size)
+            stacked, last = _split([leaves[i] for i in cut], list(cut.values()), size)
             if reduce:
-                return tiles.summed()
-            return tiles.joined(next(iter(cut.values())) if out_axes is None else out_axes)
+                return _summed(tile, stacked, last, is_short=length % size > 0)
+            along = next(iter(cut.values())) if out_axes is None else out_axes
+            return _joined(tile, stacked, last if length % size else [], along, size)
 
     return wrapped
 
 
-class _Tiles:
-    """Whole tiles run in one scan, and a shorter last one after it."""
+def _split(arrays: list[Any], axes: list[int], size: int) -> tuple[list[Any], list[Any]]:
+    """Returns each array's full tiles, stacked, and its shorter last tile or else all of it."""
+    stacked, last = [], []
+    for x, axis in zip(map(jnp.asarray, arrays), axes, strict=True):
+        axis %= x.ndim
+        count, rest = divmod(x.shape[axis], size)
+        shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+        part = lax.slice_in_dim(x, 0, count * size, axis=axis) if rest else x
+        stacked.append(jnp.moveaxis(part.reshape(shape), axis, 0))
+        last.append(lax.slice_in_dim(x, count * size, None, axis=axis) if rest else x)
+    return stacked, last
 
-    def __init__(
-        self, fn: Callable[..., Any], arrays: list[Any], axes: list[int], length: int, size: int
-    ) -> None:
-        self.fn, self.size = fn, size
-        self.count, self.remainder = divmod(length, size)
-        whole = length - self.remainder
-        # `last` holds the short tile or, if there is none, the whole arrays.
-        self.stacked, self.last = [], []
-        for x, axis in zip(map(jnp.asarray, arrays), axes, strict=True):
-            axis %= x.ndim
-            shape = (*x.shape[:axis], self.count, size, *x.shape[axis + 1 :])
-            part = lax.slice_in_dim(x, 0, whole, axis=axis) if self.remainder else x
-            self.stacked.append(jnp.moveaxis(part.reshape(shape), axis, 0))
-            self.last.append(lax.slice_in_dim(x, whole, length, axis=axis) if self.remainder else x)
 
-    def recomputed(self, *, barrier: bool) -> Callable[..., Any]:
-        return jax.checkpoint(self.fn, prevent_cse=barrier)
-
-    def summed(self) -> Any:
-        fn = self.recomputed(barrier=False)
-        like = jax.eval_shape(lambda xs: fn([x[0] for x in xs]), self.stacked)
-        other = jax.eval_shape(self.fn, self.last)
-        if jax.tree.map(jnp.shape, other) != jax.tree.map(jnp.shape, like):
-            raise ConfigError(
-                'With reduce="sum", the shape of the result must not depend on the number of '
-                "rows. Sum over the rows inside the function, or leave reduce out."
-            )
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, _wide(x.dtype)), like)
-
-        def add(total: PyTree, part: Any) -> Any:
-            return jax.tree.map(lambda t, x: t + x.astype(t.dtype), total, part)
-
-        total, _ = lax.scan(lambda total, xs: (add(total, fn(xs)), None), zeros, self.stacked)
-        if self.remainder:
-            total = add(total, self.recomputed(barrier=True)(self.last))
-        return jax.tree.map(
-            lambda t, x: t if x.dtype == jnp.bool_ else t.astype(x.dtype), total, like
+def _summed(tile: Callable[..., Any], stacked: list[Any], last: list[Any], is_short: bool) -> Any:
+    """Adds up the tiles' results. Unless it `is_short`, `last` only serves to check shapes."""
+    fn = jax.checkpoint(tile, prevent_cse=False)  # The scan keeps the two passes apart already.
+    like = jax.eval_shape(lambda xs: fn([x[0] for x in xs]), stacked)
+    if jax.tree.map(jnp.shape, jax.eval_shape(tile, last)) != jax.tree.map(jnp.shape, like):
+        raise ConfigError(
+            'With reduce="sum", the shape of the result must not depend on the number of '
+            "rows. Sum over the rows inside the function, or leave reduce out."
         )
 
-    def joined(self, out_axes: PyTree) -> Any:
-        fn = self.recomputed(barrier=False)
-        _, stacked = lax.scan(lambda _, xs: (None, fn(xs)), None, self.stacked)
-        results, treedef = jax.tree.flatten(stacked)
-        axes = _axes("out_axes", out_axes, stacked)
-        joined = [self._unstack(y, axis) for y, axis in zip(results, axes, strict=True)]
-        if self.remainder:
-            last = jax.tree.leaves(self.recomputed(barrier=True)(self.last))
-            joined = [jnp.concatenate(p[:2], p[2]) for p in zip(joined, last, axes, strict=True)]
-        return jax.tree.unflatten(treedef, joined)
+    def empty(x: jax.ShapeDtypeStruct) -> jax.Array:
+        return jnp.zeros(x.shape, jnp.int32 if x.dtype == bool else wide(x.dtype))
 
-    def _unstack(self, y: jax.Array, axis: int | None) -> jax.Array:
-        shape = y.shape[1:]
-        if axis is None or not -len(shape) <= axis < len(shape) or shape[axis] != self.size:
-            raise ConfigError(
-                f"A tile of {self.size} rows gave a result of shape {shape}, which cannot be "
-                f'joined along axis {axis}. Set out_axes, or pass reduce="sum" to add the results.'
-            )
-        axis %= len(shape)
-        return jnp.moveaxis(y, 0, axis).reshape(*shape[:axis], -1, *shape[axis + 1 :])
+    def add(total: PyTree, part: Any) -> Any:
+        return jax.tree.map(lambda t, x: t + x.astype(t.dtype), total, part)
+
+    total, _ = lax.scan(lambda t, xs: (add(t, fn(xs)), None), jax.tree.map(empty, like), stacked)
+    if is_short:
+        total = add(total, jax.checkpoint(tile)(last))
+    return jax.tree.map(lambda t, x: t if x.dtype == bool else t.astype(x.dtype), total, like)
 
 
-def _wide(dtype: Any) -> Any:
-    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
-        return jnp.float32
-    return jnp.int32 if dtype == jnp.bool_ else dtype
+def _joined(
+    tile: Callable[..., Any], stacked: list[Any], last: list[Any], out_axes: PyTree, size: int
+) -> Any:
+    """Joins the tiles' results along `out_axes`. `last` is the shorter last tile, or empty."""
+    fn = jax.checkpoint(tile, prevent_cse=False)
+    _, results = lax.scan(lambda _, xs: (None, fn(xs)), None, stacked)
+    axes = _axes("out_axes", out_axes, results)
+    joined = [_unstack(*pair, size) for pair in zip(jax.tree.leaves(results), axes, strict=True)]
+    if last:
+        short = jax.tree.leaves(jax.checkpoint(tile)(last))
+        joined = [jnp.concatenate(p[:2], p[2]) for p in zip(joined, short, axes, strict=True)]
+    return jax.tree.unflatten(jax.tree.structure(results), joined)
+
+
+def _unstack(y: jax.Array, axis: int | None, size: int) -> jax.Array:
+    shape = y.shape[1:]
+    if axis is None or not -len(shape) <= axis < len(shape) or shape[axis] != size:
+        raise ConfigError(
+            f"A tile of {size} rows gave a result of shape {shape}, which cannot be "
+            f'joined along axis {axis}. Set out_axes, or pass reduce="sum" to add the results.'
+        )
+    axis %= len(shape)
+    return jnp.moveaxis(y, 0, axis).reshape(*shape[:axis], -1, *shape[axis + 1 :])
 
 
 def _axes(name: str, prefix: PyTree, tree: PyTree) -> list[int | None]:
-    """One axis for each leaf of `tree`."""
+    """Returns an axis for each leaf of `tree`, from the prefix tree that is argument `name`."""
     treedef: Any
     try:
         axes, treedef = jax.tree.flatten(prefix, is_leaf=lambda axis: axis is None)
@@ -168,6 +164,7 @@ def _axes(name: str, prefix: PyTree, tree: PyTree) -> list[int | None]:
 
 
 def _length(leaves: list[Any], axes: dict[int, int]) -> int:
+    """Returns the length that all tiled axes must share. `axes` is keyed by a leaf's position."""
     lengths = set()
     for i, axis in axes.items():
         shape = getattr(leaves[i], "shape", ())
