@@ -1,4 +1,8 @@
-"""Follows one axis of a region's widest value to the region's inputs and outputs."""
+"""Works out whether a region can be cut along an axis, and how that cuts its inputs and outputs.
+
+The axis is chosen on the region's largest value, which lies inside it. The axis analysis starts
+from inputs, so the axis is first followed backward to those, and then forward to the outputs.
+"""
 
 import dataclasses
 import functools
@@ -13,22 +17,23 @@ from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Reduced, State, Unknown
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, trace
-from jaxckpt.rewrites.tiling.regions import NARROW
+from jaxckpt.rewrites.tiling.regions import SMALL_SHARE
 
 
 class Obstacle(Exception):
-    """Why a region cannot be cut along an axis."""
+    """A region cannot be tiled in some way. The message is a clause that gives the reason."""
 
     @classmethod
-    def at(cls, node: Node, fault: str) -> "Obstacle":
-        return cls(f"the {params.label(node)} at {node.source} {fault}")
+    def at(cls, node: Node, reason: str) -> "Obstacle":
+        """Returns the error for a `reason` that follows a node's name and source line."""
+        return cls(f"the {params.label(node)} at {node.source} {reason}")
 
 
 class Slots(NamedTuple):
-    """Inputs that are the same array, cut in the same way, share one slot.
+    """A grouping of a region's inputs: those that are one array, cut in one way, share a slot.
 
     Attributes:
-        first: An input for each slot.
+        first: The position of the first input in each slot.
         of_input: The slot of each input.
     """
 
@@ -37,26 +42,33 @@ class Slots(NamedTuple):
 
     @classmethod
     def of(cls, keys: Sequence[Hashable]) -> "Slots":
+        """Groups the inputs whose `keys` are equal."""
         distinct = list(dict.fromkeys(keys))
         return cls(list(map(keys.index, distinct)), list(map(distinct.index, keys)))
 
 
 def input_states(axes: Axes) -> list[State]:
+    """Returns how each of the program's inputs depends on the axis."""
     return [axes.states.get(v) for v in axes.program.inputs]
 
 
-def follow(program: Program, v: int, dim: int) -> Axes:
-    """The axis that is `dim` of value `v`.
+def follow(program: Program, v: int, dim: int, *, may_be_sharded: bool = False) -> Axes:
+    """Follows dimension `dim` of value `v` through the whole program.
 
-    Inputs that are only read in tiles count as carrying it, so their gradients come in tiles too.
+    Inputs that are only read in tiles count as mapped along it, so their gradients come in tiles.
+
+    Args:
+        may_be_sharded: Whether the caller's tiles take their share of every shard.
 
     Raises:
-        Obstacle: Some operation mixes the axis, or would make a whole wide value in each tile.
+        Obstacle: Some operation mixes the axis, or would make a whole large value in each tile.
     """
-    length = program.shape(v)[dim]
-    if program.split(v)[dim]:
+    length, shards = program.shape(v)[dim], shards_along(program, v, dim)
+    if shards > 1 and not may_be_sharded:
         raise Obstacle("that axis is sharded")
-    axes = analyse(program, _seeds(_opened(program, v), dim), length)
+    if shards > 1 and (length == shards or length % shards):
+        raise Obstacle(f"that axis is sharded, and its {shards} shards cannot all be cut alike")
+    axes = analyse(program, _input_states_for(_inlined(program, v), dim), length)
     for state in (*axes.wanted, *([Unknown(axes.unknown)] if axes.unknown else ())):
         if isinstance(state, Mixed):
             raise Obstacle.at(state.node, "mixes its slices")
@@ -64,12 +76,20 @@ def follow(program: Program, v: int, dim: int) -> Axes:
             raise Obstacle.at(state.node, "could not be checked")
     if axes.states.get(v) != Mapped(dim) or None in axes.wanted:
         raise Obstacle("a result does not follow that axis")
-    _require_tiles_alone(axes, NARROW * math.prod(program.shape(v)))
+    _require_tiles_alone(axes, SMALL_SHARE * math.prod(program.shape(v)))
     return axes
 
 
+def shards_along(program: Program, v: int, dim: int) -> int:
+    """Returns the number of shards into which the mesh divides dimension `dim` of value `v`."""
+    return math.prod(axis.size for axis in program.split(v)[dim])
+
+
 def require_joinable(axes: Axes, needs_grad: Collection[int]) -> None:
-    """The gradient of a maximum is shared among its ties, which a tile cannot count."""
+    """Refuses a maximum or minimum among the outputs at the positions `needs_grad`.
+
+    Its gradient is shared among its ties, which a tile cannot count.
+    """
     for i, (v, state) in enumerate(zip(axes.program.outputs, axes.wanted, strict=True)):
         if isinstance(state, Reduced) and state != SUM and i in needs_grad:
             maker = next(node for node in axes.program.nodes if v in node.outputs)
@@ -77,14 +97,14 @@ def require_joinable(axes: Axes, needs_grad: Collection[int]) -> None:
 
 
 def before(node: Node, program: Program, state: State, position: int, length: int) -> State:
-    """The state in which a node reads an operand, if it is to make a tile of its first result."""
+    """Returns the state in which `node` reads operand `position` for a first result in `state`."""
     sides = isinstance(state, Mapped) and rules.backward(node, program, 0, state, length)
     return sides[0][position] if sides else None
 
 
 @functools.lru_cache(maxsize=2)
-def _opened(program: Program, v: int) -> Program:
-    """The program with `v` as its first output, and without checkpoints and custom derivatives."""
+def _inlined(program: Program, v: int) -> Program:
+    """Makes `v` the first output, and inlines all checkpoints and custom derivatives."""
     program = dataclasses.replace(program, outputs=(v, *program.outputs))
     if not any(node.bodies for node in program.nodes):
         return program
@@ -93,24 +113,27 @@ def _opened(program: Program, v: int) -> Program:
     )
 
 
-def _seeds(program: Program, dim: int) -> list[State]:
-    """Goes back from the first output to the inputs, and then forward, until no more are found."""
-    first = dataclasses.replace(program, outputs=program.outputs[:1])
-    seeds: list[State] = [None] * len(program.inputs)
-    length = program.shape(program.outputs[0])[dim]
-    axes = dataclasses.replace(analyse(first, seeds, length), wanted=[Mapped(dim)])
+def _input_states_for(program: Program, dim: int) -> list[State]:
+    """Returns the states of the inputs that give tiles of the first output along `dim`.
 
-    def seed(v: int, known: State) -> State:
+    It goes back from that output to the inputs, and then forward, until no more are found.
+    """
+    first = dataclasses.replace(program, outputs=program.outputs[:1])
+    states: list[State] = [None] * len(program.inputs)
+    length = program.shape(program.outputs[0])[dim]
+    axes = dataclasses.replace(analyse(first, states, length), wanted=[Mapped(dim)])
+
+    def as_read(v: int, known: State) -> State:
         state, *others = axes.demand[1].get(v) or {None}
         return known or (state if isinstance(state, Mapped) and not others else None)
 
-    while (more := list(map(seed, program.inputs, seeds))) != seeds:
-        seeds, axes = more, analyse(program, more, length, read_rules=False)
-    return seeds
+    while (more := list(map(as_read, program.inputs, states))) != states:
+        states, axes = more, analyse(program, more, length, read_rules=False)
+    return states
 
 
 def _require_tiles_alone(axes: Axes, limit: float) -> None:
-    """Only some generators give a tile's numbers without drawing all of them."""
+    """Refuses a random draw, or a value above `limit` elements, that each tile would make whole."""
     runs, reads = axes.demand
     for node, matches in runs.items():
         cut = [v for v in node.outputs if any(reads.get(v, ()))]

@@ -23,7 +23,7 @@ from jaxckpt.types import Value
 
 
 def fusibly(pullback: Callable[[], Sequence[Value]], summed: Collection[int]) -> list[Value]:
-    """Runs `pullback`. Its results at the positions `summed` may come back in float32."""
+    """Runs `pullback` with both edits. Results at the positions `summed` may be in float32."""
     program = trace(pullback)
     edits = [
         Edit([node], node.inputs, node.outputs, functools.partial(_added_by_comparing, dim))
@@ -40,6 +40,7 @@ def fusibly(pullback: Callable[[], Sequence[Value]], summed: Collection[int]) ->
 
 
 def _added_by_comparing(dim: int, total: Value, places: Value, updates: Value) -> list[Value]:
+    """Adds each row's update at its place along `dim`, by a selection in place of a scatter."""
     rows = [1 if d == dim else n for d, n in enumerate(total.shape)]
     is_picked = lax.broadcasted_iota(np.int32, total.shape, dim) == places.reshape(rows)
     return [total + jnp.where(is_picked, updates.reshape(rows), 0)]

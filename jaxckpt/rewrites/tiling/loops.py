@@ -1,8 +1,12 @@
-"""Runs a region a tile at a time, in both passes."""
+"""Runs a region a tile at a time, in both passes.
+
+Differentiating a loop over tiles would store every tile's activations. So a region becomes a
+`custom_vjp` that takes each tile's gradient inside a loop, while that tile's activations exist.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,192 +15,149 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxckpt.ir import params
+from jaxckpt.ir.axes import loop
 from jaxckpt.ir.axes.analysis import Axes
-from jaxckpt.ir.axes.states import Mapped, Reduced, State
+from jaxckpt.ir.axes.loop import ByPosition, empty_total, joined, repeat, wide, zero_after, zeros
+from jaxckpt.ir.axes.states import SUM, Mapped, State
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.derivatives import as_residuals, from_residuals, perturbed, zeros_of
 from jaxckpt.ir.opaque import for_any_example
 from jaxckpt.ir.program import is_float
 from jaxckpt.rewrites.tiling.cuts import Slots, input_states
 from jaxckpt.rewrites.tiling.fusible import fusibly
-from jaxckpt.types import Aval, PyTree, Value
+from jaxckpt.types import PyTree, Value
 
+__all__ = ["Function", "Loop", "empty_total", "joined", "repeat", "wide", "zero_after", "zeros"]
 Function = Callable[..., list[Value]]
-_JOINS: dict[str, Callable[[Value, Value], Value]] = {
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "or": jnp.bitwise_or,
-    "and": jnp.bitwise_and,
-}
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """Its functions take an array for each slot, and give the region's outputs."""
+    """A region in tiles of `size` slices, each of which takes its share of all `shards`.
+
+    Its methods return functions that take an array for each slot, and give the region's outputs.
+    """
 
     axes: Axes
     slots: Slots
     size: int
+    shards: int
 
     def recomputed(self) -> Function:
-        """Keeps only the inputs, and runs each tile again in the backward pass."""
+        """Returns a function that keeps only its inputs, and reruns each tile for its gradient."""
 
-        def forward(*primals: PyTree) -> tuple[list[Value], PyTree]:
-            args = [x.value for x in primals]
-            return self._results(*args), (args, as_residuals(perturbed(primals), len(args)))
-
-        def backward(kept: PyTree, cotangents: Sequence[Value]) -> tuple[Value, ...]:
-            args, moving = kept[0], from_residuals(kept[1])
-            seeds = {
+        def backward(args: list[Value], wrt: ByPosition, given: Sequence[Value]) -> ByPosition:
+            cotangents = {
                 i: g
-                for i, g in enumerate(cotangents)
+                for i, g in enumerate(given)
                 if not isinstance(g, SymbolicZero) and is_float(jax.typeof(g))
             }
-            _, grads = self._run(args, list(moving) if seeds else [], seeds, with_results=False)
-            return tuple(
-                grads[i].astype(x.dtype) if i in grads else None for i, x in enumerate(args)
-            )
+            grads = self._run(args, wrt if cotangents else (), cotangents, with_results=False)[1]
+            return {i: x.astype(args[i].dtype) for i, x in grads.items()}
 
-        fn = jax.custom_vjp(lambda *args: self._results(*args))
-        fn.defvjp(forward, backward, symbolic_zeros=True)
-        return fn
+        return self._with_rule(lambda args, wrt: (self._results(*args), wrt), backward)
 
     def summed(self) -> Function:
-        """For a first output that is one number: takes its gradient while each tile is there.
+        """Returns a function that takes the gradient in the forward pass, and recomputes nothing.
 
-        No gradient flows from the other outputs.
+        The first output must be one number, and no gradient may flow from the others. The
+        backward pass then only scales the finished gradients by that number's cotangent.
         """
-        avals = self._avals(self.axes.program.outputs)
 
-        def forward(*primals: PyTree) -> tuple[list[Value], PyTree]:
-            seed = {0: zeros_of(avals[0]) + 1}
+        def forward(args: list[Value], wrt: ByPosition) -> tuple[list[Value], ByPosition]:
+            one = zeros_of(self.axes.program.avals[self.axes.program.outputs[0]]) + 1
+            return self._run(args, wrt, {0: one}, with_results=True)
+
+        def backward(args: list[Value], grads: ByPosition, given: Sequence[Value]) -> ByPosition:
+            if not grads or isinstance(given[0], SymbolicZero):
+                return {}
+            scale = given[0].reshape(())
+            scale = jnp.where(self._is_dropped(args, grads, given[0]), 0, scale)
+            return {i: (x * scale).astype(args[i].dtype) for i, x in grads.items()}
+
+        return self._with_rule(forward, backward)
+
+    def _with_rule(
+        self, forward: Callable[..., PyTree], backward: Callable[..., ByPosition]
+    ) -> Function:
+        """Returns the region as a `custom_vjp` that keeps its arguments.
+
+        Args:
+            forward: Maps the arguments, and a dict whose keys are those that need a gradient, to
+                the outputs and an array to keep for each key.
+            backward: Maps the arguments, those arrays and the cotangents to the gradients.
+        """
+
+        def fwd(*primals: PyTree) -> tuple[list[Value], PyTree]:
             args = [x.value for x in primals]
-            results, grads = self._run(args, list(perturbed(primals)), seed, with_results=True)
-            return results, (args, as_residuals(grads, len(args)))
+            results, kept = forward(args, perturbed(primals))
+            return results, (args, as_residuals(kept, len(args)))
 
-        def backward(kept: PyTree, cotangents: Sequence[Value]) -> tuple[Value, ...]:
-            args, grads = kept[0], from_residuals(kept[1])
-            if not grads or isinstance(cotangents[0], SymbolicZero):
-                return (None,) * len(args)
-            scale = cotangents[0].reshape(())
-            scale = jnp.where(self._is_dropped(args, list(grads), cotangents[0]), 0, scale)
-            return tuple(
-                (grads[i] * scale).astype(x.dtype) if i in grads else None
-                for i, x in enumerate(args)
-            )
+        def bwd(residuals: PyTree, cotangents: Sequence[Value]) -> tuple[Value, ...]:
+            grads = backward(residuals[0], from_residuals(residuals[1]), cotangents)
+            return tuple(map(grads.get, range(len(residuals[0]))))
 
         fn = jax.custom_vjp(lambda *args: self._results(*args))
-        fn.defvjp(forward, backward, symbolic_zeros=True)
+        fn.defvjp(fwd, bwd, symbolic_zeros=True)
         return fn
 
-    def _is_dropped(self, args: list[Value], moving: list[int], seed: Value) -> Value:
-        """Whether the cotangent is not finite, and masks keep all of it from the gradients.
+    @functools.cached_property
+    def _states(self) -> list[State]:
+        return [input_states(self.axes)[i] for i in self.slots.first]
+
+    def _is_dropped(self, args: list[Value], wrt: Collection[int], cotangent: Value) -> Value:
+        """Tells whether the cotangent is not finite, and masks keep all of it from the gradients.
 
         A mean over no tokens has such a cotangent. Scaling the finished gradients by it cannot tell
         a zero that was selected from one that was multiplied, so that rare case is run again.
         """
-        args, seed = lax.stop_gradient((args, seed))
-        states = [input_states(self.axes)[i] for i in self.slots.first]
+        args, cotangent = lax.stop_gradient((args, cotangent))
         # The gradients that come a tile at a time need no room as large as a weight.
-        watched = [i for i in moving if isinstance(states[i], Mapped)] or moving
+        watched = [i for i in wrt if isinstance(self._states[i], Mapped)] or wrt
 
         def stays_finite() -> Value:
-            grads = self._run(args, watched, {0: seed}, with_results=False)[1]
+            grads = self._run(args, watched, {0: cotangent}, with_results=False)[1]
             return jnp.stack([jnp.isfinite(x).all() for x in grads.values()]).all()
 
-        is_finite = jnp.isfinite(seed).all()
+        is_finite = jnp.isfinite(cotangent).all()
         with jax.named_scope(params.RARE_BRANCH):
             found = lax.cond(for_any_example(~is_finite), stays_finite, lambda: np.False_)
         return found & ~is_finite
 
     def _results(self, *args: Value) -> list[Value]:
-        return self._run(list(args), [], {}, with_results=True)[0]
+        return self._run(list(args), (), {}, with_results=True)[0]
 
     def _run(
-        self, args: list[Value], moving: list[int], seeds: dict[int, Value], *, with_results: bool
-    ) -> tuple[list[Value], dict[int, Value]]:
-        """The outputs, and the gradients of the `moving` slots for the cotangents in `seeds`."""
-        axes, length, size = self.axes, self.axes.length, self.size
-        states = [input_states(axes)[i] for i in self.slots.first]
-        outputs = self._avals(axes.program.outputs) if with_results else []
+        self, args: list[Value], wrt: Collection[int], cotangents: ByPosition, *, with_results: bool
+    ) -> tuple[list[Value], ByPosition]:
+        """Runs all tiles, and returns the outputs and the gradients of the slots in `wrt`."""
+        axes = self.axes
+        avals = [axes.program.avals[v] for v in axes.program.outputs if with_results]
+        # Every tile reads all of an array that is not cut, and so adds to all of its gradient.
+        grad_states = [state or SUM for state in self._states]
 
-        def step(totals: PyTree, tile: Tile, args: list[Value], seeds: dict[int, Value]) -> PyTree:
-            parts = list(map(tile.cut, args, states))
+        def step(tile: Tile, totals: PyTree, args: list[Value], cotangents: ByPosition) -> PyTree:
+            def region(parts: list[Value]) -> list[Value]:
+                return run_tile(axes, tile, [parts[slot] for slot in self.slots.of_input])
 
-            def call(needs_grad: dict[int, Value]) -> tuple[dict[int, Value], list[Value]]:
-                given = [needs_grad.get(slot, parts[slot]) for slot in self.slots.of_input]
-                results = run_tile(axes, tile, given)
-                return {i: results[i] for i in seeds}, results
-
-            if moving:
-                _, pullback, results = jax.vjp(call, {i: parts[i] for i in moving}, has_aux=True)
-                shares = {i: _share(tile, g, axes.wanted[i]) for i, g in seeds.items()}
-                summed = [n for n, i in enumerate(moving) if not isinstance(states[i], Mapped)]
-                found = fusibly(lambda: [*map(pullback(shares)[0].get, moving)], summed)
-                grads = dict(zip(moving, found, strict=True))
+            parts = list(map(tile.cut, args, self._states))
+            if wrt:
+                results, pullback = loop.vjp_at(region, parts, wrt, cotangents)
+                own = [loop.cotangent_share(tile, g, axes.wanted[i]) for i, g in cotangents.items()]
+                summed = [n for n, i in enumerate(wrt) if grad_states[i] == SUM]
+                found = fusibly(lambda: [*pullback(own).values()], summed)
             else:
-                results, grads = call({})[1], {}
+                results, found = region(parts), []
             return (
-                list(map(functools.partial(joined, tile), totals[0], results, axes.wanted)),
-                {i: joined(tile, totals[1][i], grads[i], states[i]) for i in moving},
+                loop.all_joined(tile, totals[0], results, axes.wanted),
+                loop.all_joined(tile, totals[1], dict(zip(wrt, found, strict=True)), grad_states),
             )
 
-        zero = zero_after([*seeds.values(), *args])
-        totals = (
-            [
-                empty_total(aval, state, zero)
-                for aval, state in zip(outputs, axes.wanted, strict=False)
-            ],
-            {i: empty_total(jax.typeof(args[i]), states[i], zero) for i in moving},
+        zero = zero_after([*cotangents.values(), *args])
+        empty = (
+            {i: empty_total(aval, axes.wanted[i], zero) for i, aval in enumerate(avals)},
+            {i: empty_total(jax.typeof(args[i]), grad_states[i], zero) for i in wrt},
         )
-        count, rest = divmod(length, size)
-        totals = repeat(
-            count, lambda i, x: step(x, Tile(length, size, 1, i * size), args, seeds), totals
-        )
-        if rest:  # The barrier keeps the compiler from sharing this tile's values between passes.
-            totals, args, seeds = lax.optimization_barrier((totals, args, seeds))
-            totals = step(totals, Tile(length, rest, 1, jnp.int32(length - rest)), args, seeds)
-        results = [x.astype(aval.dtype) for x, aval in zip(totals[0], outputs, strict=True)]
-        return results, totals[1]
-
-    def _avals(self, values: Sequence[int]) -> list[Aval]:
-        return [self.axes.program.avals[v] for v in values]
-
-
-def repeat(count: int, step: Callable[[Value, PyTree], PyTree], carry: PyTree) -> PyTree:
-    with jax.named_scope(params.tile_scope()):
-        return lax.fori_loop(np.int32(0), np.int32(count), step, carry)
-
-
-def zero_after(arrays: Sequence[Value]) -> Value:
-    """A zero that waits for `arrays`, so that no compiler fills all layers' buffers up front."""
-    return lax.optimization_barrier((np.False_, arrays))[0]
-
-
-def wide(dtype: np.dtype) -> np.dtype:
-    """The type in which many terms of `dtype` are added."""
-    is_half = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if is_half else dtype
-
-
-def zeros(aval: Aval, dtype: np.dtype, zero: Value) -> Value:
-    return zeros_of(aval.update(dtype=dtype, weak_type=False)) + zero.astype(dtype)
-
-
-def empty_total(aval: Aval, state: State, zero: Value) -> Value:
-    return zeros(aval, aval.dtype if isinstance(state, Mapped) else wide(aval.dtype), zero)
-
-
-def _share(tile: Tile, cotangent: Value, state: State) -> Value:
-    """Each tile gets all of a sum's cotangent."""
-    return tile.cut(cotangent, state) if isinstance(state, Mapped) else cotangent
-
-
-def joined(tile: Tile, total: Value, part: Value, state: State, first: int = 0) -> Value:
-    """`first` is where the tile starts that runs first."""
-    part = part.astype(total.dtype)
-    if isinstance(state, Mapped):
-        return tile.paste(total, part, state)
-    if isinstance(state, Reduced) and state.how in _JOINS:
-        return jnp.where(tile.start == first, part, _JOINS[state.how](total, part))
-    return total + part
+        first = Tile(axes.length, self.size, self.shards, start=0)
+        totals, grads = loop.over_tiles(first, step, empty, args, cotangents, in_loss=True)
+        return [totals[i].astype(aval.dtype) for i, aval in enumerate(avals)], grads

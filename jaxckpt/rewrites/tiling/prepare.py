@@ -1,4 +1,9 @@
-"""Moves a program's work about, so that each wide region lies in one body and carries its axis."""
+"""Rewrites the common ways of writing a model that would hide a region from the search.
+
+A region must lie in one body, and its largest value must be mapped along an axis throughout. Each
+pass here restores that for one idiom. It takes a graph and the bytes below which a value is not
+worth tiling, and returns its edits.
+"""
 
 import dataclasses
 import functools
@@ -14,12 +19,12 @@ from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import Node, Program, byte_size
+from jaxckpt.ir.program import Node, Program
 from jaxckpt.ir.scalars import scalar_of
 from jaxckpt.ir.splice import Edit, Excerpt, excerpt, spliced
 from jaxckpt.rewrites.half.softmax import Softmax, softmaxes_in, unshifted
 from jaxckpt.rewrites.tiling.graph import Graph, is_light, is_open, matmuls_in
-from jaxckpt.rewrites.tiling.regions import NARROW
+from jaxckpt.rewrites.tiling.regions import SMALL_SHARE
 from jaxckpt.types import Value
 
 # A slice that keeps this share only shifts, as for the next token. Less may be one of q, k and v.
@@ -29,8 +34,8 @@ _HEADS = 256
 
 
 def prepared(graph: Graph, smallest: int) -> Graph:
-    """The same results from the same work, or less. Bodies are left to the caller."""
-    for edits in (_unwrapped, _counted, _sunk, _narrowed, _straightened, _ungrouped):
+    """Applies all passes, which keep the results and add no work. Bodies are left to the caller."""
+    for edits in (_unwrapped, _counted, _sunk, _sliced_early, _straightened, _ungrouped):
         graph = graph.on(spliced(graph.program, edits(graph, smallest)))
     return graph.on(with_batched_indexing(graph.program))
 
@@ -45,19 +50,19 @@ def around(
 
 
 def _unwrapped(graph: Graph, smallest: int) -> list[Edit]:
-    """Opens each checkpoint that hands on its widest value, as one around a whole model does."""
+    """Inlines each checkpoint that hands on its largest value, as one around a whole model does."""
 
-    def hands_on_widest(node: Node) -> bool:
-        widest = max(node.outputs, key=graph.width)
-        ends = [graph.width(v) for v in node.inputs if v not in graph.weights | graph.spread]
-        is_large = byte_size(graph.program.avals[widest]) >= smallest
-        return is_large and max(ends, default=0) <= NARROW * graph.width(widest)
+    def hands_on_largest(node: Node) -> bool:
+        largest = max(node.outputs, key=graph.width)
+        ends = [graph.width(v) for v in node.inputs if v not in graph.weights | graph.generated]
+        is_large = graph.nbytes(largest) >= smallest
+        return is_large and max(ends, default=0) <= SMALL_SHARE * graph.width(largest)
 
     return [
         Edit([node], node.inputs, node.outputs, lambda *xs, n=node: run(n.bodies[0], xs))
         for node in graph.program.nodes
         if node.is_a(Op.CHECKPOINT) and node.outputs and not params.has_policy(node)
-        if matmuls_in([node]) and hands_on_widest(node)
+        if matmuls_in([node]) and hands_on_largest(node)
     ]
 
 
@@ -66,9 +71,10 @@ def _counted(graph: Graph, smallest: int) -> list[Edit]:
 
     def sums_ones(node: Node) -> bool:
         ones, aval = graph.makers.get(node.inputs[0]), graph.program.avals[node.outputs[0]]
-        is_wide = aval.size >= smallest // _HEADS and np.issubdtype(aval.dtype, np.integer)
-        is_spread = is_wide and ones is not None and ones.is_a(Op.BROADCAST)
-        return is_spread and scalar_of(graph.program, ones.inputs[0]) == 1  # type: ignore[union-attr]
+        if ones is None or not ones.is_a(Op.BROADCAST):
+            return False
+        is_large = aval.size >= smallest // _HEADS and np.issubdtype(aval.dtype, np.integer)
+        return is_large and scalar_of(graph.program, ones.inputs[0]) == 1
 
     return [
         Edit([node], node.inputs, node.outputs, functools.partial(_from_one, axis))
@@ -90,21 +96,22 @@ def _sunk(graph: Graph, smallest: int) -> list[Edit]:
         places = [
             p
             for p in wiring.operands[0]
-            if p not in changing and node.inputs[p] in graph.spread
+            if p not in changing and node.inputs[p] in graph.generated
             if graph.width(node.inputs[p]) >= max(smallest // _HEADS, 2)
         ]
         if places and matmuls_in([node]):
             values = [node.inputs[p] for p in places]
-            making = excerpt(graph.program, graph.spreading(values), values)
+            making = excerpt(graph.program, graph.generators(values), values)
             fn = functools.partial(_with_sunk, node, places, making)
             edits.append(Edit([node], (*node.inputs, *making.operands), node.outputs, fn))
     return edits
 
 
 def _with_sunk(node: Node, places: Sequence[int], making: Excerpt, *args: Value) -> list[Value]:
+    """Runs `node` with its operands at `places` generated in its bodies, from the last `args`."""
     own, sources = list(args[: len(node.inputs)]), args[len(node.inputs) :]
     first = nesting.wiring(node).operands[0][0]
-    for p in places:  # The body ignores it, and a scalar keeps the wide value from being made.
+    for p in places:  # The body ignores it, and a scalar keeps the large value from being made.
         own[p] = False
 
     def body(program: Program) -> nesting.Function:
@@ -117,41 +124,35 @@ def _with_sunk(node: Node, places: Sequence[int], making: Excerpt, *args: Value)
     return around(node, body, own)
 
 
-def _narrowed(graph: Graph, smallest: int) -> list[Edit]:
-    """Reads `(h @ w)[:, :-1]` as `h[:, :-1] @ w`, so that the product carries the same axis."""
+def _sliced_early(graph: Graph, smallest: int) -> list[Edit]:
+    """Reads `(h @ w)[:, :-1]` as `h[:, :-1] @ w`, so that the matmul has its readers' axis."""
     program = graph.program
     alike: dict[tuple[int, int, int, int], list[Node]] = {}
     for node in program.nodes:
-        if (kept := params.kept_range(node, program)) and byte_size(
-            program.avals[node.outputs[0]]
-        ) >= smallest:
+        if (kept := params.kept_range(node, program)) and graph.nbytes(node.outputs[0]) >= smallest:
             alike.setdefault((node.inputs[0], *kept), []).append(node)
     edits = []
     for (v, dim, start, stop), slices in alike.items():
         length = program.shape(v)[dim]
-        if stop - start >= _SHIFT * length and (nodes := _widening(graph, v)):
+        if stop - start >= _SHIFT * length and (nodes := _from_its_matmul(graph, v)):
             making = excerpt(program, nodes, [v])
             axes = analyse(making.program, [None] * len(making.operands), length)
             axes = dataclasses.replace(axes, wanted=[Mapped(dim)])
-            tile, count = Tile(length, stop - start, 1, start), len(slices)
-
-            fn = functools.partial(_tiles, axes, tile, count)
+            fn = functools.partial(_copies, axes, Tile(length, stop - start, 1, start), len(slices))
             edits.append(Edit(slices[:1], making.operands, [n.outputs[0] for n in slices], fn))
     return edits
 
 
-def _tiles(axes: Axes, tile: Tile, count: int, *args: Value) -> list[Value]:
+def _copies(axes: Axes, tile: Tile, count: int, *args: Value) -> list[Value]:
     return run_tile(axes, tile, args) * count
 
 
 def _straightened(graph: Graph, smallest: int) -> list[Edit]:
-    """Under `vmap` a softmax may transpose its logits itself. This does so before it."""
+    """Moves the transposes that `vmap` puts inside a softmax to before it."""
     return [
-        Edit(
-            [graph.makers[v]], [softmax.logits], [v], functools.partial(_after_transposes, softmax)
-        )
-        for v, softmax in softmaxes_in(graph.program).items()
-        if softmax.transposes and byte_size(graph.program.avals[v]) >= smallest
+        Edit([graph.makers[v]], [x.logits], [v], functools.partial(_after_transposes, x))
+        for v, x in softmaxes_in(graph.program).items()
+        if x.transposes and graph.nbytes(v) >= smallest
     ]
 
 
@@ -162,7 +163,7 @@ def _after_transposes(softmax: Softmax, logits: Value) -> list[Value]:
 
 
 def _ungrouped(graph: Graph, smallest: int) -> list[Edit]:
-    """Where the heads are split into groups after a softmax, as in Gemma, does so before it."""
+    """Moves a reshape that splits the heads into groups, as in Gemma, to before their softmax."""
     program, edits = graph.program, []
     for v, softmax in softmaxes_in(program).items():
         while len(readers := graph.readers[v]) == 1 and readers[0].is_a(Op.CAST):
@@ -173,7 +174,7 @@ def _ungrouped(graph: Graph, smallest: int) -> list[Edit]:
         result = program.avals[node.outputs[0]]
         splits = sum(n > 1 for n in result.shape) > sum(n > 1 for n in before)
         is_last = softmax.axes == (len(before) - 1,) and result.shape[-1:] == before[-1:]
-        if splits and is_last and byte_size(result) >= smallest:
+        if splits and is_last and graph.nbytes(node.outputs[0]) >= smallest:
             fn = functools.partial(_after_reshape, node, result.dtype)
             edits.append(Edit([node], [unshifted(program, softmax)], node.outputs, fn))
     return edits
@@ -183,8 +184,8 @@ def _after_reshape(reshape: Node, dtype: np.dtype, logits: Value) -> list[Value]
     return [jax.nn.softmax(*reshape.unscoped().apply([logits])).astype(dtype)]
 
 
-def _widening(graph: Graph, v: int) -> list[Node]:
-    """The product that makes `v` from narrow values, and the work between, or nothing."""
+def _from_its_matmul(graph: Graph, v: int) -> list[Node]:
+    """Returns the one matmul that makes `v` from small values and the work after it, if any."""
     nodes: set[Node] = set()
     waiting = [v]
     while waiting:
@@ -193,15 +194,14 @@ def _widening(graph: Graph, v: int) -> list[Node]:
             return []
         if node not in nodes:
             nodes.add(node)
-            wide = [w for w in node.inputs if graph.width(w) > NARROW * graph.width(v)]
-            waiting += (w for w in wide if w not in graph.weights)
+            large = [w for w in node.inputs if graph.width(w) > SMALL_SHARE * graph.width(v)]
+            waiting += (w for w in large if w not in graph.weights)
     if matmuls_in(nodes) != 1:
         return []
-    # What lies between, such as the sums of a `log_softmax`, must be narrowed too.
+    # What lies between, such as the sums of a `log_softmax`, must be sliced too.
     made = {w for node in nodes for w in node.outputs}
-    for node in graph.program.nodes[
-        graph.places[graph.ordered(nodes)[0]] : graph.places[graph.makers[v]]
-    ]:
+    start = min(graph.places[node] for node in nodes)
+    for node in graph.program.nodes[start : graph.places[graph.makers[v]]]:
         if not made.isdisjoint(node.inputs) and not (node.bodies or node.has_effects):
             nodes.add(node)
             made.update(node.outputs)

@@ -1,18 +1,24 @@
-"""The places where a program can be tiled, the ways to do so at each, and the tiled program."""
+"""Lists the regions of a program that can be tiled and the methods for each, and applies a choice.
 
+This module decides nothing. The planner picks a method and a tile size for some of the regions, and
+a stored plan names each region by its index in `TileableRegions`.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxckpt.fallbacks import tolerate
-from jaxckpt.ir import nesting, params
+from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, UnfitRule, has_linear_rule
+from jaxckpt.ir.axes.loop import vjp_at
 from jaxckpt.ir.axes.states import SUM, Mapped
 from jaxckpt.ir.derivatives import zeros_of
 from jaxckpt.ir.evaluate import run
@@ -20,13 +26,14 @@ from jaxckpt.ir.identity import outline
 from jaxckpt.ir.program import Node, Program, Split
 from jaxckpt.ir.sharding import divided
 from jaxckpt.ir.splice import Edit, spliced
+from jaxckpt.rewrites.tiling import cuts
 from jaxckpt.rewrites.tiling.attention import Attention, attention_in, resembles_attention
 from jaxckpt.rewrites.tiling.blocks import Blocks
-from jaxckpt.rewrites.tiling.cuts import Obstacle, Slots, follow, input_states, require_joinable
+from jaxckpt.rewrites.tiling.cuts import Obstacle, Slots
 from jaxckpt.rewrites.tiling.fused.fused import Fused
 from jaxckpt.rewrites.tiling.fused.problem import Kernel
 from jaxckpt.rewrites.tiling.fused.standard import Standard, standard_in
-from jaxckpt.rewrites.tiling.graph import Graph
+from jaxckpt.rewrites.tiling.graph import Graph, is_open
 from jaxckpt.rewrites.tiling.loops import Function, Loop
 from jaxckpt.rewrites.tiling.prepare import around, prepared
 from jaxckpt.rewrites.tiling.regions import Region, regions_of, to_a_scalar
@@ -48,7 +55,14 @@ _METHODS: dict[MethodName, str] = {
 
 
 class TileChoice(NamedTuple):
-    """How one site runs: `dim` is the axis that is cut, and `sizes` are those of a tile."""
+    """The planner's choice for one region.
+
+    Attributes:
+        site: The region's index in `TileableRegions`.
+        form: The name of the method.
+        dim: The dimension that is cut, of the region's largest value.
+        sizes: A tile's size along each of the method's axes, over all shards.
+    """
 
     site: int
     form: MethodName
@@ -61,11 +75,15 @@ Tiling = tuple[TileChoice, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TilingMethod:
-    """One form of a region: along one axis, for attention two, and for a kernel none.
+    """One way to tile a region: along one axis, along two for attention, or on a fused kernel.
 
     Attributes:
-        build: From the sizes of a tile to the function from `operands` to the region's outputs.
+        lengths: The length of each axis that it cuts. A kernel cuts none.
+        operands: The values that the tiled region reads.
         cuts: For each operand, whether each of the axes cuts it.
+        build: Maps the sizes of a tile to the function from `operands` to the region's outputs.
+        source: The analysis that found the method.
+        shards: The number of shards along its one axis. Each tile takes its share of all of them.
     """
 
     form: MethodName
@@ -76,23 +94,27 @@ class TilingMethod:
     cuts: Sequence[tuple[bool, ...]]
     build: Callable[[Sequence[int]], Function]
     source: Axes | Attention | Standard
+    shards: int = 1
 
     @property
     def method(self) -> str:
+        """The words for this method in a plan's report."""
         if isinstance(self.source, Attention) and self.source.skips:
             return f"{_METHODS[self.form]}, hidden ones skipped"
         return _METHODS[self.form]
 
     def takes(self, sizes: Sequence[int]) -> bool:
-        """Whether tiles of these sizes lie within its axes, and are not too many."""
+        """Tells whether tiles of `sizes` fit the axes, span the shards and are not too many."""
         if len(sizes) != len(self.lengths) or any(map(operator.gt, sizes, self.lengths)):
+            return False
+        if any(size % self.shards for size in sizes):
             return False
         counts = (-(-length // size) for length, size in zip(self.lengths, sizes, strict=True))
         return self.form != "blocks" or math.prod(counts) <= _MAX_BLOCKS
 
     @property
     def seed_dims(self) -> Sequence[int]:
-        """The dimensions that it cuts of the region's widest value."""
+        """The dimensions of the region's largest value that the method cuts."""
         if isinstance(self.source, Axes):
             return [self.dim]
         if isinstance(self.source, Standard):
@@ -107,11 +129,13 @@ class TilingMethod:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TileableRegion:
-    """A region, which lies in the loops, branches and checkpoints of `enclosing`.
+    """A region, with all the methods by which it can be tiled.
 
     Attributes:
-        obstacle: Why it has no way, if so.
-        unfused: If it is attention that none of the device's kernels could run, a clause on why.
+        enclosing: The loops, branches and checkpoints around it, outermost first.
+        ways: The methods.
+        obstacle: If there is no method, a clause that gives the reason.
+        unfused: If it is attention that none of the device's kernels could run, the reason.
     """
 
     region: Region
@@ -122,41 +146,44 @@ class TileableRegion:
 
     @functools.cached_property
     def kind(self) -> str:
-        """Equal for sites that do the same work, as those of a model's layers do."""
+        """A key that is equal for regions that do the same work, as a model's layers do."""
         graph, (program, operands) = self.region.graph, self.region.excerpt()
         numbers = (program.literals.get(v) for node in program.nodes for v in node.inputs)
         scalars = [str(x) for x in numbers if x is not None and not np.ndim(x)]
         ways = [(way.form, way.dim) for way in self.ways]
-        needs_grad = [v in graph.needs_grad for v in operands]
-        return repr((outline(program, exact=True), scalars, ways, needs_grad))
+        return repr((outline(program, exact=True), scalars, ways, graph.needing_grad(operands)))
 
     @functools.cached_property
     def nbytes(self) -> int:
-        """Those of its widest value, on one device."""
+        """The bytes of the region's largest value, on one device."""
         made = (v for node in self.region.nodes for v in node.outputs)
         return max(self.region.graph.program.sizes[v] for v in made)
 
     @property
     def kernel_ways(self) -> list[tuple[int, TilingMethod, Standard]]:
-        """The ways that run a fused kernel, each with its place among all."""
+        """The methods that run a fused kernel, each with its index in `ways` and its analysis."""
         return [(n, x, x.source) for n, x in enumerate(self.ways) if isinstance(x.source, Standard)]
 
     @property
     def repeats(self) -> int:
+        """How often the enclosing loops run the region."""
         return math.prod(map(params.iterations, self.enclosing))
 
     @property
     def needs_grad(self) -> bool:
+        """Whether a gradient flows through any of the region's outputs."""
         return not self.region.graph.needs_grad.isdisjoint(self.region.outputs)
 
     def way(self, form: str, dim: int) -> TilingMethod:
-        """Raises `KeyError` if there is none."""
+        """Returns the method of this name along `dim`, or raises `KeyError`."""
         ways: dict[tuple[str, int], TilingMethod] = {(way.form, way.dim): way for way in self.ways}
         return ways[form, dim]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Body:
+    """A program's own regions, and the bodies of each node that may hold further ones."""
+
     graph: Graph
     sites: Sequence[TileableRegion]
     inner: Mapping[Node, Sequence["_Body"]]
@@ -167,11 +194,12 @@ class _Body:
 
 
 class TileableRegions(Sequence[TileableRegion]):
-    """Those of a program, in an order that depends on nothing else, since plans store it.
+    """All regions of a program, in an order that depends on nothing else, since plans store it.
 
     Args:
-        splits: How the program's inputs are sharded. A sharded axis is not cut.
-        kernels: The device's fused kernels, by form. `Vendors` says which of them work.
+        splits: How the program's inputs are sharded.
+        smallest: The bytes below which a value is not worth tiling.
+        kernels: The device's fused kernels, by method name. `Vendors` says which of them work.
     """
 
     def __init__(
@@ -193,12 +221,12 @@ class TileableRegions(Sequence[TileableRegion]):
         return self._sites[index]
 
     def tiled(self, tiling: Tiling) -> Program:
-        """A program with the same arguments and results."""
+        """Returns the program with the chosen regions in tiles. It takes and gives the same."""
         chosen = {self[choice.site]: choice for choice in tiling}
         return self._rebuilt(self._root, chosen) if chosen else self._program
 
     def offers(self, tiling: Tiling) -> bool:
-        """Whether there is a way for each choice, and each of its tiles lies within its axis."""
+        """Tells whether each choice names a method that exists here and takes its sizes."""
 
         def fits(way: TilingMethod, choice: TileChoice) -> bool:
             return (way.form, way.dim) == choice[1:3] and way.takes(choice.sizes)
@@ -208,12 +236,12 @@ class TileableRegions(Sequence[TileableRegion]):
         )
 
     def works(self, choice: TileChoice) -> bool:
-        """Whether JAX takes the tiles' shapes and shardings in both passes."""
+        """Tells by a trial trace of both passes whether JAX takes the tiles and their shardings."""
         site = self[choice.site]
         key = (site.kind, *choice[1:3], *(x.problem for _, _, x in site.kernel_ways[:1]))
         if key not in self._works:
             try:
-                _rehearse(site.way(choice.form, choice.dim), choice.sizes)
+                _trace_both_passes(site.way(choice.form, choice.dim), choice.sizes)
                 self._works[key] = True
             except Exception as error:
                 tolerate(error, "A region cannot run in tiles.", (Obstacle, UnfitRule))
@@ -229,10 +257,7 @@ class TileableRegions(Sequence[TileableRegion]):
         taken = {node for nodes in units.values() for node in nodes}
         sites = [_site(region, enclosing, taken, units, self.kernels) for region in units]
         inner = {
-            node: [
-                self._survey(body, _input_splits(body.program), (*enclosing, node))
-                for body in bodies
-            ]
+            node: [self._survey(x, _input_splits(x.program), (*enclosing, node)) for x in bodies]
             for node in graph.program.nodes
             if node not in taken and (bodies := list(graph.bodies(node)))
         }
@@ -253,10 +278,9 @@ class TileableRegions(Sequence[TileableRegion]):
 
 
 def _with_bodies(node: Node, programs: Sequence[Program], *args: Value) -> list[Value]:
-    def body(old: Program) -> nesting.Function:
-        return lambda *xs: run(programs[node.bodies.index(old)], xs)
-
-    return around(node, body, list(args))
+    """Runs `node` with `programs` in place of its bodies."""
+    bodies = dict(zip(node.bodies, programs, strict=True))
+    return around(node, lambda old: lambda *xs: run(bodies[old], xs), list(args))
 
 
 def _input_splits(program: Program) -> dict[int, Split]:
@@ -270,97 +294,98 @@ def _site(
     units: dict[Region, Sequence[Node]],
     kernels: Mapping[str, Kernel],
 ) -> TileableRegion:
-    """Adds the nodes that a head takes in to `taken`, and to those that its region runs as one."""
-    ways, obstacles = [], []
+    """Finds a region's methods, those along its longest axes first.
+
+    Args:
+        taken: The nodes of all regions. A loss head adds the nodes that it is extended by.
+        units: The nodes that run as one for each region, which a loss head extends likewise.
+    """
+    graph, ways, reasons = region.graph, [], []
     head = to_a_scalar(region, taken)
-    is_apart = head and not region.graph.between(head.nodes, units.values())
-    head = head if head and is_apart and _scales_later(head) else None
-    shape = region.graph.program.shape(region.seed)
+    if head and (graph.between(head.nodes, units.values()) or not _scales_later(head)):
+        head = None
+    # Regions in the bodies that a head takes in are not listed. Stored plans hold indices, and
+    # may be from a release that cut no sharded axis, so such an axis must not cause that.
+    hides_regions = head and any(map(is_open, {*head.nodes} - {*region.nodes}))
+    shape, split = graph.program.shape(region.seed), graph.program.split(region.seed)
     for dim in sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: (-shape[d], d)):
-        for part, form in ((head, "summed"), (region, "recomputed")):
-            try:
-                ways += [_along(part, form, dim)] if part else []  # type: ignore[arg-type]
-            except Obstacle as obstacle:
-                obstacles += [str(obstacle)] * (part is region)
-    if head and any(way.form == "summed" for way in ways):
-        taken.update(head.nodes)
-        units[region] = head.nodes
-    unfused = ""
-    if found := attention_in(region):
-        cuts = [(bool(q), bool(k)) for q, k in found.states]
-        build = functools.partial(Blocks, found)
-        ways.append(
-            TilingMethod(
-                "blocks", found.dims[0], region, found.lengths, found.operands, cuts, build, found
-            )
-        )
+        if head and not (split[dim] and hides_regions):
+            with contextlib.suppress(Obstacle):
+                ways.append(_along(head, "summed", dim))
+                taken.update(head.nodes)
+                units[region] = head.nodes
         try:
-            ways += _on_kernels(region, found, kernels) if kernels else []
-        except Obstacle as obstacle:
-            unfused = str(obstacle)
-    elif kernels and resembles_attention(region):
-        unfused = (
+            ways.append(_along(region, "recomputed", dim))
+        except Obstacle as reason:
+            reasons.append(str(reason))
+    attention_ways, unfused = _as_attention(region, kernels)
+    ways += attention_ways
+    reason_whole = "" if ways else next(iter(reasons), "")
+    return TileableRegion(region, enclosing, ways, reason_whole, unfused)
+
+
+def _as_attention(region: Region, kernels: Mapping[str, Kernel]) -> tuple[list[TilingMethod], str]:
+    """Returns the region's methods for attention, and the reason if no kernel is among them."""
+    if not (found := attention_in(region)):
+        reason = (
             "its softmax has a sink, has where= or divides after the second matmul, or its weights "
             "have another use or gradient"
         )
-    return TileableRegion(
-        region, enclosing, ways, "" if ways else next(iter(obstacles), ""), unfused
+        return [], reason if kernels and resembles_attention(region) else ""
+    method = functools.partial(
+        TilingMethod, dim=found.dims[0], region=region, operands=found.operands
     )
+    is_cut, build = [(bool(q), bool(k)) for q, k in found.states], functools.partial(Blocks, found)
+    ways = [method("blocks", lengths=found.lengths, cuts=is_cut, build=build, source=found)]
+    if not kernels:
+        return ways, ""
+    try:
+        standard = standard_in(found, region.graph)
+    except Obstacle as obstacle:
+        return ways, str(obstacle)
 
+    def fused(form: Any, kernel: Kernel) -> TilingMethod:
+        uncut, build = [()] * len(found.operands), lambda _: Fused(standard, kernel)
+        return method(form, lengths=(), cuts=uncut, build=build, source=standard)
 
-def _on_kernels(
-    region: Region, attention: Attention, kernels: Mapping[str, Kernel]
-) -> list[TilingMethod]:
-    standard, operands = standard_in(attention, region.graph), attention.operands
-
-    def way(form: Any, kernel: Kernel) -> TilingMethod:
-        cuts, dim = [()] * len(operands), attention.dims[0]
-        return TilingMethod(
-            form, dim, region, (), operands, cuts, lambda _: Fused(standard, kernel), standard
-        )
-
-    return [way(form, kernel) for form, kernel in kernels.items()]
+    return [*ways, *map(fused, kernels, kernels.values())], ""
 
 
 def _scales_later(head: Region) -> bool:
-    """Whether a gradient may be taken before its scale is known. In float16 it would underflow."""
+    """Tells whether a head's gradient may be taken first, and scaled by its cotangent afterwards.
+
+    In float16 it would underflow, as it lacks the loss scale, and custom rules must be linear.
+    """
     program = head.excerpt().program
     made = (program.avals[v] for node in program.nodes for v in node.outputs)
-    is_short = any(getattr(aval, "dtype", None) == np.float16 for aval in made)
-    return not is_short and all(map(has_linear_rule, program.walk()))
+    has_float16 = any(getattr(aval, "dtype", None) == np.float16 for aval in made)
+    return not has_float16 and all(map(has_linear_rule, program.walk()))
 
 
 def _along(region: Region, form: MethodName, dim: int) -> TilingMethod:
+    """Returns the method that loops along `dim` of the largest value, or raises `Obstacle`."""
     program, sources = region.excerpt()
-    axes = follow(program, region.seed, dim)
-    needs_grad: Collection[int] = [
-        i for i, v in enumerate(region.outputs) if v in region.graph.needs_grad
-    ]
-    require_joinable(axes, needs_grad)
+    axes = cuts.follow(program, region.seed, dim, may_be_sharded=True)
+    cuts.require_joinable(axes, region.graph.needing_grad(region.outputs))
     if form == "summed" and axes.wanted[0] != SUM:
         raise Obstacle("its loss is no sum over that axis")
-    states = input_states(axes)
+    states, shards = cuts.input_states(axes), cuts.shards_along(program, region.seed, dim)
     slots = Slots.of(list(zip(sources, states, strict=True)))
 
     def build(sizes: Sequence[int]) -> Function:
-        loop = Loop(axes, slots, *sizes)
+        loop = Loop(axes, slots, sizes[0], shards)
         return loop.summed() if form == "summed" else loop.recomputed()
 
-    operands, cuts = [sources[i] for i in slots.first], [(bool(states[i]),) for i in slots.first]
-    return TilingMethod(form, dim, region, (axes.length,), operands, cuts, build, axes)
+    operands, is_cut = [sources[i] for i in slots.first], [(bool(states[i]),) for i in slots.first]
+    return TilingMethod(form, dim, region, (axes.length,), operands, is_cut, build, axes, shards)
 
 
-def _rehearse(way: TilingMethod, sizes: Sequence[int]) -> None:
+def _trace_both_passes(way: TilingMethod, sizes: Sequence[int]) -> None:
     graph, fn = way.region.graph, way.build(sizes)
-    moving = [i for i, v in enumerate(way.operands) if v in graph.needs_grad]
-    losses = [i for i, v in enumerate(way.region.outputs) if v in graph.needs_grad]
+    inputs, losses = graph.needing_grad(way.operands), graph.needing_grad(way.region.outputs)
 
     def both_passes(*args: Value) -> object:
-        def needs_grad(given: dict[int, Value]) -> list[Value]:
-            results = fn(*(given.get(i, x) for i, x in enumerate(args)))
-            return [results[i] for i in losses]
-
-        results, pullback = jax.vjp(needs_grad, {i: args[i] for i in moving})
-        return pullback([zeros_of(jax.typeof(x)) for x in results])
+        results, pullback = vjp_at(lambda xs: fn(*xs), args, inputs, losses)
+        return pullback([zeros_of(jax.typeof(results[i])) for i in losses])
 
     jax.make_jaxpr(both_passes)(*(graph.program.avals[v] for v in way.operands))

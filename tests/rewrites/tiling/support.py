@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.program import trace
+from jaxckpt.ir.sharding import split_of
 from jaxckpt.rewrites.tiling.graph import Graph
 from jaxckpt.rewrites.tiling.sites import TileableRegions, TileChoice
 
@@ -36,7 +37,10 @@ class Case:
             trace(lambda *xs: jax.tree.leaves(loss(*jax.tree.unflatten(form, xs))), *self.arrays)
         )
         graph = Graph(self.program, range(own), range(self.count), [0])
-        self.sites = TileableRegions(graph, smallest=1024, kernels=kernels)
+        inputs = zip(self.program.inputs, self.arrays, strict=True)
+        splits = {v: split_of(getattr(x, "sharding", None), np.ndim(x)) for v, x in inputs}
+        splits = splits if any(map(any, splits.values())) else None
+        self.sites = TileableRegions(graph, splits, smallest=1024, kernels=kernels)
 
     def tiled(self, form, *sizes, length=None):
         """The program with each site that has this form in it, along its longest such axis."""
