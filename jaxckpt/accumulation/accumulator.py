@@ -1,4 +1,7 @@
-"""`GradientAccumulator`: accumulation by hand, with each layer counted alone."""
+"""Accumulates gradients in the user's own Python loop, where calls may cover different layers.
+
+Each leaf has its own count and divisor, so a layer that some calls leave out is still averaged.
+"""
 
 import collections
 import dataclasses
@@ -21,6 +24,8 @@ _MEAN = Mean()
 
 @dataclasses.dataclass(frozen=True)
 class _Layer:
+    """The running total of one leaf, and the `dtype` in which its result is returned."""
+
     total: jax.Array
     dtype: Any
     count: int = 0
@@ -81,6 +86,7 @@ class GradientAccumulator:
         outline = _union(self._outline, jax.tree.map(lambda _: 0, grads), ())
 
         weight = None if weight is None else float(weight)
+        # Layers that share a coefficient are added in one compiled call.
         by_coefficient = collections.defaultdict(list)
         for path, leaf in leaves.items():
             layer = self._layers.get(path) or _Layer(reducers.zeros(leaf), leaf.dtype)
@@ -91,17 +97,16 @@ class GradientAccumulator:
             )
             for (path, layer), total in zip(group, totals, strict=True):
                 dtype = layer.dtype if layer.dtype == leaves[path].dtype else total.dtype
-                self._layers[path] = _Layer(
-                    total, dtype, layer.count + 1, layer.divisor + coefficient
-                )
+                count, divisor = layer.count + 1, layer.divisor + coefficient
+                self._layers[path] = _Layer(total, dtype, count, divisor)
         self._outline = outline
 
     def pending(self) -> dict[str, int]:
-        """How many gradients each layer has had since the last flush."""
+        """Returns how many gradients each layer has had since the last flush."""
         return {show(path): layer.count for path, layer in self._layers.items()}
 
     def norms(self) -> dict[str, float]:
-        """The L2 norm of each layer's combined gradient so far, before any clipping."""
+        """Returns the L2 norm of each layer's combined gradient so far, before any clipping."""
         return dict(zip(map(show, self._layers), self._norms(), strict=True))
 
     def flush(self) -> Any:
@@ -135,6 +140,7 @@ class GradientAccumulator:
         return [float(n) / abs(self._divisor(x)) for n, x in zip(norms, layers, strict=True)]
 
     def _checked(self, path: Path, leaf: Value) -> Any:
+        """Returns one layer's gradient as a JAX array, or refuses it if it cannot be added."""
         name = show(path)
         is_floating = is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
         if not is_floating and not isinstance(leaf, float):
@@ -145,23 +151,24 @@ class GradientAccumulator:
         if not isinstance(leaf, jax.Array):
             leaf = jnp.array(leaf)  # A copy: the addition is asynchronous, and NumPy is mutable.
         layer = self._layers.get(path)
-        if layer is not None:
-            if leaf.shape != layer.total.shape:
-                raise ConfigError(
-                    f"The gradient of {name} has shape {leaf.shape}, but earlier ones had "
-                    f"{layer.total.shape}. Nothing was added. Flush before a layer changes shape."
-                )
-            if jnp.iscomplexobj(leaf) and not jnp.iscomplexobj(layer.total):
-                raise ConfigError(
-                    f"The gradient of {name} is complex, but earlier ones were real. Nothing was "
-                    "added. Flush before a layer changes type."
-                )
-            modes.check_capacity(self._mode, layer.count + 1, f"One more gradient of {name}")
+        if layer is None:
+            return leaf
+        if leaf.shape != layer.total.shape:
+            raise ConfigError(
+                f"The gradient of {name} has shape {leaf.shape}, but earlier ones had "
+                f"{layer.total.shape}. Nothing was added. Flush before a layer changes shape."
+            )
+        if jnp.iscomplexobj(leaf) and not jnp.iscomplexobj(layer.total):
+            raise ConfigError(
+                f"The gradient of {name} is complex, but earlier ones were real. Nothing was "
+                "added. Flush before a layer changes type."
+            )
+        modes.check_capacity(self._mode, layer.count + 1, f"One more gradient of {name}")
         return leaf
 
 
 def _union(old: Value, new: Value, path: Path) -> Any:
-    """One tree with the leaves of both: mappings get all keys, and None gives way."""
+    """Merges two trees at `path` into one: mappings get the keys of both, and None gives way."""
     if old is None or new is None:
         return new if old is None else old
     structure: Any = jax.tree.structure(old)
@@ -185,6 +192,6 @@ def _union(old: Value, new: Value, path: Path) -> Any:
 
 
 def _children(node: PyTree) -> tuple[dict[Path, Any], Any]:
-    """A node's direct children by name, and the structure of the node alone."""
+    """Returns a node's direct children by name, and the structure of the node alone."""
     children, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
     return {plain(keys): child for keys, child in children}, treedef

@@ -1,4 +1,8 @@
-"""The rule that combines `Loss.aux` across microbatches."""
+"""Combines `Loss.aux` across microbatches, where the user has not said how.
+
+Each leaf's shape and dtype decide: arrays with a row for each example are joined, other floats are
+combined as the loss is, integers are added, and a bool is true if it was in any microbatch.
+"""
 
 import dataclasses
 from typing import Any, Literal
@@ -52,14 +56,14 @@ class AuxCombiner:
         return cls(micro, tuple(rules))
 
     def zeros(self) -> list[Any]:
-        """The totals before any microbatch."""
+        """Returns the totals before any microbatch."""
         return [
             None if rule == "rows" else jnp.zeros(leaf.shape, _total_type(rule, leaf.dtype))
             for rule, leaf in self._pairs(self.shapes)
         ]
 
     def add(self, totals: list[Any], aux: PyTree, coefficient: Value, counts: Value) -> list[Any]:
-        """The totals with one more microbatch, which is left out unless it `counts`."""
+        """Adds one microbatch's `aux` to the totals, unless `counts` is false."""
 
         def add_leaf(rule: Rule, leaf: Value, total: PyTree) -> Any:
             if rule == "rows":
@@ -72,21 +76,24 @@ class AuxCombiner:
         return [add_leaf(*pair, x) for pair, x in zip(self._pairs(aux), totals, strict=True)]
 
     def rows(self, aux: PyTree) -> list[Any]:
-        """The leaves of one microbatch's `aux` that are to be joined."""
+        """Returns the leaves of one microbatch's `aux` that are to be joined."""
         return [leaf if rule == "rows" else None for rule, leaf in self._pairs(aux)]
 
     def finish(
         self, totals: list[Any], divisor: Value, split: Split, stacked: list[Any], short: Any
     ) -> Any:
-        """The batch's `aux`, from the totals and the full and short microbatches' `rows`."""
-        leaves = []
+        """Returns the whole batch's `aux`.
+
+        Args:
+            stacked: The `rows` of the full microbatches, stacked on a first axis.
+            short: The `rows` of a shorter last microbatch, or None.
+        """
+        leaves = list(totals)
         for index, (rule, leaf) in enumerate(self._pairs(self.shapes)):
             if rule == "rows":
-                leaves.append(split.join(stacked[index], short[index] if short else None))
+                leaves[index] = split.join(stacked[index], short[index] if short else None)
             elif rule == "like_loss":
-                leaves.append(reducers.divide(totals[index], divisor).astype(leaf.dtype))
-            else:
-                leaves.append(totals[index])
+                leaves[index] = reducers.divide(totals[index], divisor).astype(leaf.dtype)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
     def _pairs(self, aux: PyTree) -> list[tuple[Rule, Any]]:
@@ -94,6 +101,7 @@ class AuxCombiner:
 
 
 def _total_type(rule: Rule, dtype: Any) -> Any:
+    """Returns a dtype for a leaf's total that neither rounds it away nor overflows."""
     if rule == "like_loss":
         return reducers.wide(dtype)
     return jnp.int32 if rule == "add" and dtype.itemsize < 4 else dtype

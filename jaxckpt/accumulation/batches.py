@@ -1,4 +1,8 @@
-"""Cuts a batch into microbatches, and joins per-example results again."""
+"""Finds the batch axis of each array, cuts microbatches, and joins per-example results again.
+
+Consecutive rows of a sharded batch lie on one device. So a microbatch takes rows from all over the
+batch, and every device keeps its own.
+"""
 
 import dataclasses
 import math
@@ -9,6 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt.errors import ConfigError
+from jaxckpt.ir.axes.states import Mapped
+from jaxckpt.ir.axes.tiles import Tile
 from jaxckpt.models.paths import is_array, plain, show
 from jaxckpt.types import Batch, PyTree, Value
 
@@ -17,25 +23,28 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class BatchAxes:
-    """For each leaf of a batch, the axis that holds its rows, or None."""
+    """The batch axis of each leaf of a batch.
+
+    Attributes:
+        dims: For each leaf, the axis that holds its rows, or None.
+        is_usual: Whether every leaf but the scalars has its rows on its first axis.
+    """
 
     dims: tuple[int | None, ...]
     is_usual: bool
 
     @classmethod
     def of(cls, batch: Batch, batch_axis: PyTree = 0) -> "BatchAxes":
-        """Scalars have no rows, whatever `batch_axis` says of them."""
+        """Reads `batch_axis`, a prefix tree of the batch. Scalars never have rows."""
         axes = jax.tree.leaves(batch_axis, lambda axis: axis is None)
         if not all(axis is None or type(axis) is int for axis in axes):
             raise ConfigError(f"batch_axis must hold whole numbers or None, not {batch_axis!r}.")
         form: Any = jax.tree.structure(batch_axis, lambda axis: axis is None)
         try:
-            parts = form.flatten_up_to(batch)
+            parts = zip(axes, form.flatten_up_to(batch), strict=True)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"batch_axis must be a prefix of the batch's tree. {error}") from None
-        asked = (
-            axis for axis, part in zip(axes, parts, strict=True) for _ in jax.tree.leaves(part)
-        )
+        asked = (axis for axis, part in parts for _ in jax.tree.leaves(part))
         dims, ranks = [], []
         for axis, (keys, leaf) in zip(asked, jax.tree.leaves_with_path(batch), strict=True):
             rank = len(getattr(leaf, "shape", ()))
@@ -49,17 +58,17 @@ class BatchAxes:
         return cls(tuple(dims), dims == [0 if rank else None for rank in ranks])
 
     def length(self, batch: Batch) -> int:
+        """Returns the number of rows, or refuses a batch whose leaves disagree on it."""
+
         def front(x: Value, dim: int | None) -> Value:
-            return (
-                x
-                if not is_array(x)
-                else jax.ShapeDtypeStruct(() if dim is None else x.shape[dim:], x.dtype)
-            )
+            if not is_array(x):
+                return x
+            return jax.ShapeDtypeStruct(() if dim is None else x.shape[dim:], x.dtype)
 
         return batch_length(batch if self.is_usual else self._map(front, batch))
 
     def resized(self, batch: Batch, rows: int) -> Batch:
-        """An abstract batch, with another number of rows."""
+        """Returns the abstract `batch` with another number of rows."""
 
         def resize(x: jax.ShapeDtypeStruct, dim: int | None) -> jax.ShapeDtypeStruct:
             return x if dim is None else x.update(shape=(*x.shape[:dim], rows, *x.shape[dim + 1 :]))
@@ -69,7 +78,7 @@ class BatchAxes:
     def rows_first(
         self, objective: Callable[..., T], batch: Batch
     ) -> tuple[Callable[..., T], Batch]:
-        """An objective and a batch that come to the same, where every array has its rows first."""
+        """Moves every batch axis to the front, and wraps `objective` so that it moves them back."""
         if self.is_usual:
             return objective, batch
         leaves, form = jax.tree.flatten(batch)
@@ -88,7 +97,7 @@ class BatchAxes:
 
 
 def batch_length(batch: Batch) -> int:
-    """The number of examples in `batch`, whose arrays may be abstract. Scalars have no say."""
+    """Returns the length that all arrays of `batch` must share. They may be abstract or scalar."""
 
     def is_list_of_numbers(node: PyTree) -> bool:
         return isinstance(node, list) and bool(node) and all(map(_is_number, node))
@@ -122,7 +131,7 @@ def _is_number(leaf: Value) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """`length` examples as `count` microbatches of `size`, then a short one of `remainder`.
+    """A split of `length` rows into `count` microbatches of `size`, and one of `remainder`.
 
     The batch is viewed as `groups` equal runs of rows, and each microbatch takes its share of every
     run. If a number of devices divides both `length` and `size`, then each holds whole runs of a
@@ -147,26 +156,18 @@ class Split:
         return math.gcd(self.length, self.size) if self.interleave else 1
 
     def take(self, batch: Batch, index: Value, rows: int) -> Any:
-        """Microbatch `index`, which has `rows` examples. Scalars go to every microbatch."""
-
-        def take_rows(x: Value) -> Any:
-            if jnp.ndim(x) == 0:
-                return x
-            start = index * (self.size // self.groups)
-            share = jax.lax.dynamic_slice_in_dim(self._runs(x), start, rows // self.groups, axis=1)
-            return share.reshape(rows, *x.shape[1:])
-
-        return jax.tree.map(take_rows, batch)
+        """Returns microbatch `index`, which has `rows` examples. Scalars go to every microbatch."""
+        tile = Tile(self.length, rows, self.groups, start=index * (self.size // self.groups))
+        return jax.tree.map(lambda x: tile.cut(x, Mapped(0)) if jnp.ndim(x) else x, batch)
 
     def join(self, stacked: jax.Array, short: jax.Array | None) -> jax.Array:
-        """Rows in the batch's order, from the full microbatches' `[count, size, ...]` results."""
+        """Puts the `[count, size, ...]` results and the `short` last one into the batch's order."""
         row = stacked.shape[2:]
         share = self.size // self.groups
         runs = stacked.reshape(self.count, self.groups, share, *row).swapaxes(0, 1)
         runs = runs.reshape(self.groups, self.count * share, *row)
         if short is not None:
-            runs = jnp.concatenate([runs, self._runs(short)], axis=1)
+            runs = jnp.concatenate(
+                [runs, short.reshape(self.groups, len(short) // self.groups, *row)], axis=1
+            )
         return runs.reshape(self.length, *row)
-
-    def _runs(self, x: Value) -> jax.Array:
-        return jnp.reshape(x, (self.groups, x.shape[0] // self.groups, *x.shape[1:]))

@@ -1,14 +1,16 @@
-"""The compiled loop that differentiates an objective one microbatch at a time."""
+"""Differentiates an objective one microbatch at a time, in one compiled loop.
+
+The objective runs on each microbatch alone. The loop carries the weighted sums of the loss and its
+gradients, and the model's changing state, and divides once at the end.
+"""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxckpt import checks
 from jaxckpt.accumulation import modes, reducers
 from jaxckpt.accumulation.auxiliary import AuxCombiner
 from jaxckpt.accumulation.batches import Split, batch_length
@@ -23,7 +25,7 @@ _EXACT = WeightedMean()
 
 
 class BatchResult(NamedTuple):
-    """What `run_microbatches` gives.
+    """The loss and gradients of a whole batch, with all else that the loss gave.
 
     Attributes:
         value: The combined loss, in float32 or wider.
@@ -43,7 +45,8 @@ class BatchResult(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    sums: Any  # of the value and the gradients
+    value: jax.Array
+    grads: Arrays
     aux: list[Any]
     weight: jax.Array
     divisor: jax.Array
@@ -66,7 +69,7 @@ def run_microbatches(
     keep_wide: bool = False,
     stacked: Sequence[int] = (),
 ) -> BatchResult:
-    """The value and gradients of `objective` on `batch`. Call it under `jax.jit`.
+    """Returns the value and gradients of `objective` on `batch`. Call it under `jax.jit`.
 
     Full microbatches run in one `lax.scan`, and a short last one runs after it, so `objective`
     must accept both sizes. Microbatch `i` gets `fold_in(key, i)` and the state that the one before
@@ -88,19 +91,36 @@ def run_microbatches(
         stacked: The leaves of `params` whose gradients `objective` can send to sinks. In the loop
             it gets one sink for each as further arguments, and returns them in its `Extras`.
     """
-    size = checks.whole_number("microbatch_size", microbatch_size, minimum=1)
-    length = batch_length(batch)
+    size, length = microbatch_size, batch_length(batch)
     modes.check_capacity(mode, -(-length // size), f"A batch of {length} at microbatch_size={size}")
     if size >= length:
-        (value, extras), grads = jax.value_and_grad(objective, has_aux=True)(
-            params, rest, batch, key
-        )
+        differentiated = jax.value_and_grad(objective, has_aux=True)
+        (value, extras), grads = differentiated(params, rest, batch, key)
         return of_whole_batch(value, extras, grads, rest, length, mode)
 
     # Fixed weights refer to positions, so their microbatches are the rows one would expect.
     split = Split(length, size, interleave=modes.fixed_weights(mode) is None)
-    # Jitted so that finding the shapes and building the loop share one trace.
-    add_gradient = jax.jit(functools.partial(_add_gradient, objective, mode, stacked, place))
+
+    @jax.jit  # So that finding the shapes and building the loop share one trace.
+    def add_gradient(accumulator: Arrays, index: jax.Array, params: Arrays, *args: Any) -> Any:
+        totals, structure = jax.tree.flatten(accumulator)
+
+        def sinks(coefficient: jax.Array) -> tuple[Sink, ...]:
+            return tuple(Sink(totals[i], coefficient) for i in stacked)
+
+        def forward(params: Arrays, sinks: tuple[Sink, ...]) -> Any:
+            value, extras = objective(params, *args, *sinks)
+            return (value, extras.sinks), dataclasses.replace(extras, sinks=())
+
+        # The coefficient is known only after the forward pass, which reads no sink.
+        unread = sinks(reducers.as_weight(0))
+        (value, _), pullback, extras = jax.vjp(forward, params, unread, has_aux=True)
+        _, coefficient = _weigh(mode, extras, index, batch_length(args[1]))
+        grads, filled = pullback((jnp.ones_like(value), sinks(coefficient)))
+        added = reducers.add(totals, jax.tree.leaves(place(grads)), coefficient)
+        for i, sink in zip(stacked, filled, strict=True):
+            added[i] = sink.total
+        return place(jax.tree.unflatten(structure, added)), value, extras
 
     def evaluate(accumulator: Arrays, state: PyTree, index: jax.Array, rows: int) -> Any:
         micro = split.take(batch, index, rows)
@@ -115,11 +135,11 @@ def run_microbatches(
 
     def advance(carry: _Carry, rows: int) -> tuple[_Carry, list[Any]]:
         state = overlay(overlay(rest, carry.streams), carry.statistics)
-        total, accumulator = carry.sums
-        accumulator, value, extras = evaluate(accumulator, state, carry.position, rows)
+        grads, value, extras = evaluate(carry.grads, state, carry.position, rows)
         weight, coefficient = _weigh(mode, extras, carry.position, rows)
         return _Carry(
-            sums=(reducers.add(total, value, coefficient), accumulator),
+            value=reducers.add(carry.value, value, coefficient),
+            grads=grads,
             aux=combiner.add(carry.aux, extras.aux, coefficient, weight != 0),
             weight=carry.weight + weight,
             divisor=carry.divisor + coefficient,
@@ -129,7 +149,8 @@ def run_microbatches(
         ), combiner.rows(extras.aux)
 
     carry = _Carry(
-        sums=(jnp.zeros((), reducers.wide(value.dtype)), empty),
+        value=jnp.zeros((), reducers.wide(value.dtype)),
+        grads=empty,
         aux=combiner.zeros(),
         weight=reducers.as_weight(0),
         divisor=reducers.as_weight(0),
@@ -143,43 +164,13 @@ def run_microbatches(
         carry, short = advance(carry, split.remainder)
 
     divisor = carry.divisor if mode._averages else reducers.as_weight(1)
-    value = reducers.divide(carry.sums[0], divisor)
-    # The compiler fuses a product into the optimizer, but would store a quotient as a second copy.
+    value = reducers.divide(carry.value, divisor)
+    # XLA fuses a multiplication into the optimizer, but would store a quotient as a second copy.
     inverse = reducers.divide(reducers.as_weight(1), divisor)
-    grads = jax.tree.map(lambda x: x * inverse.astype(x.dtype), carry.sums[1])
+    grads = jax.tree.map(lambda x: x * inverse.astype(x.dtype), carry.grads)
     aux = combiner.finish(carry.aux, divisor, split, full, short)
     extras = Extras(carry.weight, aux, carry.streams, carry.statistics, form.updates_form)
     return _result(value, grads if keep_wide else reducers.cast_like(grads, params), rest, extras)
-
-
-def _add_gradient(
-    objective: Objective,
-    mode: GcAccumulationMode,
-    stacked: Sequence[int],
-    place: Callable[[Any], Any],
-    accumulator: Arrays,
-    index: jax.Array,
-    params: Arrays,
-    *args: Any,
-) -> tuple[Any, jax.Array, Extras]:
-    """The accumulator after one more microbatch, with that one's value and extras."""
-    totals, structure = jax.tree.flatten(accumulator)
-
-    def sinks(coefficient: jax.Array) -> tuple[Sink, ...]:
-        return tuple(Sink(totals[i], coefficient) for i in stacked)
-
-    def forward(params: Arrays, sinks: tuple[Sink, ...]) -> Any:
-        value, extras = objective(params, *args, *sinks)
-        return (value, extras.sinks), dataclasses.replace(extras, sinks=())
-
-    unread = sinks(reducers.as_weight(0))
-    (value, _), pullback, extras = jax.vjp(forward, params, unread, has_aux=True)
-    _, coefficient = _weigh(mode, extras, index, batch_length(args[1]))
-    grads, filled = pullback((jnp.ones_like(value), sinks(coefficient)))
-    added = reducers.add(totals, jax.tree.leaves(place(grads)), coefficient)
-    for i, sink in zip(stacked, filled, strict=True):
-        added[i] = sink.total
-    return place(jax.tree.unflatten(structure, added)), value, extras
 
 
 def of_whole_batch(
@@ -190,6 +181,7 @@ def of_whole_batch(
     length: int,
     mode: GcAccumulationMode = _EXACT,
 ) -> BatchResult:
+    """Returns the result for a batch of `length` that ran as one. With weight 0 it is zero."""
     weight, coefficient = _weigh(mode, extras, 0, length)
     if extras.weight is not None or modes.fixed_weights(mode) is not None:
         value, grads = reducers.keep_if(coefficient != 0, (value, grads))
@@ -209,14 +201,14 @@ def _result(value: jax.Array, grads: Arrays, rest: Arrays, extras: Extras) -> Ba
 def _weigh(
     mode: GcAccumulationMode, extras: Extras, index: Value, rows: int
 ) -> tuple[jax.Array, jax.Array]:
-    """A microbatch's weight, and the coefficient with which it is added."""
+    """Returns a microbatch's weight, and the coefficient with which it is added."""
     weight = reducers.as_weight(rows if extras.weight is None else extras.weight)
     coefficient = reducers.as_weight(mode._coefficient(index, weight))
     return weight, jnp.where(weight == 0, 0, coefficient)
 
 
 def _statistics_after(rest: Arrays, extras: Extras) -> Any:
-    """The statistics to keep. Those of nothing but padding are meaningless, and often NaN."""
+    """Returns the new statistics, or the old ones at weight 0, where padding often gives NaN."""
     if extras.weight is None:
         return extras.statistics
     before = _part_of(rest, extras.statistics)
@@ -225,6 +217,7 @@ def _statistics_after(rest: Arrays, extras: Extras) -> Any:
 
 
 def _part_of(rest: Arrays, like: PyTree) -> Any:
+    """Returns the leaves of `rest` at the paths that `like` has, as nested dicts."""
     return nest((path, lookup(rest, path)) for path, _, _ in named_leaves(like))
 
 

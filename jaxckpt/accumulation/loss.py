@@ -1,4 +1,4 @@
-"""What a loss function returns."""
+"""Defines `Loss`, by which a loss function returns a weight, metrics and state with its value."""
 
 import dataclasses
 from typing import Any

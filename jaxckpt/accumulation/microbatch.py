@@ -1,4 +1,7 @@
-"""`microbatch_value_and_grad`: a whole batch's gradients in a microbatch's memory."""
+"""Gives a whole batch's gradients in a microbatch's memory, for a model of any framework.
+
+This is the public wrapper of `loop`. It splits the model into arrays, and writes its state back.
+"""
 
 import functools
 from collections.abc import Callable
@@ -100,6 +103,7 @@ def microbatch_value_and_grad(
 def _warn_if_changed(
     objective: Objective, args: PyTree, axes: BatchAxes, size: int, mode: GcAccumulationMode
 ) -> None:
+    """Traces the loss on the whole batch, and warns if microbatches of `size` may differ."""
     params, rest, batch, key = jax.eval_shape(lambda args: args, args)
     length, extras = axes.length(batch), []
 
@@ -113,8 +117,8 @@ def _warn_if_changed(
 
     try:
         rows = BatchAnalysis.of(trace_at(length), (params, rest, batch, key), axes)
-    except Exception:  # The loss may be written for a microbatch alone. Any other fault recurs.
+    except Exception:  # The loss may be written for a microbatch alone. Any other error recurs.
         return
-    if objection := objection_to(rows, size, mode, extras[0].weight is not None, trace_at):
+    if reason := objection_to(rows, size, mode, extras[0].weight is not None, trace_at):
         remedy = "make_train_step with a budget gives the whole batch's result for any loss."
-        warn_of_change(size, objection, remedy)
+        warn_of_change(size, reason, remedy)

@@ -1,4 +1,7 @@
-"""The ways to combine gradients: a sum, a mean, a weighted mean."""
+"""Defines the ways to combine gradients: a sum, a mean and a weighted mean.
+
+A mode only gives each gradient a coefficient, so all forms of accumulation share one arithmetic.
+"""
 
 import abc
 import dataclasses
@@ -18,7 +21,7 @@ from jaxckpt.types import Value
 
 
 class GcAccumulationMode(Alternative, abc.ABC):
-    """Base class of `Sum`, `Mean` and `WeightedMean`.
+    """A way to combine gradients. It is the base class of `Sum`, `Mean` and `WeightedMean`.
 
     Each mode is Σcg for some coefficients c, divided by Σc unless it is a sum.
     """
@@ -27,7 +30,7 @@ class GcAccumulationMode(Alternative, abc.ABC):
 
     @abc.abstractmethod
     def _coefficient(self, index: Value, weight: Value) -> Any:
-        """The c of the gradient that arrives at `index` with `weight`."""
+        """Returns the coefficient of the gradient that arrives at `index` with `weight`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Mean(GcAccumulationMode):
 
 @dataclasses.dataclass(frozen=True)
 class WeightedMean(GcAccumulationMode):
-    """Σwg / Σw. With token counts as weights it equals the full batch's gradient.
+    """Takes the weighted mean Σwg / Σw. With token counts as weights it equals the full batch's.
 
     Example:
         >>> WeightedMean([1, 3])
@@ -83,7 +86,7 @@ _BY_NAME = {mode._kind: mode for mode in (Sum(), Mean(), WeightedMean())}
 
 
 def parse_mode(mode: GcAccumulationMode | str) -> GcAccumulationMode:
-    """The mode that `mode` is or names."""
+    """Returns the mode that `mode` is or names, and refuses anything else."""
     if isinstance(mode, GcAccumulationMode):
         return mode
     if isinstance(mode, type) and issubclass(mode, GcAccumulationMode):
@@ -93,12 +96,12 @@ def parse_mode(mode: GcAccumulationMode | str) -> GcAccumulationMode:
 
 
 def fixed_weights(mode: GcAccumulationMode) -> Sequence[float] | None:
-    """The weights that `mode` was built with, if any."""
+    """Returns the weights that `mode` was built with, if any."""
     return mode.weights if isinstance(mode, WeightedMean) else None
 
 
 def check_capacity(mode: GcAccumulationMode, count: int, cause: str) -> None:
-    """Refuses `count` gradients if `mode` has weights for fewer."""
+    """Refuses `count` gradients if `mode` has weights for fewer. `cause` opens the message."""
     weights = fixed_weights(mode)
     if weights is not None and count > len(weights):
         raise ConfigError(
@@ -108,6 +111,7 @@ def check_capacity(mode: GcAccumulationMode, count: int, cause: str) -> None:
 
 
 def takes_weight(mode: GcAccumulationMode) -> bool:
+    """Tells whether each gradient must bring its own weight."""
     return isinstance(mode, WeightedMean) and mode.weights is None
 
 
@@ -135,6 +139,7 @@ def check_weight(mode: GcAccumulationMode, weight: Value) -> None:
 
 
 def _real_numbers(value: Any) -> np.ndarray | None:
+    """Returns `value` as an array of float64, or None unless it holds real numbers."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError):

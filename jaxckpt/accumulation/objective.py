@@ -1,4 +1,9 @@
-"""Turns a user's loss function into a pure function of array pytrees."""
+"""Turns a user's loss function into an objective: a pure function of array pytrees.
+
+A loss may mutate an NNX model or declare updates for a linen one, which no JAX transformation
+would see. The objective rebuilds the model from `params`, the trained arrays, and `rest`, all
+others, and returns the state that changed.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,7 +15,7 @@ import jax.numpy as jnp
 from jaxckpt import checks
 from jaxckpt.accumulation.loss import Loss
 from jaxckpt.errors import ConfigError
-from jaxckpt.ir import forwarding as passthrough
+from jaxckpt.ir import forwarding
 from jaxckpt.models.partition import Layout, tree_of
 from jaxckpt.models.paths import Path, is_array, lookup, named_leaves, nest, overlay, show
 from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, PyTree, Value
@@ -19,7 +24,7 @@ from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, PyTree, Value
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Extras:
-    """All that one call of the loss gives besides its value. A pytree of arrays.
+    """All that one call of the loss gives besides its value. It is a pytree of arrays.
 
     Attributes:
         weight: `Loss.weight`, or None if the loss declared none.
@@ -38,7 +43,7 @@ class Extras:
     sinks: tuple[Any, ...] = ()
 
     def apply(self, rest: Arrays) -> Any:
-        """`rest` after the call."""
+        """Returns `rest` with the state that the call changed."""
         return overlay(overlay(rest, self.streams), self.statistics)
 
 
@@ -47,7 +52,7 @@ Objective = Callable[..., tuple[jax.Array, Extras]]
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """What `summarize` learns from shapes alone.
+    """The facts about an objective that follow from shapes alone.
 
     Attributes:
         weighted: Whether the loss declared a weight.
@@ -77,6 +82,7 @@ def make_objective(loss_fn: LossFn, layout: Layout) -> Objective:
 
     def objective(params: Arrays, rest: Arrays, batch: Batch, key: Key) -> tuple[jax.Array, Extras]:
         loss, changed = call(params, rest, batch, key)
+        # State that only passed through `nnx.remat` or the like is a new object, but is unchanged.
         suspects = [path for path in changed if layout.roles[path] == "state"]
 
         def suspects_after(arrays: list[Any]) -> list[Any]:
@@ -85,7 +91,7 @@ def make_objective(loss_fn: LossFn, layout: Layout) -> Objective:
             return [after[path] for path in suspects]
 
         if suspects:
-            same = passthrough.untouched(suspects_after, [lookup(rest, p) for p in suspects])
+            same = forwarding.untouched(suspects_after, [lookup(rest, p) for p in suspects])
             for path, is_same in zip(suspects, same, strict=True):
                 if is_same:
                     del changed[path]
@@ -116,7 +122,7 @@ def summarize(
 
 
 def _checked(result: Any) -> Loss:
-    """What the loss function returned, as a `Loss` of arrays."""
+    """Returns the loss function's result as a `Loss` of arrays, or refuses it."""
     loss = result if isinstance(result, Loss) else Loss(result)
     if not _is_numeric(loss.value):
         raise ConfigError(
@@ -152,7 +158,7 @@ def _is_numeric(leaf: Value) -> bool:
 
 
 def _mutated(layout: Layout, model: Model) -> dict[Path, Any]:
-    """The untrained arrays of an NNX model, after the loss has had it."""
+    """Returns the untrained arrays of an NNX model after the loss has run, by path."""
     if layout.kind != "nnx":
         return {}
     leaves = {path: leaf for path, leaf, _ in named_leaves(tree_of(model, "nnx"))}
@@ -170,7 +176,7 @@ def _mutated(layout: Layout, model: Model) -> dict[Path, Any]:
 
 
 def _declared(layout: Layout, params: Arrays, updates: PyTree) -> dict[Path, Any]:
-    """The untrained arrays that `Loss.updates` names."""
+    """Returns the untrained arrays that `Loss.updates` names, by path."""
     state = {}
     for path, leaf, _ in named_leaves(updates):
         role = layout.roles.get(path)
@@ -190,6 +196,7 @@ def _declared(layout: Layout, params: Arrays, updates: PyTree) -> dict[Path, Any
 
 
 def _conform(path: Path, new: Value, old: Value) -> Any:
+    """Returns changed state in its old dtype, as a loop's carry needs, and refuses a new shape."""
     new = jnp.asarray(new)
     if new.shape != old.shape:
         raise ConfigError(

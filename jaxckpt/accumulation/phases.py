@@ -1,4 +1,8 @@
-"""Parts a loss into what runs once before, what runs in tiles of rows, and what runs after."""
+"""Splits a loss into what runs once before, what runs in tiles of rows, and what runs after.
+
+Few losses keep rows apart from start to end, but the model, which takes the memory, usually does.
+The work that mixes rows runs on the whole batch, before or after the tiles, so the result is exact.
+"""
 
 import dataclasses
 import functools
@@ -20,9 +24,10 @@ from jaxckpt.types import Aval, Value
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TilePhases:
-    """Each phase takes the loss's inputs, and then the results of the phase before it.
+    """A loss in three phases. Each takes the loss's inputs, and then the last phase's results.
 
     Attributes:
+        rows: The analysis of the whole loss.
         before: Prepares the data that mixes rows, such as the total of a mask.
         tiled: The model, as far as its rows stay apart. `wanted` says how its results are joined.
         after: The rest, up to the loss's own outputs.
@@ -102,7 +107,7 @@ class TilePhases:
 
     @functools.cached_property
     def awaited(self) -> list[int]:
-        """The results of `tiled` that must be known before any tile can be differentiated."""
+        """The positions of the results that must be known before any tile is differentiated."""
         program = self.cotangents
         results = program.inputs[len(self.rows.dims) : -1]
         found = [i for i, v in enumerate(results) if v in program.last_use]
@@ -110,15 +115,16 @@ class TilePhases:
 
     @property
     def takes_two_passes(self) -> bool:
+        """Whether the cotangents depend on the trained model's results for the whole batch."""
         return not set(self.needs_grad).isdisjoint(self.awaited)
 
 
 def phases_of(rows: BatchAnalysis) -> TilePhases | None:
-    """None if no trained weight could run in tiles."""
+    """Splits a loss into its phases, or returns None if no trained weight could run in tiles."""
     axes, program = rows.axes, rows.axes.program
     if any(is_ref(aval) for aval in program.avals):  # Values would pass between phases unseen.
         return None
-    active = downstream(program.nodes, program.inputs[: rows.trained]) & rows.behind_loss[1]
+    with_grad = downstream(program.nodes, program.inputs[: rows.trained]) & rows.behind_loss[1]
 
     def must_wait(node: Node) -> bool:
         match = axes.matches.get(node)
@@ -126,7 +132,7 @@ def phases_of(rows: BatchAnalysis) -> TilePhases | None:
             return node.has_effects
         # The gradient of a maximum is shared among its ties, which a tile cannot count.
         results = zip(node.outputs, match.results, strict=True)
-        has_ties = any(isinstance(s, Reduced) and s != SUM and v in active for v, s in results)
+        has_ties = any(isinstance(s, Reduced) and s != SUM and v in with_grad for v, s in results)
         reads_sum = any(isinstance(axes.states.get(v), Reduced) for v in node.inputs)
         return bool(has_ties or reads_sum or match.unknown or any(map(is_lost, match.results)))
 
@@ -136,7 +142,7 @@ def phases_of(rows: BatchAnalysis) -> TilePhases | None:
     in_tiles = {v for node in axes.matches for v in node.outputs if v in rows.heavy} - late
     whole = _part(program, in_tiles, program.outputs, effects=True)
     results = sorted(in_tiles & whole.last_use.keys())
-    needs_grad = [i for i, v in enumerate(results) if v in active and is_float(program.avals[v])]
+    needs_grad = [i for i, v in enumerate(results) if v in with_grad and is_float(program.avals[v])]
     # A function that is only evaluated has a constant for its loss.
     cut = needs_grad if program.outputs[0] in axes.states else range(len(results))
     if not any(isinstance(axes.states.get(results[i]), Mapped | Reduced) for i in cut):
@@ -158,7 +164,10 @@ def phases_of(rows: BatchAnalysis) -> TilePhases | None:
 def _part(
     program: Program, inputs: Collection[int], outputs: Sequence[int], *, effects: bool = False
 ) -> Program:
-    """The nodes that lead from `inputs`, and the program's own, to `outputs`."""
+    """Returns the part of a program that computes `outputs` once `inputs` are given.
+
+    With `effects`, it also keeps every node that has one.
+    """
     given = set(inputs)
 
     def is_needed(node: Node, found: set[int]) -> bool:

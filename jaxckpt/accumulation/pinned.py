@@ -16,15 +16,17 @@ from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse, has_linear_rule
 from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Unknown
 from jaxckpt.ir.derivatives import full_rule_of
-from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import Node, Program, trace
+from jaxckpt.ir.program import Node, Program
 from jaxckpt.ir.scalars import in_miniature, scalar_of
 from jaxckpt.ir.splice import leading_to
+from jaxckpt.rewrites.tiling.cuts import inlined, input_states
 
 # The numbers in the two halves of the batch. A count that is made from them is at least 1.
 _HALVES = (1.25, 1.75)
+# The number in an array that has no rows, such as a weight.
+_ANY = 1.5
 
 
 def objection_to(
@@ -34,9 +36,11 @@ def objection_to(
     weighted: bool,
     trace_at: Callable[[int], Program],
 ) -> str:
-    """Says why microbatches of `size` may change the result, or nothing if no reason is found.
+    """Returns a clause on why microbatches of `size` may change the result, or "" if none is found.
 
-    If the loss is `weighted`, its weight is the second output of the programs.
+    Args:
+        weighted: Whether the loss declares a weight, which is then its second output.
+        trace_at: Traces the loss for a number of rows.
     """
     whole = _opened(rows)
     if found := _found_in_the_trace(rows, whole):
@@ -70,30 +74,29 @@ def objection_to(
     return f"the loss is not a mean over {over}"
 
 
-def warn_of_change(size: int, objection: str, remedy: str) -> None:
-    message = f"Microbatches of {size} may change the loss and its gradient, as {objection}."
+def warn_of_change(size: int, reason: str, remedy: str) -> None:
+    """Warns that microbatches of `size` may change the result, for a reason from `objection_to`."""
+    message = f"Microbatches of {size} may change the loss and its gradient, as {reason}."
     warn(f"{message} {remedy}")
 
 
 def _opened(rows: BatchAnalysis) -> Axes:
     """Follows the rows through checkpoints and custom derivatives, and past each reduction."""
-    given = rows.program
-    program = trace(
-        lambda *xs: run(given, xs), *(given.avals[v] for v in given.inputs), expand=True
+    states = [None if dim is None else Mapped(dim) for dim in rows.dims]
+    return analyse(
+        inlined(rows.program), states, rows.length, lift=lambda node: True, read_rules=False
     )
-    seeds = [None if dim is None else Mapped(dim) for dim in rows.dims]
-    return analyse(program, seeds, rows.length, lift=lambda node: True, read_rules=False)
 
 
 def _found_in_the_trace(rows: BatchAnalysis, axes: Axes) -> str:
-    """Looks for what the miniature cannot show."""
+    """Returns a reason that the miniature cannot show, such as rows that mix, if there is one."""
     program = axes.program
     nodes = leading_to(program.nodes, program.outputs[:1])
     for node in nodes:
-        if isinstance(verdict := axes.lifted.get(node), Unknown):
-            return f"{named(verdict.node)} could not be checked"
-        if isinstance(verdict, Mixed):
-            return f"{named(verdict.node)} mixes rows"
+        if isinstance(state := axes.lifted.get(node), Unknown):
+            return f"{named(state.node)} could not be checked"
+        if isinstance(state, Mixed):
+            return f"{named(state.node)} mixes rows"
     for node in (inner for outer in rows.behind_loss[0] for inner in outer.walk()):
         if node is rows.mixing and node.is_a(Op.CUSTOM_DERIVATIVE):
             return f"{named(node)} mixes rows"
@@ -115,7 +118,10 @@ def _is_key(program: Program, v: int) -> bool:
 
 
 def _tells_rows_apart(node: Node, axes: Axes, renewed: set[int]) -> bool:
-    """Whether it counts along the rows, or draws or reads numbers that each part would repeat."""
+    """Tells whether a node counts along the rows, or has numbers that each microbatch would repeat.
+
+    Those are constants, and random draws that read none of the `renewed` values.
+    """
     for match in axes.demand[0].get(node, ()):
         made = [s.dim for s in match.results if isinstance(s, Mapped)]
         draws = (
@@ -130,30 +136,30 @@ def _tells_rows_apart(node: Node, axes: Axes, renewed: set[int]) -> bool:
 
 def _miniature(axes: Axes, halves: Sequence[float]) -> list[float]:
     """Returns the outputs for a batch in which all arrays hold `halves[i]` in half `i`."""
-    inputs = [halves if v in axes.states else [1.5, 1.5] for v in axes.program.inputs]
+    inputs = [halves if v in axes.states else [_ANY] * 2 for v in axes.program.inputs]
     return [pair[0] for pair in _run(axes, inputs)]
 
 
 def _run(axes: Axes, inputs: Sequence[Sequence[float]]) -> list[Sequence[float]]:
+    """Runs a program in miniature, where each value is one number for each half of the batch."""
     program = axes.program
     values = dict(zip(program.inputs, inputs, strict=True))
     for v in program.given:
         number = scalar_of(program, v)
-        values[v] = [1.5 if number is None else number] * 2
+        values[v] = [_ANY if number is None else number] * 2
     for node in program.nodes:
-        verdict, per_row = axes.lifted.get(node), [v in axes.states for v in node.inputs]
-        if verdict == SUM and (body := _body_of(node, axes)):  # One iteration stands for all.
-            values.update(
-                zip(node.outputs, _run(body, [values[v] for v in node.inputs]), strict=True)
-            )
+        reduction, per_row = axes.lifted.get(node), [v in axes.states for v in node.inputs]
+        pairs = [values[v] for v in node.inputs]
+        if reduction == SUM and (body := _body_of(node, axes)):  # One iteration stands for all.
+            values.update(zip(node.outputs, _run(body, pairs), strict=True))
             continue
         results = [
-            in_miniature(node, program, operands, per_row, adds_rows=verdict == SUM)
-            for operands in zip(*(values[v] for v in node.inputs), strict=True)
-        ] or [1.5, 1.5]
-        if verdict == SUM:
+            in_miniature(node, program, operands, per_row, adds_rows=reduction == SUM)
+            for operands in zip(*pairs, strict=True)
+        ] or [_ANY] * 2
+        if reduction == SUM:
             results = [sum(results) / 2 * (1 if node.is_a(Op.SUM) else axes.length)] * 2
-        elif verdict:
+        elif reduction:
             results = [max(results)] * 2
         values.update(dict.fromkeys(node.outputs, results))
     return [values[v] for v in program.outputs]
@@ -163,13 +169,10 @@ def _body_of(node: Node, axes: Axes) -> Axes | None:
     """Follows the rows through the body of a scan, unless that steps along them."""
     if not node.scan:
         return None
-    alone = dataclasses.replace(
-        axes.program, inputs=node.inputs, outputs=node.outputs, nodes=(node,)
-    )
+    index = axes.program.nodes.index(node)
+    alone = axes.program.part(index, index + 1, node.inputs, node.outputs)
     states = [axes.states.get(v) for v in node.inputs]
     for body in analyse(alone, states, axes.length, read_rules=False).matches[node].bodies:
-        seeds = [
-            s if isinstance(s := body.states.get(v), Mapped) else None for v in body.program.inputs
-        ]
-        return analyse(body.program, seeds, axes.length, lift=lambda node: True, read_rules=False)
+        mapped = [s if isinstance(s, Mapped) else None for s in input_states(body)]
+        return analyse(body.program, mapped, axes.length, lift=lambda node: True, read_rules=False)
     return None

@@ -1,4 +1,7 @@
-"""Follows the rows of a batch through the trace of a loss."""
+"""Follows the batch axis through the trace of a loss, to find where its rows depend on each other.
+
+Cheap work on the data alone may mix rows, since it can run on the whole batch before any tile.
+"""
 
 import dataclasses
 import functools
@@ -19,7 +22,7 @@ from jaxckpt.types import PyTree
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BatchAnalysis:
-    """A loss on a whole batch of `length`, whose rows are taken in groups of `group`.
+    """A loss on a whole batch of `length` rows, which are only ever cut in groups of `group`.
 
     Attributes:
         program: Its first inputs are the `trained` arrays, and its first output is the loss.
@@ -34,27 +37,27 @@ class BatchAnalysis:
 
     @classmethod
     def of(cls, program: Program, args: PyTree, axes: BatchAxes) -> "BatchAnalysis":
-        """`args` are the `(params, rest, batch, key)` that the program was traced with."""
+        """Analyses a loss that was traced with `args`, which are `(params, rest, batch, key)`."""
         trained, rest, _, keys = (len(jax.tree.leaves(part)) for part in args)
         dims = (*[None] * (trained + rest), *axes.dims, *[None] * keys)
         return cls(program, trained, dims, axes.length(args[2]))
 
     @functools.cached_property
     def heavy(self) -> set[int]:
-        """What follows from a trained weight or a product. The rest is only prepared data."""
+        """The values that depend on a trained weight or a matmul. All others are prepared data."""
         nodes = self.program.nodes
         made = (v for node in filter(is_matmul, nodes) for v in node.outputs)
         return downstream(nodes, [*self.program.inputs[: self.trained], *made])
 
     @functools.cached_property
     def axes(self) -> Axes:
-        """Prepared data may mix rows, as it can be made for the whole batch at once."""
-        seeds = [None if dim is None else Mapped(dim, self.group) for dim in self.dims]
+        """How each value depends on the rows. Prepared data may mix them, as it is made whole."""
+        states = [None if dim is None else Mapped(dim, self.group) for dim in self.dims]
 
         def is_light(node: Node) -> bool:
             return not node.has_effects and self.heavy.isdisjoint(node.outputs)
 
-        return analyse(self.program, seeds, self.length // self.group, lift=is_light)
+        return analyse(self.program, states, self.length // self.group, lift=is_light)
 
     @functools.cached_property
     def behind_loss(self) -> tuple[list[Node], set[int]]:
@@ -67,18 +70,25 @@ class BatchAnalysis:
 
     @property
     def unknown(self) -> Node | None:
-        """An operation behind the loss that could not be checked."""
+        """The first operation behind the loss that the axis analysis has no rule for, if any."""
         matches = (self.axes.matches.get(node) for node in self.behind_loss[0])
         return next((match.unknown for match in matches if match and match.unknown), None)
 
     @property
     def mixing(self) -> Node | None:
-        """The first operation behind the loss that puts the model's rows together."""
+        """The first operation behind the loss that puts the model's rows together, if any."""
         state = self.axes.states.get(self.program.outputs[0])
         return state.node if isinstance(state, Mixed) else None
 
     def in_groups(self, *, of_data: bool = False) -> tuple["BatchAnalysis", Node | None]:
-        """The rows in groups that no reshape cuts apart, and the first one that asks for them."""
+        """Groups the rows so that no reshape, such as `reshape(-1, 2)`, mixes two groups.
+
+        Args:
+            of_data: Whether the reshapes of prepared data count too.
+
+        Returns:
+            The analysis for those groups, and the first reshape that needs them, if any does.
+        """
         states: Iterable[State] = (
             s for v, s in self.axes.states.items() if v in self.behind_loss[1]
         )
@@ -91,4 +101,5 @@ class BatchAnalysis:
 
 
 def named(node: Node) -> str:
+    """Names an operation and its source line, for a message to the user."""
     return f"the {params.label(node)} at {node.source}"

@@ -16,7 +16,7 @@ from jaxckpt.accumulation import reducers
 
 
 class Sink(NamedTuple):
-    """The running total of one stacked weight, and what the next gradient is multiplied by."""
+    """The running total of one stacked weight's gradient, and the factor for the next one."""
 
     total: jax.Array
     coefficient: jax.Array
@@ -32,6 +32,7 @@ def _attach(sink: Sink, index: jax.Array, weight: jax.Array) -> tuple[Sink, jax.
 
 
 def _add_to_total(index: jax.Array, cotangents: tuple[Sink, jax.Array]) -> tuple[Any, ...]:
+    """Adds a slice's gradient to the total, as the backward rule of `_attach`."""
     (total, coefficient), gradient = cotangents
     row = lax.dynamic_index_in_dim(total, index, keepdims=False, allow_negative_indices=False)
     row = reducers.add(row, gradient, coefficient)

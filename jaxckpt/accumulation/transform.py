@@ -1,4 +1,8 @@
-"""`accumulate`: gradient accumulation as an optax transformation."""
+"""Accumulates gradients across calls of an optax transformation.
+
+The inner optimizer runs in a `cond`, only in the call that closes a window of gradients. One buffer
+holds the running total and then the updates, so the other calls cost just an addition.
+"""
 
 import functools
 from collections.abc import Callable
@@ -147,7 +151,7 @@ def accumulate(
 
 
 def _read_every(every: Any, mode: GcAccumulationMode) -> Callable[[jax.Array], Any]:
-    """The length of the window that follows a given number of updates."""
+    """Checks `every`, and returns a function from the updates so far to the window's length."""
     if not callable(every):
         length = checks.whole_number("every", every, minimum=1)
         modes.check_capacity(mode, length, f"every={length}")
@@ -180,7 +184,7 @@ def _check_shapes(grads: PyTree, total: PyTree) -> None:
 
 
 def _receive(state: AccumulateState, grads: PyTree, coefficient: Value) -> AccumulateState:
-    """The state with one more gradient in its window."""
+    """Adds one more gradient to the open window."""
     coefficient = jnp.asarray(coefficient, state.acc_weight.dtype)
     total = state.acc_grads
     if total is not None:
@@ -201,7 +205,7 @@ def _close(
     divides: bool,
     run: Callable[[Any, Any], tuple[Any, Any]],
 ) -> tuple[Any, AccumulateState]:
-    """The updates and next state, with the optimizer `run` if the window `closes` and is sound.
+    """Returns the updates and the next state. Calls `run` if the window `closes` and is usable.
 
     `like` gives the gradients' types, and is the whole window where the state has no total. The
     updates leave the branch in the total's own buffer, and the next window overwrites it rather
@@ -214,7 +218,7 @@ def _close(
         mean = reducers.divide(total, state.acc_weight) if divides else total
         return reducers.cast_like(mean, like)
 
-    def is_sound(total: PyTree) -> jax.Array:
+    def is_usable(total: PyTree) -> jax.Array:
         has_weight = jnp.isfinite(state.acc_weight) & (state.acc_weight != 0)
         return has_weight & reducers.all_finite(combined(total))
 
@@ -225,7 +229,7 @@ def _close(
         update_shapes.append(jax.tree.map(jax.typeof, updates))
         return reducers.cast_like(updates, total), reducers.cast_like(new_state, inner_state)
 
-    applies = jax.lax.cond(closes, is_sound, lambda _: jnp.asarray(False), buffer)
+    applies = jax.lax.cond(closes, is_usable, lambda _: jnp.asarray(False), buffer)
     buffer, inner_state = jax.lax.cond(
         applies, apply, lambda *unchanged: unchanged, buffer, state.inner_opt_state
     )
@@ -245,7 +249,7 @@ def _count_if(condition: jax.Array, count: jax.Array) -> jax.Array:
 
 
 def _separate(tree: PyTree) -> tuple[Any, list[Any]]:
-    """Parts `tree` into arrays and numbers, which are traced, and all else, such as functions."""
+    """Splits `tree` into its static part, such as functions, and its arrays and numbers."""
     leaves, treedef = jax.tree.flatten(tree)
     traced = [is_array(leaf) or type(leaf) in (int, float) for leaf in leaves]
     constants = tuple(None if t else leaf for t, leaf in zip(traced, leaves, strict=True))
@@ -253,6 +257,7 @@ def _separate(tree: PyTree) -> tuple[Any, list[Any]]:
 
 
 def _join(static: Any, arrays: list[Any]) -> Any:
+    """Puts the two parts from `_separate` together again."""
     treedef, constants = static
     remaining = iter(arrays)
     return treedef.unflatten(next(remaining) if leaf is None else leaf for leaf in constants)

@@ -1,4 +1,9 @@
-"""Runs a program on some slices of an axis, and gives exactly their share of its results."""
+"""Runs a program on some slices of an axis, and gives exactly their share of its results.
+
+Tracing the user's function again on smaller arrays would change its constants, positions and random
+draws. So the whole program's own operations are bound to smaller shapes, and an `iota` or a draw
+gives the numbers that belong to the tile's place in the whole.
+"""
 
 import dataclasses
 import math
@@ -28,7 +33,10 @@ _SHAPES |= {"reshape": "new_sizes", "dynamic_slice": "slice_sizes"}
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """`size` of the `length` slices: in each of `shards` equal runs, those from `start` on.
+    """A selection of `size` of the `length` slices of an axis.
+
+    The axis is viewed as `shards` equal runs, and the tile takes `size // shards` slices of each,
+    from `start` on. So a tile of a sharded array stays on the devices that hold it.
 
     With several `replicas`, the runs are those of one replica's part of the axis. Each replica's
     starts then follow the last one's, so that only the very first tile starts at 0.
@@ -41,12 +49,13 @@ class Tile:
     replicas: int = 1
 
     def shape(self, whole: Shape, state: State) -> Shape:
+        """Returns the shape in this tile of a value whose shape is `whole`."""
         if not isinstance(state, Mapped):
             return whole
         return _with(whole, state.dim, whole[state.dim] // self.length * self.size)
 
     def cut(self, x: Value, state: State) -> Value:
-        """The tile's share of a whole array."""
+        """Returns the tile's share of a whole array. A term of a sum goes to the first alone."""
         if state == SUM:
             return jnp.where(self.start == 0, x, jnp.zeros_like(x))
         if not isinstance(state, Mapped):
@@ -61,11 +70,13 @@ class Tile:
         return share.reshape(self.shape(jnp.shape(x), state))
 
     def paste(self, whole: jax.Array, part: jax.Array, state: Mapped) -> jax.Array:
+        """Returns `whole` with the tile's slices replaced by `part`."""
         runs, axis = self._in_runs(whole, state, self.length)
         share = self._in_runs(part, state, self.size)[0]
         return lax.dynamic_update_slice_in_dim(runs, share, self.start, axis).reshape(whole.shape)
 
     def _in_runs(self, x: jax.Array, state: Mapped, length: int) -> tuple[jax.Array, int]:
+        """Reshapes `x` so that one axis steps through each shard's run, and returns that too."""
         outer = x.shape[state.dim] // (length * state.inner)
         before, after = (
             [n for n in sizes if n != 1] for sizes in ((outer, self.shards), (state.inner,))
@@ -77,7 +88,12 @@ class Tile:
 def run_tile(
     axes: Axes, tile: Tile, args: Sequence[Value], *, with_rules: bool = True
 ) -> list[Value]:
-    """The outputs in their `wanted` states. Inputs that carry the axis are given as tiles."""
+    """Runs a program on one tile, and returns its outputs in their `wanted` states.
+
+    Args:
+        args: The inputs. Those that are mapped along the axis are already cut to the tile.
+        with_rules: Whether custom derivatives keep their rules, or give only their values.
+    """
     program, runs = axes.program, axes.demand[0]
     # Each value is held in every state in which it has been made.
     values: dict[int, dict[State, Value]] = {v: {None: x} for v, x in program.given.items()}
@@ -104,6 +120,7 @@ def run_tile(
 def _apply(
     node: Node, program: Program, match: Match, tile: Tile, args: list[Value], with_rules: bool
 ) -> list[Value]:
+    """Runs one node on a tile, with the parameters that hold shapes or positions adjusted."""
     if match.bodies:
         with node.scope():
             return _nested(node, match, tile, args, with_rules)
@@ -143,6 +160,7 @@ def _apply(
 def _nested(
     node: Node, match: Match, tile: Tile, args: list[Value], with_rules: bool
 ) -> list[Value]:
+    """Runs a loop, a branch, a checkpoint or a custom derivative with its bodies on the tile."""
     is_custom = node.is_a(Op.CUSTOM_DERIVATIVE)
 
     def runner(body: Program, _: object = None) -> nesting.Function:
@@ -174,7 +192,7 @@ def _nested(
 
 
 def _positions(whole: Shape, dim: int, dtype: np.dtype, tile: Tile, state: Mapped) -> jax.Array:
-    """The tile of an array that holds each element's index along `dim`."""
+    """Returns the tile of an array that holds each element's index along `dim`."""
     shape = tile.shape(whole, state)
     if dim != state.dim:
         return lax.broadcasted_iota(dtype, shape, dim)
@@ -183,7 +201,7 @@ def _positions(whole: Shape, dim: int, dtype: np.dtype, tile: Tile, state: Mappe
 
 
 def _random_bits(key: jax.Array, whole: Shape, width: int, tile: Tile, state: Mapped) -> jax.Array:
-    """The tile of a whole draw. Each number is the cipher of its own place in the whole."""
+    """Returns the tile of a whole draw. Threefry makes each number from its flat index alone."""
     high = low = jnp.zeros(tile.shape(whole, state), np.uint32)
     for dim in range(key.ndim, len(whole)):
         index = _positions(whole, dim, np.dtype(np.uint32), tile, state)
@@ -201,7 +219,7 @@ def _random_bits(key: jax.Array, whole: Shape, width: int, tile: Tile, state: Ma
 
 
 def _high_word(x: jax.Array, factor: int) -> jax.Array:
-    """Bits 32 to 63 of a product, from products of 16 bits, as JAX may have no wider integers."""
+    """Returns bits 32 to 63 of `x * factor`, from 16-bit halves, as x64 may be disabled."""
     half, mask = np.uint32(16), np.uint32(0xFFFF)
     (a, b), (c, d) = (x >> half, x & mask), np.array(divmod(factor % 2**32, 2**16), np.uint32)
     middle = ((b * d) >> half) + ((a * d) & mask) + ((b * c) & mask)
@@ -210,4 +228,5 @@ def _high_word(x: jax.Array, factor: int) -> jax.Array:
 
 
 def _with(shape: Sequence[int], dim: int, *sizes: int) -> Shape:
+    """Returns `shape` with `sizes` in place of dimension `dim`."""
     return (*shape[:dim], *sizes, *shape[dim + 1 :])

@@ -68,7 +68,7 @@ def follow(program: Program, v: int, dim: int, *, may_be_sharded: bool = False) 
         raise Obstacle("that axis is sharded")
     if shards > 1 and (length == shards or length % shards):
         raise Obstacle(f"that axis is sharded, and its {shards} shards cannot all be cut alike")
-    axes = analyse(program, _input_states_for(_inlined(program, v), dim), length)
+    axes = analyse(program, _input_states_for(_with_output(program, v), dim), length)
     for state in (*axes.wanted, *([Unknown(axes.unknown)] if axes.unknown else ())):
         if isinstance(state, Mixed):
             raise Obstacle.at(state.node, "mixes its slices")
@@ -102,15 +102,17 @@ def before(node: Node, program: Program, state: State, position: int, length: in
     return sides[0][position] if sides else None
 
 
+def inlined(program: Program) -> Program:
+    """Inlines all checkpoints and custom derivatives. The result is for analysis only."""
+    avals = (program.avals[v] for v in program.inputs)
+    return trace(lambda *xs: run(program, xs), *avals, expand=True)
+
+
 @functools.lru_cache(maxsize=2)
-def _inlined(program: Program, v: int) -> Program:
-    """Makes `v` the first output, and inlines all checkpoints and custom derivatives."""
+def _with_output(program: Program, v: int) -> Program:
+    """Returns the program, inlined, with `v` as its first output."""
     program = dataclasses.replace(program, outputs=(v, *program.outputs))
-    if not any(node.bodies for node in program.nodes):
-        return program
-    return trace(
-        lambda *xs: run(program, xs), *(program.avals[w] for w in program.inputs), expand=True
-    )
+    return inlined(program) if any(node.bodies for node in program.nodes) else program
 
 
 def _input_states_for(program: Program, dim: int) -> list[State]:
