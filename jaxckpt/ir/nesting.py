@@ -1,4 +1,9 @@
-"""Runs a call, a branch or a loop again, with other functions in place of its bodies."""
+"""Runs a call, a branch or a loop again, with other functions in place of its bodies.
+
+A rewrite of a program must also reach the programs nested in it. Editing their jaxprs in place
+would tie each rewrite to the private parameters of each primitive. This module calls the public
+function again (`lax.scan`, `lax.switch` and so on), and lets JAX trace the new bodies.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,24 +14,26 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import Node, Program, Scan
+from jaxckpt.ir.program import Node, Program
+from jaxckpt.ir.scans import rescan, split_operands
 from jaxckpt.types import Value
 
+# The operations that enclose programs which a rewrite can enter.
 HOLDERS = (Op.CALL, Op.CHECKPOINT, Op.CUSTOM_DERIVATIVE, Op.SCAN, Op.COND, Op.WHILE)
 Function = Callable[..., list[Value]]
-# From a body, and for each of its inputs the node's operand that it always is (None for a carry),
-# to the function that runs in its place.
+# Takes a body, and for each of its inputs the number of the node's operand behind it, or None for a
+# carry. Returns the function to run in the body's place.
 Replace = Callable[[Program, Sequence[int | None]], Function]
 
 
 class Wiring(NamedTuple):
-    """How a node's operands reach its bodies, all by position.
+    """The way in which a node's operands reach its bodies. All numbers are positions.
 
     Attributes:
         operands: For each body, the operand behind each of its inputs.
-        carries: The operands that the first results take the place of in the next iteration.
-        scanned: Those of which each iteration takes a slice.
-        test: The body that decides whether a loop goes on.
+        carries: The operands that the body's first results replace in the next iteration.
+        scanned: The operands of which each iteration takes one slice.
+        test: The body that is a `while` loop's condition.
     """
 
     operands: list[Sequence[int]]
@@ -36,11 +43,12 @@ class Wiring(NamedTuple):
 
 
 def wiring(node: Node) -> Wiring:
+    """Returns which of the node's operands feed which inputs of its bodies."""
     every = range(len(node.inputs))
     if scan := node.scan:
-        split = scan.consts + scan.carry
-        return Wiring([every], every[scan.consts : split], every[split:])
-    if not node.is_a(Op.WHILE):
+        _, carries, scanned = split_operands(scan, every)
+        return Wiring([every], carries, scanned)
+    if not node.is_a(Op.WHILE):  # A body takes the last operands: a `cond`'s first is its index.
         return Wiring([every[len(every) - len(body.inputs) :] for body in node.bodies])
     low = node.params["cond_nconsts"]
     high = low + node.params["body_nconsts"]
@@ -85,10 +93,10 @@ def linear_solve(
 
 
 def wrapped_as(node: Node, fn: Function) -> Function:
-    """`fn` under the checkpoint that `node` is, or with the shardings of the `jit` that it is."""
+    """Wraps `fn` as `node` wraps its body: in the same checkpoint, or in a `jit`'s shardings."""
     if node.is_a(Op.CHECKPOINT):
-        fenced = any(jax.tree.leaves(node.params["prevent_cse"]))
-        return jax.checkpoint(fn, policy=node.params["policy"], prevent_cse=fenced)
+        barrier = any(jax.tree.leaves(node.params["prevent_cse"]))
+        return jax.checkpoint(fn, policy=node.params["policy"], prevent_cse=barrier)
 
     def place(arrays: Sequence[Value], key: str) -> list[Value]:
         return [
@@ -100,31 +108,26 @@ def wrapped_as(node: Node, fn: Function) -> Function:
 
 
 def is_control_flow(node: Node) -> bool:
-    """Whether `control_flow` can run it."""
+    """Returns whether `control_flow` can run the node.
+
+    It cannot run the `cond` of `lax.platform_dependent`, or a scan whose `node.scan` is None.
+    """
     is_branch = node.is_a(Op.COND) and node.params.get("branches_platforms") is None
     return is_branch or node.is_a(Op.WHILE) or node.scan is not None
 
 
 def control_flow(node: Node, args: list[Value], replace: Replace) -> list[Value]:
-    if node.scan is not None:
-        return _scan(node, node.scan, args, replace)
+    """Runs a scan, `while` or `cond` on `args`, with each body exchanged through `replace`."""
+    if scan := node.scan:
+        consts, _, xs = split_operands(scan, node.inputs)
+        body = replace(scan.body, [*consts, *[None] * scan.carry, *xs])
+        carry, ys, _ = rescan(
+            scan, lambda it: (body(*it.consts_and_carry, *it.xs), None), *split_operands(scan, args)
+        )
+        return [*carry, *ys]
     if node.is_a(Op.WHILE):
         return _while(node, args, replace)
     return lax.switch(args[0], [replace(body, node.inputs[1:]) for body in node.bodies], *args[1:])
-
-
-def _scan(node: Node, scan: Scan, args: list[Value], replace: Replace) -> list[Value]:
-    low, high = scan.consts, scan.consts + scan.carry
-    body = replace(scan.body, [*node.inputs[:low], *[None] * scan.carry, *node.inputs[high:]])
-
-    def iteration(carry: list[Value], row: list[Value]) -> tuple[list[Value], list[Value]]:
-        results = body(*args[:low], *carry, *row)
-        return results[: scan.carry], results[scan.carry :]
-
-    carry, rows = lax.scan(
-        iteration, args[low:high], args[high:], scan.length, scan.reverse, scan.unroll
-    )
-    return [*carry, *rows]
 
 
 def _while(node: Node, args: list[Value], replace: Replace) -> list[Value]:
@@ -137,7 +140,7 @@ def _while(node: Node, args: list[Value], replace: Replace) -> list[Value]:
 
     test, body = bound(tester or 0), bound(1 - (tester or 0))
     return lax.while_loop(
-        # A vmapped loop has one verdict an example, and its body must skip those that are done.
+        # Under `vmap` the condition has a value for each example, and finished ones must stay.
         lambda carry: jnp.any(test(*carry)[0]),
         lambda carry: _advance(test(*carry)[0], body(*carry), carry),
         [args[p] for p in carries],
@@ -145,6 +148,7 @@ def _while(node: Node, args: list[Value], replace: Replace) -> list[Value]:
 
 
 def _advance(running: jax.Array, new: list[Value], old: list[Value]) -> list[Value]:
+    """Returns the `new` carry for the examples that are `running`, and the `old` for the rest."""
     if not jnp.ndim(running):
         return new
     masks = (lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in old)

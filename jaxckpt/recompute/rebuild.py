@@ -1,4 +1,9 @@
-"""Runs a program with one `jax.checkpoint` for each span of a recipe."""
+"""Runs a program under a remat schedule, with one `jax.checkpoint` for each segment.
+
+The checkpoints go around ranges of traced operations, so the user's model need not be edited, and a
+segment can span their own Python loop. Much of this module keeps XLA from undoing the saving, by
+merging a recomputation with the forward pass or by starting work early.
+"""
 
 import dataclasses
 import functools
@@ -12,23 +17,27 @@ from jaxckpt.ir.evaluate import Values, evaluate, naming, run_node
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, Scan, is_float
 from jaxckpt.ir.schedule import RematSchedule, RematSegment, ScanRange, ScanSchedule
-from jaxckpt.recompute.scans import Body, Sink, run_scan, shielded
+from jaxckpt.recompute.scans import GradientSink, in_branch, run_scan
 from jaxckpt.types import Aval, Value
 
-KEPT = "jaxckpt_kept"
+# The `checkpoint_name` of the values that a segment saves.
+_KEPT = "jaxckpt_kept"
+# The sink of each stacked weight that has one, by the weight's number. It is updated in place.
+Sinks = dict[int, GradientSink]
 
 
 @dataclasses.dataclass(frozen=True)
 class Recomputer:
-    """Evaluates `program` in the current trace.
+    """A function that evaluates `program` in the current trace, with checkpoints.
 
     Attributes:
-        shield: Put each checkpoint in a branch, for a compiler that drops its barrier.
-        eager: The compiler starts each operation as soon as it can, as a CPU's does.
+        use_branches: Whether to put each checkpoint in a `lax.cond`, for a compiler that drops the
+            checkpoint's own barrier.
+        eager: Whether the compiler starts each operation as soon as it can, as a CPU's does.
     """
 
     program: Program
-    shield: bool = False
+    use_branches: bool = False
     eager: bool = False
 
     def __call__(
@@ -37,68 +46,77 @@ class Recomputer:
         schedule: RematSchedule,
         *,
         in_scan: bool = False,
-        sinks: Mapping[int, Sink] | None = None,
+        sinks: Mapping[int, GradientSink] | None = None,
     ) -> list[Value]:
-        """The program's results, followed by the `sinks` of those inputs that have one."""
-        program = self.program
+        """Runs the program on `args` under `schedule`. Returns its results, and then the sinks.
+
+        Args:
+            in_scan: Whether the program is the body of a scan.
+            sinks: For inputs that are stacked weights, the sinks that take their gradients, by the
+                input's number in the program.
+        """
+        program, sinks = self.program, dict(sinks or {})
         env = Values(program, zip(program.inputs, args, strict=True))
-        # The sink of value `v` is kept under `~v`.
-        with_sinks = {~v: sink for v, sink in (sinks or {}).items()}
-        env |= with_sinks
-        end = len(program.nodes)
+        end, literals = len(program.nodes), program.literals
         if in_scan and schedule and self._is_last_work(schedule[-1]):
             # The loop keeps this recomputation apart from the forward pass, and it comes first in
             # the backward one. A barrier would only make XLA copy each kept array out of its stack.
-            *others, last = schedule
-            self.run(env, 0, last.start, tuple(others))
-            self._item(env, last, barrier=False)
-            self.run(env, last.stop, end, ())
+            last = schedule[-1]
+            self._run(env, sinks, 0, last.start, schedule[:-1])
+            self._item(env, sinks, last, barrier=False)
+            self._run(env, sinks, last.stop, end, ())
         else:
-            self.run(env, 0, end, schedule)
-        outputs = (*program.outputs, *with_sinks)
-        return [jnp.asarray(env[v]) if v in program.literals else env[v] for v in outputs]
+            self._run(env, sinks, 0, end, schedule)
+        results = (jnp.asarray(env[v]) if v in literals else env[v] for v in program.outputs)
+        return [*results, *sinks.values()]
 
-    def run(
+    def _run(
         self,
         env: Values,
+        sinks: Sinks,
         start: int,
         stop: int,
         schedule: RematSchedule,
         keep: Collection[int] | None = None,
     ) -> None:
-        """Evaluates a range of nodes into `env`. Inside a checkpoint, it names those to `keep`."""
+        """Evaluates nodes `start` to `stop` into `env`.
+
+        Inside a checkpoint, `keep` lists the values to name for its policy. Outside it is None.
+        """
         items = {item.start: item for item in self._repeatable(schedule)}
 
         def block(position: int) -> int | None:
             node = self.program.nodes[position]
-            if node.scan and any(~v in env for v in node.inputs):
+            if node.scan and any(v in sinks for v in node.inputs):
                 items.setdefault(position, ScanSchedule(position, (ScanRange(node.scan.length),)))
             if position in items:
-                self._item(env, items[position], barrier=True)
+                self._item(env, sinks, items[position], barrier=True)
                 return items[position].stop
-            return self._whole_call(env, position, stop, items) if keep is None else None
+            return self._whole_call(env, sinks, position, stop, items) if keep is None else None
 
-        apply = naming(dict.fromkeys(keep or (), KEPT), self._apply)
+        apply = naming(dict.fromkeys(keep or (), _KEPT), self._apply)
         evaluate(self.program, env, start, stop, apply=apply, block=block, forget=True)
 
     def _is_last_work(self, item: RematSegment | ScanSchedule) -> bool:
-        """Whether it is one checkpoint, and no matmul follows it."""
+        """Returns whether no side effect splits `item`, and no matmul follows it."""
         later = (inner for node in self.program.nodes[item.stop :] for inner in node.walk())
         return [*self._repeatable((item,))] == [item] and not any(x.is_a(Op.MATMUL) for x in later)
 
     def _whole_call(
-        self, env: Values, start: int, limit: int, items: Collection[int]
+        self, env: Values, sinks: Sinks, start: int, limit: int, items: Collection[int]
     ) -> int | None:
-        """Runs a jitted function that starts here and that the recipe leaves alone, as one node.
+        """Runs an inlined `jit` that starts at node `start` as one call, and returns where it ends.
 
-        Inlined, its gradients would join a residual stream term by term. XLA then fuses that whole
-        stream into each layer, and takes a time that grows with the square of the depth.
+        It returns None if there is no such call that ends by `limit`, takes no weight with a sink,
+        and holds none of the positions `items` at which the schedule's items start.
+
+        Inlined, the call's gradients would join a residual stream term by term. XLA then fuses that
+        whole stream into each layer, and takes a time that grows with the square of the depth.
         """
         for stop, call in self.program.calls_at.get(start, ()):
-            ready = all(
-                (v in env or v in self.program.given) and ~v not in env for v in call.inputs
-            )
-            if ready and stop <= limit and not any(start <= i < stop for i in items):
+            ready = all(v in env or v in self.program.given for v in call.inputs)
+            is_edited = any(start <= i < stop for i in items) or sinks.keys() & call.inputs
+            if ready and stop <= limit and not is_edited:
                 run_node(call, env)
                 return stop
         return None
@@ -108,8 +126,7 @@ class Recomputer:
         if not (node.prints and node.repeatable):
             return node.apply(args)
         if node.scan:
-            runs = [ScanRange(node.scan.length)]
-            return run_scan(node.scan, args, runs, self._body(node.scan), {}, self.shield)
+            return self._scan(node.scan, args, [ScanRange(node.scan.length)], {})[0]
         if node.is_a(Op.COND):
             branches = [functools.partial(Recomputer(body), schedule=()) for body in node.bodies]
             return lax.switch(args[0], branches, args[1:])
@@ -119,7 +136,7 @@ class Recomputer:
         return []
 
     def _repeatable(self, schedule: RematSchedule) -> Iterator[RematSegment | ScanSchedule]:
-        """Cuts spans around the nodes whose effects must not stand inside a checkpoint."""
+        """Splits segments around the nodes whose effects must not stand inside a checkpoint."""
         for item in schedule:
             nodes = self.program.nodes
             fixed = [i for i in range(item.start, item.stop) if not nodes[i].repeatable]
@@ -133,54 +150,51 @@ class Recomputer:
                     if start < stop:
                         yield dataclasses.replace(item, start=start, stop=stop)
 
-    def _item(self, env: Values, item: RematSegment | ScanSchedule, *, barrier: bool) -> None:
+    def _item(
+        self, env: Values, sinks: Sinks, item: RematSegment | ScanSchedule, *, barrier: bool
+    ) -> None:
+        """Evaluates one item of a schedule into `env`. `barrier` sets `prevent_cse`."""
         if isinstance(item, ScanSchedule):
             node = self.program.nodes[item.start]
             assert node.scan is not None
-            args = [env[v] for v in node.inputs]
-            sinks = {i: env[~v] for i, v in enumerate(node.inputs) if ~v in env}
-            results = run_scan(
-                node.scan, args, item.runs, self._body(node.scan), sinks, self.shield
-            )
-            env.update(
-                zip((*node.outputs, *(~node.inputs[i] for i in sinks)), results, strict=True)
-            )
+            own = {i: sinks[v] for i, v in enumerate(node.inputs) if v in sinks}
+            results, after = self._scan(node.scan, [env[v] for v in node.inputs], item.runs, own)
+            env.update(zip(node.outputs, results, strict=True))
+            sinks.update((node.inputs[i], sink) for i, sink in after.items())
             return
         taken, handed_on = self.program.boundary(item.start, item.stop)
-        args = self._keys_wait(taken, [env[v] for v in taken])
-        with_sinks = [~v for v in taken if ~v in env]
-        taken, handed_on, args = (
-            taken + with_sinks,
-            handed_on + with_sinks,
-            args + [env[v] for v in with_sinks],
-        )
-        branched = barrier and (self.shield or self._loops_would_start_early(item))
+        with_sinks = [v for v in taken if v in sinks]
+        args = self._delay_keys(taken, [env[v] for v in taken]), [sinks[v] for v in with_sinks]
+        branched = barrier and (self.use_branches or self._loops_would_start_early(item))
         inside = dataclasses.replace(self, eager=False) if branched else self
 
-        def segment(*args: Value) -> list[Value]:
-            inner = Values(self.program, zip(taken, args, strict=True))
-            inside.run(inner, item.start, item.stop, item.inner, item.keep)
-            return [inner[v] for v in handed_on]
+        def segment(values: list[Value], own: list[GradientSink]) -> tuple[list[Value], ...]:
+            inner = Values(self.program, zip(taken, values, strict=True))
+            inner_sinks = dict(zip(with_sinks, own, strict=True))
+            inside._run(inner, inner_sinks, item.start, item.stop, item.inner, item.keep)
+            return [inner[v] for v in handed_on], list(inner_sinks.values())
 
-        policy = jax.checkpoint_policies.save_only_these_names(KEPT) if item.keep else item.policy
+        policy = jax.checkpoint_policies.save_only_these_names(_KEPT) if item.keep else item.policy
         checkpointed = jax.checkpoint(segment, policy=policy, prevent_cse=barrier)
-        results = shielded(checkpointed, args) if branched else checkpointed(*args)
+        results, passed = in_branch(checkpointed, args) if branched else checkpointed(*args)
         env.update(zip(handed_on, results, strict=True))
+        sinks.update(zip(with_sinks, passed, strict=True))
 
-    def _loops_would_start_early(self, span: RematSegment) -> bool:
-        """Whether the span has one of several scans.
+    def _loops_would_start_early(self, segment: RematSegment) -> bool:
+        """Returns whether the segment holds one of several scans, on an eager compiler.
 
         A scan's buffers start as zeros, which wait for nothing. Outside a branch, an eager compiler
         fills those of all layers, for both passes, at the start of the program.
         """
         nodes = self.program.nodes
-        has_scan = self.eager and any(node.scan for node in nodes[span.start : span.stop])
+        has_scan = self.eager and any(node.scan for node in nodes[segment.start : segment.stop])
         return has_scan and sum(node.is_a(Op.SCAN) for node in nodes) > 2
 
-    def _keys_wait(self, taken: Sequence[int], args: list[Value]) -> list[Value]:
-        """Makes a span's random keys wait for its input.
+    def _delay_keys(self, taken: Sequence[int], args: list[Value]) -> list[Value]:
+        """Makes the random keys among a segment's `args` wait for its latest activation.
 
-        Otherwise the compiler is free to draw the dropout masks of all layers at the start.
+        Otherwise the compiler is free to draw the dropout masks of all layers at the start. `taken`
+        holds the numbers of `args`, which is changed in place and returned.
         """
         program = self.program
         given: Collection[int] = {*program.inputs, *program.closed_over}
@@ -193,11 +207,16 @@ class Recomputer:
                 args[i] = key
         return args
 
-    def _body(self, scan: Scan) -> Body:
-        return functools.partial(Recomputer(scan.body, self.shield), in_scan=True)
+    def _scan(
+        self, scan: Scan, args: list[Value], ranges: Sequence[ScanRange], sinks: Sinks
+    ) -> tuple[list[Value], Mapping[int, GradientSink]]:
+        """Calls `run_scan` with a recomputer of the scan's body. `sinks` go by position."""
+        body = functools.partial(Recomputer(scan.body, self.use_branches), in_scan=True)
+        return run_scan(scan, args, ranges, body, sinks, self.use_branches)
 
 
 def _is_key(aval: Aval) -> bool:
+    """Returns whether `aval` is a typed random key, or looks like a raw one."""
     raw_key = getattr(aval, "dtype", None) == jnp.uint32 and aval.shape == (2,)
     return raw_key or (hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
 

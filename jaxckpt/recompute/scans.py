@@ -1,5 +1,11 @@
-"""Runs a scan again as consecutive runs of iterations, each with checkpoints of its own."""
+"""Runs a scan under a remat schedule.
 
+One `lax.scan` treats all its iterations alike, and stacks the residuals of each. To checkpoint some
+iterations differently from others, the scan is cut into consecutive scans. To checkpoint a chunk of
+several iterations at once, it becomes a scan over chunks around a scan within the chunk.
+"""
+
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
@@ -7,59 +13,65 @@ import jax
 from jax import lax
 
 from jaxckpt.ir.program import Scan
+from jaxckpt.ir.scans import Iteration, rescan, split_operands
 from jaxckpt.ir.schedule import RematSchedule, ScanRange
 from jaxckpt.types import PyTree, Value
 
-# Evaluates one iteration with a recipe.
-Body = Callable[[Sequence[Value], RematSchedule], list[Value]]
 
+class GradientSink(Protocol):
+    """A pytree that a scan carries, whose cotangent collects the gradient of one scanned input.
 
-class Sink(Protocol):
-    """A pytree that a scan carries, and that takes the gradient of one of its scanned inputs."""
+    `accumulation/sinks` has the implementation, and explains why it saves memory.
+    """
 
-    def attach(self, index: jax.Array, weight: jax.Array) -> tuple[Self, jax.Array]: ...
+    def attach(self, index: jax.Array, weight: jax.Array) -> tuple[Self, jax.Array]:
+        """Returns the sink and slice `index` of the weight, whose gradient goes to the sink."""
 
 
 def run_scan(
     scan: Scan,
     args: list[Value],
-    runs: Sequence[ScanRange],
-    body: Body,
-    sinks: Mapping[int, Sink],
-    shield: bool,
-) -> list[Value]:
-    """The scan's results, followed by the `sinks`, which are given by their argument's position."""
-    split = scan.consts + scan.carry
+    ranges: Sequence[ScanRange],
+    body: Callable[[Sequence[Value], RematSchedule], list[Value]],
+    sinks: Mapping[int, GradientSink],
+    use_branches: bool,
+) -> tuple[list[Value], Mapping[int, GradientSink]]:
+    """Runs `scan` on `args` as one loop for each of `ranges`. Returns its results and the sinks.
+
+    Args:
+        body: Evaluates one iteration, given its inputs and its schedule.
+        sinks: The sink of each scanned argument that has one, by the argument's position.
+        use_branches: Whether a checkpoint that no loop surrounds must run through `in_branch`.
+    """
+    # A sink takes the gradient, so the scan must not stack another.
     args = [lax.stop_gradient(x) if i in sinks else x for i, x in enumerate(args)]
-    consts, state, xs = args[: scan.consts], (args[scan.consts : split], dict(sinks)), args[split:]
-    indices = lax.iota("int32", scan.length) if sinks else None
+    consts, carry, xs = split_operands(scan, args)
+    # One array of indices serves all the ranges.
+    rows = xs, lax.iota("int32", scan.length) if sinks else None
 
-    def iterator(schedule: RematSchedule) -> Callable[..., Any]:
-        def iteration(state: PyTree, row: Any) -> tuple[Any, list[Value]]:
-            (carry, sinks), (x, index) = state, row
-            inputs, with_sinks = [*consts, *carry, *x], {}
-            for i, sink in sinks.items():
-                with_sinks[i], inputs[i] = sink.attach(index, inputs[i])
-            results = body(inputs, schedule)
-            return (results[: scan.carry], with_sinks), results[scan.carry :]
+    def iteration(schedule: RematSchedule, it: Iteration) -> tuple[list[Value], PyTree]:
+        slices, index = it.xs
+        inputs, attached = [*it.consts_and_carry, *slices], {}
+        for i, sink in it.extra.items():
+            attached[i], inputs[i] = sink.attach(index, inputs[i])
+        return body(inputs, schedule), attached
 
-        return iteration
-
-    parts, done = [], 0
-    for run in runs:
-        low = scan.length - done - run.count if scan.reverse else done
-        rows = (xs, indices) if len(runs) == 1 else _sliced((xs, indices), low, run.count)
-        state, ys = _run(scan, run, iterator(run.body), state, rows, shield)
+    parts, done = [], range(0)
+    for part in ranges:
+        done = range(done.stop, done.stop + part.count)
+        step = functools.partial(iteration, part.body)
+        loop = functools.partial(_scan_in_chunks, part, use_branches) if part.chunk else lax.scan
+        carry, ys, sinks = rescan(
+            scan, step, consts, carry, rows, extra=sinks, iterations=done, loop=loop
+        )
         parts.append(ys)
-        done += run.count
     if scan.reverse:
         parts.reverse()
-    stacked = (lax.concatenate(ys, 0) for ys in zip(*parts, strict=True))
-    return [*state[0], *stacked, *(state[1][i] for i in sinks)]
+    return [*carry, *(lax.concatenate(ys, 0) for ys in zip(*parts, strict=True))], sinks
 
 
-def shielded(fn: Callable[..., Any], args: Sequence[Value]) -> Any:
-    """Calls `fn` in a branch that the compiler can neither remove nor merge with other code.
+def in_branch(fn: Callable[..., Any], args: Sequence[Value]) -> Any:
+    """Calls `fn` in a `lax.cond` that the compiler can neither remove nor merge with other code.
 
     Both branches are `fn`: where they differ, the weights are copied out as residuals.
     """
@@ -69,28 +81,26 @@ def shielded(fn: Callable[..., Any], args: Sequence[Value]) -> Any:
     return lax.cond(always, fn, fn, *args)
 
 
-def _sliced(rows: Any, low: int, count: int) -> Any:
-    return jax.tree.map(lambda x: lax.slice_in_dim(x, low, low + count), rows)
-
-
-def _run(
-    scan: Scan,
-    run: ScanRange,
-    iteration: Callable[..., Any],
+def _scan_in_chunks(
+    part: ScanRange,
+    use_branches: bool,
+    step: Callable[..., Any],
     state: PyTree,
-    rows: Any,
-    shield: bool,
-) -> tuple[Any, list[Value]]:
-    def iterate(state: PyTree, rows: Any) -> tuple[Any, list[Value]]:
-        return lax.scan(iteration, state, rows, run.chunk or run.count, scan.reverse, scan.unroll)
+    rows: PyTree,
+    length: int,
+    reverse: bool,
+    unroll: int,
+) -> tuple[PyTree, list[Value]]:
+    """Works as `lax.scan` does, with a checkpoint around every `part.chunk` iterations."""
 
-    if not run.chunk:
-        return iterate(state, rows)
-    chunks = run.count // run.chunk
+    def chunk(state: PyTree, rows: PyTree) -> tuple[PyTree, list[Value]]:
+        return lax.scan(step, state, rows, part.chunk, reverse, unroll)
+
+    chunks = length // part.chunk
+    # An outer loop keeps the recomputation apart from the forward pass, as a barrier would.
+    checkpointed = jax.checkpoint(chunk, policy=part.policy, prevent_cse=chunks == 1)
     if chunks == 1:
-        whole = jax.checkpoint(iterate, policy=run.policy)
-        return shielded(whole, [state, rows]) if shield else whole(state, rows)
-    folded = jax.tree.map(lambda x: x.reshape(chunks, run.chunk, *x.shape[1:]), rows)
-    chunk = jax.checkpoint(iterate, policy=run.policy, prevent_cse=False)
-    state, ys = lax.scan(chunk, state, folded, chunks, scan.reverse)
-    return state, [y.reshape(run.count, *y.shape[2:]) for y in ys]
+        return in_branch(checkpointed, [state, rows]) if use_branches else checkpointed(state, rows)
+    folded = jax.tree.map(lambda x: x.reshape(chunks, part.chunk, *x.shape[1:]), rows)
+    state, ys = lax.scan(checkpointed, state, folded, chunks, reverse)
+    return state, [y.reshape(length, *y.shape[2:]) for y in ys]

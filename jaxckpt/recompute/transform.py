@@ -157,10 +157,8 @@ class _Recomputing:
         schedule = (
             self._method_schedule(analysis) if self.method else self.strategy._schedule(analysis)
         )
-        device = default_device()
-        runner = Recomputer(
-            call.program, drops_barriers(device.platform), eager=device.platform == "cpu"
-        )
+        platform = default_device().platform
+        runner = Recomputer(call.program, drops_barriers(platform), eager=platform == "cpu")
         return call.finish(runner(call.arrays, schedule))
 
     def _method_schedule(self, analysis: Analysis) -> RematSchedule:

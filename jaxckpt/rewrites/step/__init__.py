@@ -1,1 +1,5 @@
-"""In: the `Program` of a whole step, both passes and the update. Out: one that holds less."""
+"""Rewrites the trace of a whole step, both passes and the update, so that it needs less memory.
+
+`marks` finds the parts of the step in its trace. `layers` and `passes` run the update inside the
+backward pass, and `host` offloads residuals and optimizer state.
+"""

@@ -1,4 +1,9 @@
-"""Marks where a step's backward pass starts and ends, and finds those places in its trace."""
+"""Marks where a step's backward pass starts and ends, and finds those places in its trace.
+
+A traced step is one flat list of operations, in which nothing tells the two passes and the update
+apart. A `checkpoint_name` is an identity that shows in the trace. One on the loss's cotangent marks
+the start of the backward pass, and one on each gradient marks its end.
+"""
 
 import collections
 import functools
@@ -14,11 +19,15 @@ from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.types import PyTree, Value
 
-_SEED, _GRADIENT = "jaxckpt.seed", "jaxckpt.gradient."
+_COTANGENT, _GRADIENT = "jaxckpt.seed", "jaxckpt.gradient."
 
 
 class MarkedStep(NamedTuple):
-    """A marked step. `aliases` maps a result's place to that of the argument it replaces."""
+    """The trace of a whole step, with the marks of this module in it.
+
+    Attributes:
+        aliases: Maps the position of a result to that of the argument whose memory it takes.
+    """
 
     program: Program
     aliases: Mapping[int, int]
@@ -26,56 +35,62 @@ class MarkedStep(NamedTuple):
 
 def as_seed(cotangent: Value) -> Value:
     """Marks a cotangent with which the backward pass starts."""
-    return checkpoint_name(cotangent, _SEED)
+    return checkpoint_name(cotangent, _COTANGENT)
 
 
 @jax.custom_vjp
-def _seeding(loss: Value) -> Value:
+def _mark_cotangent(loss: Value) -> Value:
     return loss
 
 
-_seeding.defvjp(lambda loss: (loss, None), lambda _, seed: (as_seed(seed),))
+_mark_cotangent.defvjp(lambda loss: (loss, None), lambda _, cotangent: (as_seed(cotangent),))
 
 
 def with_seed(objective: Callable[..., tuple[Value, Any]]) -> Callable[..., tuple[Value, Any]]:
-    """`objective`, with a mark on the cotangent of its first result."""
+    """Wraps `objective` so that the cotangent of its first result, the loss, is marked."""
 
     def marked(*args: PyTree) -> tuple[Value, Any]:
         loss, extras = objective(*args)
-        return _seeding(loss), extras
+        return _mark_cotangent(loss), extras
 
     return marked
 
 
 def as_gradients(grads: PyTree) -> Any:
-    leaves, form = jax.tree.flatten(grads)
-    return jax.tree.unflatten(
-        form, [checkpoint_name(g, f"{_GRADIENT}{i}") for i, g in enumerate(leaves)]
-    )
+    """Marks each leaf of `grads` as the whole gradient of the weight at the same position."""
+    leaves, treedef = jax.tree.flatten(grads)
+    marked = [checkpoint_name(g, f"{_GRADIENT}{i}") for i, g in enumerate(leaves)]
+    return jax.tree.unflatten(treedef, marked)
 
 
-def seeds_in(program: Program) -> list[int]:
-    return [node.outputs[0] for node in program.nodes if params.given_name(node) == _SEED]
+def first_cotangents(program: Program) -> list[int]:
+    """Returns the marked cotangents, with which the backward pass starts."""
+    return [node.outputs[0] for node in program.nodes if params.given_name(node) == _COTANGENT]
 
 
-def after_the_seed(program: Program) -> set[int]:
-    """The values of the backward pass and of the update."""
-    return downstream(program.nodes, seeds_in(program))
+def backward_values(program: Program) -> set[int]:
+    """Returns the values of the backward pass and the update: all that follow from a cotangent."""
+    return downstream(program.nodes, first_cotangents(program))
 
 
 def leaf_marked_by(node: Node) -> int | None:
+    """Returns the position of the weight whose gradient `node` marks, or None for other nodes."""
     name = params.given_name(node)
     return int(name.removeprefix(_GRADIENT)) if name.startswith(_GRADIENT) else None
 
 
 def gradients_in(program: Program) -> dict[int, int]:
-    """The values that are whole gradients, each with the place of its leaf."""
+    """Maps each value that is marked as a whole gradient to the position of its weight."""
     found = ((node, leaf_marked_by(node)) for node in program.nodes)
     return {node.outputs[0]: leaf for node, leaf in found if leaf is not None}
 
 
 def infer_aliases(program: Program) -> dict[int, int]:
-    """For each result of the update, the first free, like argument that it is made from."""
+    """Maps each output to the first unclaimed input of its shape and dtype that it depends on.
+
+    Both go by position. A dependence through a gradient or a scalar does not count, since that
+    would link every new weight to all of the old ones.
+    """
     marks = gradients_in(program)
 
     def form(v: int) -> object:
@@ -92,6 +107,6 @@ def infer_aliases(program: Program) -> dict[int, int]:
     aliases: dict[int, int] = {}
     for i, v in enumerate(program.outputs):
         if alike := sources.get(v, 0) & free[form(v)]:
-            aliases[i] = (alike & -alike).bit_length() - 1
+            aliases[i] = (alike & -alike).bit_length() - 1  # The lowest bit that is set.
             free[form(v)] ^= 1 << aliases[i]
     return aliases

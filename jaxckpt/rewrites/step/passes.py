@@ -1,7 +1,8 @@
 """Runs the backward pass twice, where the update needs numbers that sum up all gradients.
 
-The first pass keeps only those numbers, such as the squares behind a global norm. In the second,
-each weight can be updated as soon as its own gradient is there.
+With clipping by the global norm, no weight can be updated before the last gradient exists, so all
+gradients are in memory at once. Here a first backward pass keeps only those numbers, such as the
+squares behind the norm. In a second, each weight is updated as soon as its gradient is there.
 """
 
 import math
@@ -10,20 +11,23 @@ from collections.abc import Collection
 import jax.numpy as jnp
 from jax import lax
 
-from jaxckpt.ir.evaluate import Values, run, run_node
-from jaxckpt.ir.flow import upstream
+from jaxckpt.ir.evaluate import Values, evaluate, run, run_node
 from jaxckpt.ir.order import waiting_for
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, trace
 from jaxckpt.ir.splice import leading_to
-from jaxckpt.rewrites.step.marks import after_the_seed, gradients_in, seeds_in
+from jaxckpt.rewrites.step.marks import backward_values, first_cotangents, gradients_in
 from jaxckpt.types import Value
 
+# Stands for the weight behind a value that follows from the gradients of more than one.
 _SEVERAL = -1
 
 
 def summaries(program: Program) -> list[int]:
-    """The numbers that are reduced straight from the gradients, and that new weights wait for."""
+    """Returns the scalars that are reduced straight from gradients, and that the update waits for.
+
+    Scalars that are only reported, and so lead to no array among the results, are left out.
+    """
 
     def is_array(v: int) -> bool:
         return math.prod(program.shape(v)) > 1
@@ -36,18 +40,22 @@ def summaries(program: Program) -> list[int]:
             later.update(node.outputs)
         elif not direct.isdisjoint(node.inputs):
             is_number = node.is_a(Op.REDUCTION, Op.MATMUL) and not any(map(is_array, node.outputs))
-            (later if is_number else direct).update(node.outputs)
-            found += node.outputs if is_number else ()
-    awaited = upstream(
-        program.nodes,
-        (v for v in program.outputs if is_array(v)),
-        lambda node, seen: () if seen.isdisjoint(node.outputs) else node.inputs,
-    )
+            if is_number:
+                later.update(node.outputs)
+                found += node.outputs
+            else:
+                direct.update(node.outputs)
+    needed = leading_to(program.nodes, filter(is_array, program.outputs))
+    awaited = {v for node in needed for v in node.inputs}
     return [v for v in found if v in awaited]
 
 
 def meeting(program: Program, known: Collection[int] = ()) -> Node | None:
-    """Where a new weight first comes to depend on other weights' gradients, but for the `known`."""
+    """Returns the node at which a new weight first depends on the gradients of several weights.
+
+    It returns None if each weight's update needs its own gradient alone. A dependence through one
+    of the `known` values does not count.
+    """
     marks = gradients_in(program)
     owners: dict[int, int] = {}
     first: dict[int, Node] = {}
@@ -65,15 +73,15 @@ def meeting(program: Program, known: Collection[int] = ()) -> Node | None:
 
 
 def unrepeatable(program: Program) -> Node | None:
-    """An operation that would run twice, and must not."""
-    repeated = _repeated(program)
-    nodes = leading_to(repeated, [*summaries(program), *gradients_in(program)])
+    """Returns an operation with a side effect that `twice` would run twice, if there is one."""
+    nodes = leading_to(_repeated(program), [*summaries(program), *gradients_in(program)])
     return next((n for n in nodes if n.has_effects), None)
 
 
 def twice(program: Program) -> Program:
-    """The same step, with one backward pass for its `summaries` and another for all else."""
-    numbers, seeds, repeated = summaries(program), seeds_in(program), _repeated(program)
+    """Rewrites a marked step to run one backward pass for its `summaries`, and one for the rest."""
+    numbers, cotangents = summaries(program), first_cotangents(program)
+    repeated = _repeated(program)
     again, first = set(repeated), set(leading_to(repeated, numbers))
 
     def step(*args: Value) -> list[Value]:
@@ -82,9 +90,9 @@ def twice(program: Program) -> Program:
             if node not in again or node in first:
                 run_node(node, values)
         # The compiler can neither merge the second pass with the first, nor start it early.
-        kept = lax.optimization_barrier({v: values[v] for v in (*seeds, *numbers)})
+        kept = lax.optimization_barrier({v: values[v] for v in (*cotangents, *numbers)})
         for node in repeated:
-            values.update(kept)
+            values.update(kept)  # Later nodes must read these, and not the second pass's own.
             run_node(node, values)
         values.update(kept)
         return [jnp.asarray(values[v]) for v in program.outputs]
@@ -93,44 +101,43 @@ def twice(program: Program) -> Program:
 
 
 def _repeated(program: Program) -> list[Node]:
-    """The second pass: all that has to wait for the seed."""
-    seeds = set(seeds_in(program))
-    later = waiting_for(program.nodes, (n for n in program.nodes if seeds.intersection(n.inputs)))
+    """Returns the nodes of the second pass: all that must wait for the loss's cotangent."""
+    marked = set(first_cotangents(program))
+    later = waiting_for(program.nodes, (n for n in program.nodes if marked.intersection(n.inputs)))
     return [node for node in program.nodes if node in later]
 
 
 def with_loops_opened(program: Program) -> Program:
-    """The same step, with no recomputation standing around a backward loop."""
-    backward = after_the_seed(program)
-    closed = {
-        node
-        for node in program.nodes
-        if node.is_a(Op.CHECKPOINT)
-        and not backward.isdisjoint(node.inputs)
-        and any(inner.scan for inner in node.bodies[0].nodes)
-    }
+    """Inlines each checkpoint of the backward pass that holds a scan, so that rewrites see it.
+
+    A barrier takes the checkpoint's place, and keeps the recomputation apart from the forward pass.
+    """
+    backward = backward_values(program)
+    later = (node for node in program.nodes if not backward.isdisjoint(node.inputs))
+    closed = {n for n in later if n.is_a(Op.CHECKPOINT) and any(x.scan for x in n.bodies[0].nodes)}
     if not closed:
         return program
     computed = _computed(program) | backward
 
+    def apply(node: Node, operands: list[Value]) -> list[Value]:
+        if node not in closed:
+            return node.apply(operands)
+        given = dict(zip(node.inputs, operands, strict=True))
+        # Weights bypass the barrier, so that `layers` still sees that the scan reads them.
+        given |= lax.optimization_barrier({v: x for v, x in given.items() if v in computed})
+        with node.scope():
+            return run(node.bodies[0], [given[v] for v in node.inputs])
+
     def step(*args: Value) -> list[Value]:
         values = Values(program, zip(program.inputs, args, strict=True))
-        for node in program.nodes:
-            if node not in closed:
-                run_node(node, values)
-                continue
-            # Weights pass the barrier by, so that the loop is seen to read them.
-            waited = lax.optimization_barrier({v: values[v] for v in node.inputs if v in computed})
-            with node.scope():
-                results = run(node.bodies[0], [waited.get(v, values[v]) for v in node.inputs])
-            values.update(zip(node.outputs, results, strict=True))
+        evaluate(program, values, apply=apply)
         return [jnp.asarray(values[v]) for v in program.outputs]
 
     return with_loops_opened(trace(step, *(program.avals[v] for v in program.inputs)))
 
 
 def _computed(program: Program) -> set[int]:
-    """All values but the arguments and their views."""
+    """Returns the values that the program computes, without mere views of its arguments."""
     found: set[int] = set()
     for node in program.nodes:
         if not (node.is_a(Op.VIEW) and found.isdisjoint(node.inputs)):
