@@ -1,1 +1,6 @@
-"""In: a `Program`, a remat schedule and a device's rates. Out: estimates of bytes and time."""
+"""Estimates the memory and time of a program's forward and backward pass, without compiling it.
+
+`chain` cuts a `Program` into stages. `differentiation` traces each stage's backward pass, and
+`operations` and `kernels` simulate how XLA would fuse and run it. `estimates` adds up the stages
+under any remat schedule.
+"""

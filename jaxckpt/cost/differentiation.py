@@ -1,14 +1,18 @@
-"""Differentiates one stage in the abstract, to learn what its backward pass really reads."""
+"""Differentiates one stage on shapes alone, to learn what its backward pass really reads.
+
+The residuals of an operation depend on JAX's rule for it, and on any custom rule of the user's.
+Rather than keep a table of those, this module asks `jax.vjp` and reads the trace.
+"""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxckpt.cost.kernels import Fusion
 from jaxckpt.cost.operations import kind_of, lower
-from jaxckpt.cost.passes import Passes
+from jaxckpt.cost.passes import StagePasses
 from jaxckpt.devices.rates import Hardware
 from jaxckpt.fallbacks import tolerate
 from jaxckpt.ir import params
@@ -20,82 +24,95 @@ from jaxckpt.ir.splice import leading_to
 from jaxckpt.types import Policy, Value
 
 _BACKWARD = "jaxckpt.backward"
+# Starts the `checkpoint_name` by which a value of the stage is found again in the new trace.
 _TAG = "jaxckpt.value."
+# The search over sets of values to keep grows quickly with their number.
 _MAX_KEEPABLE = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Role:
-    """How a stage's input is accounted for."""
+    """The way in which one input of a stage is accounted for.
 
-    active: bool
+    Attributes:
+        needs_grad: Whether a gradient flows back through it.
+        counted: Whether its bytes count towards this stage. They do not for an argument of the
+            program, or if other stages read it too.
+        gradient_counted: Whether the bytes of its gradient count towards this stage.
+        invariant: Whether it is the same in each iteration of an enclosing scan.
+    """
+
+    needs_grad: bool
     counted: bool
     gradient_counted: bool
     invariant: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Differentiated:
-    """A stage's work, and the node behind each of its forward operations.
+# The role of each input of a stage, by its number in the program.
+Roles = Mapping[int, Role]
 
-    With a `failure`, the backward pass could not be traced, and only the forward pass is priced.
+
+@dataclasses.dataclass(frozen=True)
+class StraightStage:
+    """A stage of straight-line work, with both of its passes traced.
+
+    Attributes:
+        sources: The node behind each of the forward operations in `passes`.
+        failed: Whether tracing the backward pass raised an unexpected error. Only the forward pass
+            is then estimated, and the solver gives the stage no checkpoint of its own.
     """
 
-    passes: Passes
+    passes: StagePasses
     sources: tuple[Node, ...]
-    failure: str = ""
+    failed: bool
 
     def saved_by(self, policy: Policy, ways: Collection[str] = ("kept", "offloaded")) -> set[int]:
+        """Returns the tensors that a checkpoint policy treats in one of these `ways`."""
         pairs = zip(self.sources, self.passes.forward, strict=True)
-        ours = (
-            (node, op)
-            for node, op in pairs
-            if op.outputs == node.outputs and not params.given_name(node).startswith(_TAG)
-        )
-        return {t for node, op in ours if node.verdict(policy) in ways for t in op.outputs}
+        # A policy sees neither the simulation's layout copies nor this module's tags.
+        real = (node for node, op in pairs if op.outputs == node.outputs and _tag_of(node) is None)
+        return {t for node in real if node.verdict(policy) in ways for t in node.outputs}
+
+    def names(self) -> set[str]:
+        """Returns the user's `checkpoint_name`s, including those in custom derivative rules."""
+        return {params.given_name(node) for node in self.sources if _tag_of(node) is None} - {""}
 
     def offloaded_bytes(self, policy: Policy) -> int:
-        """The part of what a policy keeps that waits in the host's memory."""
+        """Returns how many of the bytes that a policy saves wait in the host's memory."""
         if self.passes.hardware.platform == "cpu":
             return 0
         saved, staying = self.saved_by(policy), self.saved_by(policy, ("kept",))
         return max(self.passes.kept_bytes(saved) - self.passes.kept_bytes(staying), 0)
 
-    def names(self) -> set[str]:
-        """The user's `checkpoint_name`s, those in custom derivative rules included."""
-        names = map(params.given_name, self.sources)
-        return {name for name in names if name and not name.startswith(_TAG)}
-
 
 def values_of(program: Program, start: int, stop: int) -> list[int]:
+    """Returns the values that the nodes from `start` to `stop` make, in order."""
     return [v for node in program.nodes[start:stop] for v in node.outputs]
 
 
 def differentiate(
-    program: Program,
-    start: int,
-    stop: int,
-    roles: Sequence[Role],
-    active: Collection[int],
-    hardware: Hardware,
-) -> Differentiated:
-    crossing = program.boundary(start, stop)
+    program: Program, start: int, stop: int, roles: Roles, needs_grad: set[int], hardware: Hardware
+) -> StraightStage:
+    """Traces both passes of the nodes from `start` to `stop`, and lowers them for simulation.
+
+    `needs_grad` holds the program's values that gradients flow through.
+    """
+    nodes, crossing = program.nodes[start:stop], program.boundary(start, stop)
     # A mutable reference is no value of the stage. It is given a new one, and hands on none.
     taken, handed_on = ([v for v in side if not is_ref(program.avals[v])] for side in crossing)
     refs = {v: program.avals[v] for v in crossing[0] if v not in taken}
-    roles = [role for v, role in zip(crossing[0], roles, strict=True) if v in taken]
-    differentiated = [v for v in handed_on if v in active]
-    handed_on += _only_for_effects(program, start, stop, handed_on)
-    values = values_of(program, start, stop)
-    candidates = _worth_keeping(program, start, stop)
-    names = {v: f"{_TAG}{i}" for i, v in enumerate(values) if v in candidates}
+    differentiated = [v for v in handed_on if v in needs_grad]
+    handed_on += _only_for_effects(program, nodes, handed_on)
+    candidates = _worth_keeping(program, nodes)
+    index = {v: i for i, v in enumerate(values_of(program, start, stop)) if v in candidates}
+    names = {v: f"{_TAG}{i}" for v, i in index.items()}
 
     def both_passes(wrt: list[int], of: list[int]) -> Program:
         def forward_and_back(args: list[Any], cotangents: list[Any]) -> list[Any]:
             given = dict(zip(taken, args, strict=True))
 
-            def forward(*needs_grad: Value) -> tuple[list[Any], list[Any]]:
-                env = Values(program, [*given.items(), *zip(wrt, needs_grad, strict=True)])
+            def forward(*primals: Value) -> tuple[list[Any], list[Any]]:
+                env = Values(program, [*given.items(), *zip(wrt, primals, strict=True)])
                 env |= {v: jax.new_ref(jax.numpy.zeros(a.shape, a.dtype)) for v, a in refs.items()}
                 evaluate(program, env, start, stop, apply=naming(names))
                 return [env[v] for v in of], [env[v] for v in handed_on]
@@ -112,8 +129,7 @@ def differentiate(
         ends = zip(both.inputs + both.outputs, (*taken, *of, *handed_on, *wrt), strict=True)
         return divided(both, {inner: program.split(outer) for inner, outer in ends})
 
-    wrt = [v for v, role in zip(taken, roles, strict=True) if role.active]
-    failure = ""
+    wrt, failed = [v for v in taken if roles[v].needs_grad], False
     try:
         both = both_passes(wrt, differentiated)
     except Exception as error:  # JAX and other libraries refuse with errors of many types.
@@ -121,85 +137,83 @@ def differentiate(
         # only prepares data cannot be, and need not be.
         expected = ValueError, NotImplementedError
         tolerate(error, "Counting a stage as not differentiated.", expected)
-        failure = "" if isinstance(error, expected) else type(error).__name__
-        wrt = []
-        both = program.part(start, stop, taken, handed_on) if failure else both_passes([], [])
+        wrt, failed = [], not isinstance(error, expected)
+        both = program.part(start, stop, taken, handed_on) if failed else both_passes([], [])
 
     lowered, sizes = lower(both, hardware)
-    is_forward = [all(frame.name != _BACKWARD for frame in node.frames) for node, _ in lowered]
-    forward = [pair for pair, chosen in zip(lowered, is_forward, strict=True) if chosen]
-    inputs, gradients = both.inputs[: len(taken)], both.outputs[len(handed_on) :]
-    cotangents = both.inputs[len(taken) :]
-    role_of = dict(zip(taken, roles, strict=True))
-    free = {t for t, role in zip(inputs, roles, strict=True) if not role.counted}
-    free.update(t for v, t in zip(wrt, gradients, strict=True) if not role_of[v].gradient_counted)
-    tags = ((params.given_name(node), op) for node, op in forward)
-    keepable = {int(n.removeprefix(_TAG)): op.outputs[0] for n, op in tags if n.startswith(_TAG)}
-    together = (x & keepable.keys() for x in _made_together(program, start, stop, candidates))
-    passes = Passes(
+    backward = {node for node, _ in lowered if any(f.name == _BACKWARD for f in node.frames)}
+    forward = [(node, op) for node, op in lowered if node not in backward]
+    inputs = {t: roles[v] for t, v in zip(both.inputs, taken, strict=False)}
+    cotangents, gradients = both.inputs[len(taken) :], both.outputs[len(handed_on) :]
+    free = {t for t, role in inputs.items() if not role.counted}
+    free.update(t for v, t in zip(wrt, gradients, strict=True) if not roles[v].gradient_counted)
+    keepable = {i: op.outputs[0] for node, op in forward if (i := _tag_of(node)) is not None}
+    tiled = (candidates.intersection(node.outputs) for node in nodes if params.holds_tiles(node))
+    together = ({index[v] for v in made} & keepable.keys() for made in tiled if len(made) > 1)
+    passes = StagePasses(
         hardware=hardware,
         sizes=sizes,
         forward=[op for _, op in forward],
-        backward=[op for (_, op), chosen in zip(lowered, is_forward, strict=True) if not chosen],
+        backward=[op for node, op in lowered if node in backward],
         inputs=frozenset(inputs),
         outputs=both.outputs[: len(handed_on)],
         cotangents=cotangents,
         gradients=gradients,
         free=frozenset(free.union(both.closed_over).difference(cotangents)),
-        invariant=frozenset(t for t, role in zip(inputs, roles, strict=True) if role.invariant),
+        invariant=frozenset(t for t, role in inputs.items() if role.invariant),
         keepable=keepable,
         together=tuple(map(frozenset, together)),
     )
-    return Differentiated(passes, tuple(node for node, _ in forward), failure)
+    return StraightStage(passes, tuple(node for node, _ in forward), failed)
 
 
-def _only_for_effects(program: Program, start: int, stop: int, results: list[int]) -> list[int]:
-    """What is computed just to be printed or written to a ref. It is priced as a result is."""
-    nodes = program.nodes[start:stop]
+def _tag_of(node: Node) -> int | None:
+    """Returns the index among the stage's values that `node` tags, if it is one of our tags."""
+    name = params.given_name(node)
+    return int(name.removeprefix(_TAG)) if name.startswith(_TAG) else None
+
+
+def _only_for_effects(program: Program, nodes: Sequence[Node], results: list[int]) -> list[int]:
+    """Returns the values that are computed only to be printed, or written to a ref.
+
+    They lead to none of the `results`, so the simulation would otherwise drop their work.
+    """
     read = dict.fromkeys(v for node in nodes if node.has_effects for v in node.inputs)
     idle = {v for node in set(nodes).difference(leading_to(nodes, results)) for v in node.outputs}
     return [v for v in read if v in idle and not is_ref(program.avals[v])]
 
 
-def _worth_keeping(program: Program, start: int, stop: int) -> set[int]:
-    """Values that are dear to compute or that a product reads.
+def _worth_keeping(program: Program, nodes: Sequence[Node]) -> set[int]:
+    """Returns the values that a checkpoint might keep: costly results, and operands of matmuls.
 
     The rest fuses at little cost. That includes the statistics of a norm or a softmax, which are
     small, but would split a fused kernel if they were kept.
     """
-    nodes = program.nodes[start:stop]
     maker = {v: node for node in nodes for v in node.outputs}
     random: set[int] = set()
-    dear: list[int] = []
+    costly: list[int] = []
     operands: list[int] = []
     for node in (node for node in nodes if node.repeatable):
         kind = kind_of(node, program)
+        is_heavy = kind == Fusion.HEAVY and not node.is_a(Op.RANDOM)
         drawn = node.is_a(Op.RANDOM_BITS) or not random.isdisjoint(node.inputs)
         dtypes = [getattr(program.avals[v], "dtype", None) for v in node.outputs]
         if drawn and dtypes == [bool]:  # A dropout mask, at a byte an element.
-            dear += node.outputs
+            costly += node.outputs
         elif drawn and (kind < Fusion.REDUCE or node.is_a(Op.RANDOM_BITS)):
             random.update(node.outputs)
-        elif kind == Fusion.HEAVY and not node.is_a(Op.RANDOM):
-            dear += node.outputs
-        if kind == Fusion.HEAVY and not node.is_a(Op.RANDOM):
-            operands += (v for v in node.inputs if v in maker and _is_computed(v, maker, program))
-    return set(list(dict.fromkeys(dear + operands))[:_MAX_KEEPABLE])
+        elif is_heavy:
+            costly += node.outputs
+        if is_heavy:
+            operands += (v for v in node.inputs if _is_computed(v, maker, program))
+    return set(list(dict.fromkeys(costly + operands))[:_MAX_KEEPABLE])
 
 
-def _made_together(
-    program: Program, start: int, stop: int, candidates: set[int]
-) -> Iterator[frozenset[int]]:
-    values = values_of(program, start, stop)
-    for node in program.nodes[start:stop]:
-        if params.holds_tiles(node) and len(made := candidates.intersection(node.outputs)) > 1:
-            yield frozenset(map(values.index, made))
-
-
-def _is_computed(v: int, maker: dict[int, Node], program: Program) -> bool:
-    """Whether elementwise work, and not only a change of shape, made the value."""
-    while (
-        v in maker and kind_of(maker[v], program) in (Fusion.VIEW, Fusion.MOVE) and maker[v].inputs
-    ):
-        v = maker[v].inputs[0]
-    return v in maker and kind_of(maker[v], program) < Fusion.REDUCE
+def _is_computed(v: int, maker: Mapping[int, Node], program: Program) -> bool:
+    """Returns whether elementwise work in the stage, and not only a change of shape, made `v`."""
+    while node := maker.get(v):
+        kind = kind_of(node, program)
+        if kind not in (Fusion.VIEW, Fusion.MOVE) or not node.inputs:
+            return kind < Fusion.REDUCE
+        v = node.inputs[0]
+    return False

@@ -1,34 +1,45 @@
-"""Prices any recipe on a chain of stages."""
+"""Estimates the memory and time of a chain of stages under any remat schedule.
 
-import functools
+Each stage's own costs come from its simulation. This module adds what checkpoints around several
+stages and the loops of scans cost, and puts the parts in sequence.
+"""
+
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxckpt.cost.chain import Chain, ScanStage, Stage
-from jaxckpt.cost.differentiation import Differentiated
-from jaxckpt.cost.passes import Cost
-from jaxckpt.ir.schedule import Policy, RematSchedule, RematSegment, ScanRange, ScanSchedule
+from jaxckpt.cost.differentiation import StraightStage
+from jaxckpt.cost.passes import Cost, in_sequence
+from jaxckpt.ir.schedule import RematSchedule, RematSegment, ScanRange, ScanSchedule
+from jaxckpt.types import Policy
 
 
 class Moment(NamedTuple):
+    """One point of a memory timeline: the bytes in use, so many seconds after the start."""
+
     seconds: float
     nbytes: int
 
 
 def estimate_cost(chain: Chain, schedule: RematSchedule, *, in_scan: bool = False) -> Cost:
-    return _range(chain, 0, len(chain.stages), schedule, in_scan)
+    """Returns the cost of both passes of `chain` under `schedule`.
+
+    The chain must have been cut at the ends of the schedule's items. `in_scan` says that it is the
+    body of a scan, where a stage without a checkpoint stacks all of its residuals.
+    """
+    return in_sequence(cost for _, cost in _parts(chain.stages, schedule, in_scan))
 
 
 def parts_of(chain: Chain, schedule: RematSchedule) -> Iterator[tuple[Sequence[Stage], Cost]]:
-    """Each outermost checkpoint's stages, and each stage outside them, with its cost."""
-    return _parts(chain, 0, len(chain.stages), schedule, False)
+    """Yields the stages and the cost of each outermost checkpoint, and of each stage in none."""
+    return _parts(chain.stages, schedule)
 
 
 def timeline(chain: Chain, schedule: RematSchedule) -> tuple[list[Moment], list[Moment]]:
-    """The memory through the forward pass and through the backward pass.
+    """Returns the memory in use through the forward pass, and through the backward pass.
 
-    The forward pass shows what is held for later. What an operation needs for a moment shows in
-    the backward pass, where it is greatest.
+    The forward pass shows only what is held for later. What an operation needs for a moment shows
+    in the backward pass, where it is greatest.
     """
     forward, waiting = [Moment(0.0, 0)], []
     for stages, cost in parts_of(chain, schedule):
@@ -46,13 +57,17 @@ def timeline(chain: Chain, schedule: RematSchedule) -> tuple[list[Moment], list[
 
 
 def offloaded(chain: Chain, schedule: RematSchedule, limit: int) -> tuple[int, int]:
-    """How much of what the recipe holds can wait on the host, and the peak that is then left."""
+    """Returns how many bytes of residuals can wait on the host, and the device's peak if they do.
+
+    At most `limit` bytes move. The earliest residuals go first.
+    """
     moved, below, peak = 0, 0, 0
     for stages, cost in parts_of(chain, schedule):
         loop = stages[0].content if len(stages) == 1 else None
         amounts = [cost.held]
         if isinstance(loop, ScanStage):
             stacked = cost.held - loop.held - stages[0].pinned
+            # If not all of a scan's residuals fit, its stacked carries may.
             amounts = [stacked, min(stacked, loop.length * loop.carry)]
         amount = next((n for n in amounts if moved + n <= limit), 0)
         # A loop fetches a slice at a time, and any other stage all that it holds.
@@ -62,34 +77,34 @@ def offloaded(chain: Chain, schedule: RematSchedule, limit: int) -> tuple[int, i
     return moved, peak
 
 
-def placed(stage: Stage, cost: Cost) -> Cost:
-    """A stage's own cost, with the memory that surrounds it in its chain."""
+def with_outside_bytes(stage: Stage, cost: Cost) -> Cost:
+    """Adds to a stage's own cost the memory that the rest of the chain holds while it runs."""
     peak = cost.peak + stage.pinned + stage.passing
     return cost._replace(held=cost.held + stage.pinned, peak=peak)
 
 
-def forward_pass(stages: Sequence[Stage]) -> Cost:
-    """The time and FLOPs of running stages forward once more."""
-    total = Cost()
-    for stage in stages:
-        content = stage.content
-        if isinstance(content, Differentiated):
-            once = Cost(seconds=content.passes.forward_seconds, flops=content.passes.forward_flops)
-        else:
-            once = _times(content.length, forward_pass(content.body.stages))
-        total = total.then(once)
-    return total
+def forward_pass(stages: Sequence[Stage], policy: Policy | None = None) -> Cost:
+    """Returns the time and FLOPs of running `stages` forward once more.
 
+    With a checkpoint `policy`, what it saves is not run again, and counts as `held` bytes.
+    """
 
-def entering_bytes(chain: Chain, low: int, high: int) -> int:
-    """The inputs that a checkpoint around stages `low` to `high` holds."""
-    entering = (entry for stage in chain.stages[low:high] for entry in stage.entering)
-    return sum(size for maker, size in entering if maker < low)
+    def once(content: StraightStage | ScanStage) -> Cost:
+        if isinstance(content, ScanStage):
+            return _times(content.length, forward_pass(content.body.stages, policy))
+        passes = content.passes
+        if policy is None:
+            return Cost(seconds=passes.forward_seconds, flops=passes.forward_flops)
+        cost = passes.saving(saved := content.saved_by(policy))
+        held = passes.kept_bytes(saved) - content.offloaded_bytes(policy)
+        return Cost(held, seconds=max(cost.seconds - passes.plain.seconds, 0), flops=cost.flops)
+
+    return in_sequence(once(stage.content) for stage in stages)._replace(peak=0)
 
 
 def loop_cost(loop: ScanStage, runs: Sequence[ScanRange]) -> Cost:
-    parts = [_run(loop, run) for run in runs]
-    total = functools.reduce(Cost.then, parts, Cost(held=loop.held))
+    """Returns the cost of a scan whose iterations are cut into the consecutive ranges `runs`."""
+    total = in_sequence([Cost(held=loop.held), *(_range_cost(loop, run) for run in runs)])
     around = loop.gradients + loop.length * loop.stacked + loop.scanned + loop.carry
     if len(runs) > 1:  # The scanned inputs are cut apart, and their gradients joined again.
         copies = loop.length * loop.scanned
@@ -97,14 +112,16 @@ def loop_cost(loop: ScanStage, runs: Sequence[ScanRange]) -> Cost:
     return total._replace(peak=total.peak + around)
 
 
-def _run(loop: ScanStage, run: ScanRange) -> Cost:
+def _range_cost(loop: ScanStage, run: ScanRange) -> Cost:
+    """Returns the cost of one range of a scan's iterations, without the scan's own arrays."""
     body = estimate_cost(loop.body, run.body, in_scan=True)
     hardware = loop.body.hardware
+    # Each iteration writes its residuals and slices, and the backward one reads them.
     traffic = 2 * (body.held + loop.scanned + loop.stacked) / hardware.bandwidth
     each = body._replace(seconds=body.seconds + traffic + hardware.launch)
     if not run.chunk:
         return _times(run.count, each)._replace(peak=run.count * body.held + body.peak)
-    again = _again(loop.body.stages, run.policy)
+    again = forward_pass(loop.body.stages, run.policy)
     chunks = run.count // run.chunk
     held = chunks * loop.carry + run.count * again.held
     # The outer loop copies out one chunk of the scanned inputs, and builds one of their gradients.
@@ -113,91 +130,66 @@ def _run(loop: ScanStage, run: ScanRange) -> Cost:
 
 
 def _times(count: int, cost: Cost) -> Cost:
+    """Returns the cost of `count` repetitions. The peak stays that of one."""
     return Cost(count * cost.held, cost.peak, count * cost.seconds, count * cost.flops)
 
 
-def _again(stages: Sequence[Stage], policy: Policy | None) -> Cost:
-    """What an outer checkpoint adds: the tensors that its policy keeps, and the rest run again."""
-    if policy is None:
-        return forward_pass(stages)
-    total = Cost()
-    for content in (stage.content for stage in stages):
-        if isinstance(content, ScanStage):
-            extra = _times(content.length, _again(content.body.stages, policy))
-        else:
-            saved, passes = content.saved_by(policy), content.passes
-            cost = passes.saving(saved)
-            kept = passes.kept_bytes(saved) - content.offloaded_bytes(policy)
-            extra = Cost(kept, 0, max(cost.seconds - passes.plain.seconds, 0), cost.flops)
-        total = total.then(extra)
-    return total._replace(peak=0)
-
-
-def _range(chain: Chain, low: int, high: int, schedule: RematSchedule, in_scan: bool) -> Cost:
-    costs = (cost for _, cost in _parts(chain, low, high, schedule, in_scan))
-    return functools.reduce(Cost.then, costs, Cost())
-
-
 def _parts(
-    chain: Chain, low: int, high: int, schedule: RematSchedule, in_scan: bool
+    stages: Sequence[Stage], schedule: RematSchedule, in_scan: bool = False
 ) -> Iterator[tuple[Sequence[Stage], Cost]]:
+    """Does the work of `parts_of` for any consecutive stages."""
     items = {item.start: item for item in schedule}
-    i = low
-    while i < high:
-        stage, end = chain.stages[i], i + 1
+    i = 0
+    while i < len(stages):
+        stage, end = stages[i], i + 1
         item = items.get(stage.start)
-        while item and chain.stages[end - 1].stop < item.stop:
+        while item and stages[end - 1].stop < item.stop:
             end += 1
-        if isinstance(item, RematSegment) and (
-            end > i + 1 or item.inner or isinstance(stage.content, ScanStage)
-        ):
-            cost = _group(chain, i, end, item)
+        is_group = end > i + 1 or isinstance(stage.content, ScanStage)
+        if isinstance(item, RematSegment) and (is_group or item.inner):
+            yield stages[i:end], _group_cost(stages[i:end], item)
         else:
-            cost = placed(stage, stage_cost(stage, item, in_scan))
-        yield chain.stages[i:end], cost
+            yield [stage], with_outside_bytes(stage, _stage_cost(stage, item, in_scan))
         i = end
 
 
-def stage_cost(
-    stage: Stage, item: RematSegment | ScanSchedule | None, in_scan: bool = False
-) -> Cost:
+def _stage_cost(stage: Stage, item: RematSegment | ScanSchedule | None, in_scan: bool) -> Cost:
+    """Returns the cost of one stage under the schedule's `item` for it, if there is one."""
     content = stage.content
     if isinstance(content, ScanStage):
-        return loop_cost(
-            content, item.runs if isinstance(item, ScanSchedule) else [ScanRange(content.length)]
-        )
+        runs = item.runs if isinstance(item, ScanSchedule) else [ScanRange(content.length)]
+        return loop_cost(content, runs)
     if not isinstance(item, RematSegment):
         return content.passes.stacked if in_scan else content.passes.plain
     if item.policy is not None:
         cost = content.passes.saving(content.saved_by(item.policy))
-        moved = content.offloaded_bytes(item.policy)
-        return cost._replace(held=cost.held - moved)
+        return cost._replace(held=cost.held - content.offloaded_bytes(item.policy))
     return content.passes.keeping(stage.values.index(v) for v in item.keep)
 
 
-def _group(chain: Chain, low: int, high: int, span: RematSegment) -> Cost:
-    stages = chain.stages[low:high]
-    last, inner = stages[-1], span.inner
-    spared = _spared(stages, span.keep)
-    if span.policy is None and isinstance(last.content, Differentiated):
+def _group_cost(stages: Sequence[Stage], segment: RematSegment) -> Cost:
+    """Returns the cost of a checkpoint around several stages, a scan, or other checkpoints."""
+    last, inner, repeated = stages[-1], segment.inner, stages
+    spared = in_sequence(_spared(stage, segment.keep) for stage in stages)
+    if segment.policy is None and isinstance(last.content, StraightStage):
         # The last stage's result is not needed again, so it runs as a checkpoint of its own would.
         if all(item.stop < last.stop for item in inner):
             inner += (RematSegment(last.start, last.stop),)
-        stages = stages[:-1]
-    again, inside = _again(stages, span.policy), _range(chain, low, high, inner, False)
-    held = entering_bytes(chain, low, high) + again.held + spared.held
+        repeated = stages[:-1]
+    again = forward_pass(repeated, segment.policy)
+    inside = in_sequence(cost for _, cost in _parts(stages, inner))
+    inputs = (size for stage in stages for made, size in stage.entering if made < segment.start)
+    held = sum(inputs) + again.held + spared.held
     seconds = inside.seconds + again.seconds - spared.seconds
     return Cost(held, max(held, inside.peak), seconds, inside.flops + again.flops - spared.flops)
 
 
-def _spared(stages: Sequence[Stage], keep: Collection[int]) -> Cost:
-    """Returns the bytes of the values that a checkpoint keeps, and the work that this spares."""
-    total = Cost()
-    for stage in stages:
-        indices = [i for i, v in enumerate(stage.values) if v in keep]
-        if indices and isinstance(stage.content, Differentiated):
-            passes = stage.content.passes
-            bare, kept = passes.keeping(()), passes.keeping(indices)
-            held = passes.kept_bytes({passes.keepable[i] for i in indices})
-            total = total.then(Cost(held, 0, bare.seconds - kept.seconds, bare.flops - kept.flops))
-    return total
+def _spared(stage: Stage, keep: Collection[int]) -> Cost:
+    """Returns the bytes of the stage's values in `keep`, and the work that keeping them spares."""
+    indices = [i for i, v in enumerate(stage.values) if v in keep]
+    if not indices or isinstance(stage.content, ScanStage):
+        return Cost()
+    passes = stage.content.passes
+    bare, kept = passes.keeping(()), passes.keeping(indices)
+    held = passes.bytes_of(indices)
+    return Cost(held, seconds=bare.seconds - kept.seconds, flops=bare.flops - kept.flops)

@@ -1,4 +1,9 @@
-"""Turns a program's nodes into operations with a kind and a cost."""
+"""Turns a program's nodes into the operations that `kernels` simulates.
+
+This is where the estimates know about primitives and platforms: how each operation fuses, and how
+many FLOPs, seconds and scratch bytes it takes. An expanded program is one that was traced with
+`expand=True`, so that its calls, checkpoints and custom derivatives are inlined.
+"""
 
 import math
 from collections.abc import Collection
@@ -14,33 +19,34 @@ from jaxckpt.ir.sharding import divided_like, exchange_of
 
 _FUSION = {
     Op.VIEW: Fusion.VIEW,
-    Op.BARRIER: Fusion.FENCE,
+    Op.BARRIER: Fusion.BARRIER,
     Op.CHEAP: Fusion.CHEAP,
     Op.MOVE: Fusion.MOVE,
     Op.COSTLY: Fusion.COSTLY,
     Op.FUSES_OPERANDS: Fusion.REDUCE,
 }
+# The most elements in a row of a softmax that fits on a TPU's chip.
 _ROW_ON_A_TPU = 2**13
-# Vector operations an element, where one would be far off.
+# The vector operations that one element takes, where assuming one would be far off.
 _COSTLY_STEPS = 12
 _THREEFRY_STEPS = 120
 
 
 def kind_of(node: Node, program: Program) -> Fusion:
-    kind = next((_FUSION[op] for op in node.families if op in _FUSION), Fusion.HEAVY)
-    if node.is_a(Op.BROADCAST, Op.CAST):
-        same_size = program.sizes[node.inputs[0]] == program.sizes[node.outputs[0]]
-        return Fusion.VIEW if same_size else kind
-    return kind
+    """Returns how XLA fuses the node, leaving aside what only accelerators do."""
+    sizes = program.sizes
+    if node.is_a(Op.BROADCAST, Op.CAST) and sizes[node.inputs[0]] == sizes[node.outputs[0]]:
+        return Fusion.VIEW
+    return next((_FUSION[op] for op in node.families if op in _FUSION), Fusion.HEAVY)
 
 
 def is_matmul(node: Node) -> bool:
-    """Whether the node is, or calls, a matrix product or a convolution."""
+    """Returns whether the node is, or calls, a matmul or a convolution."""
     return any(inner.is_a(Op.MATMUL) for inner in node.walk())
 
 
 def is_unknown(node: Node) -> bool:
-    """Whether nothing tells what the node costs, as with a kernel or a callback."""
+    """Returns whether nothing tells what the node costs, as with a custom kernel or a callback."""
     if node.is_a(Op.KERNEL):
         return params.declared_flops(node) is None
     known = node.is_a(*_FUSION, Op.MATMUL, Op.ONE_PASS, Op.OUR_KERNEL)
@@ -48,7 +54,11 @@ def is_unknown(node: Node) -> bool:
 
 
 def lower(program: Program, hardware: Hardware) -> tuple[list[tuple[Node, Operation]], list[int]]:
-    """The operations of an expanded program, and the sizes of all tensors that they name."""
+    """Returns the operations of an expanded program with their nodes, and each tensor's bytes.
+
+    A node may give several operations. Tensors have the numbers of the program's values, and the
+    layout copies that a CPU makes get further ones.
+    """
     sizes = list(program.sizes)
     ops: list[tuple[Node, Operation]] = []
     for node in program.nodes:
@@ -59,13 +69,13 @@ def lower(program: Program, hardware: Hardware) -> tuple[list[tuple[Node, Operat
             inputs[index] = len(sizes) - 1
         if params.loops_over_tiles(node):  # Its results take the place of the carries.
             inputs = [v for i, v in enumerate(inputs) if i not in nesting.wiring(node).carries]
-        op = _operation(node, program, hardware)._replace(
-            inputs=tuple(v for v in inputs if v not in program.literals or node.is_a(Op.CHECKPOINT))
-        )
+        if not node.is_a(Op.CHECKPOINT):  # A barrier's operands stay paired with its results.
+            inputs = [v for v in inputs if v not in program.literals]
+        op = _operation(node, program, hardware)._replace(inputs=tuple(inputs))
         op = op._replace(kind=_fusing_kind(node, program, hardware.platform, op.kind))
-        if op.kind == Fusion.MOVE and len(op.outputs) > 1:
+        if op.kind == Fusion.MOVE and len(op.outputs) > 1:  # Each part of a split fuses alone.
             ops.extend((node, op._replace(outputs=(v,))) for v in op.outputs)
-        elif op.kind == Fusion.VIEW and not op.inputs:
+        elif op.kind == Fusion.VIEW and not op.inputs:  # A literal has no buffer to share.
             ops.append((node, op._replace(kind=Fusion.CHEAP)))
         else:
             ops.append((node, op))
@@ -73,7 +83,10 @@ def lower(program: Program, hardware: Hardware) -> tuple[list[tuple[Node, Operat
 
 
 def measure(program: Program, hardware: Hardware, free: Collection[int]) -> tuple[Usage, float]:
-    """The usage and the FLOPs of one run of an expanded program."""
+    """Simulates one run of an expanded program, and returns its usage and its FLOPs.
+
+    The memory of the values in `free` is not counted.
+    """
     lowered, sizes = lower(program, hardware)
     ops = [op for _, op in lowered]
     usage = simulate(ops, sizes, hardware, results=program.outputs, free=free)
@@ -86,26 +99,25 @@ def kernel_seconds(cost: KernelCost, hardware: Hardware) -> float:
 
 
 def convolution_gradient_flops(program: Program, differentiated: Collection[int]) -> float:
-    """The FLOPs of the gradients of those convolutions that lie in no loop or branch."""
-    active, flops = downstream(program.nodes, differentiated), 0.0
+    """Returns the FLOPs of the gradients of the convolutions that lie in no loop or branch."""
+    needs_grad, flops = downstream(program.nodes, differentiated), 0.0
     for node in program.nodes:
-        if operands := sum(v in active for v in node.inputs):
-            if node.is_a(Op.CONVOLUTION):
-                flops += (
-                    operands * params.matmul_flops(node, program) / program.shards(node.outputs[0])
-                )
-            elif node.is_a(Op.CHECKPOINT):
-                (body,) = node.bodies
-                inner = [b for v, b in node.entering(body) if v in active]
-                flops += convolution_gradient_flops(body, inner)
+        operands = sum(v in needs_grad for v in node.inputs)
+        if operands and node.is_a(Op.CONVOLUTION):
+            flops += operands * params.matmul_flops(node, program) / program.shards(node.outputs[0])
+        elif operands and node.is_a(Op.CHECKPOINT):
+            (body,) = node.bodies
+            inner = [b for v, b in node.entering(body) if v in needs_grad]
+            flops += convolution_gradient_flops(body, inner)
     return flops
 
 
 def _operation(node: Node, program: Program, hardware: Hardware) -> Operation:
+    """Returns the node as one operation, with its FLOPs, its time and its scratch memory."""
     if node.is_a(Op.CHECKPOINT):  # An expanded program keeps only its barrier.
-        return Operation(Fusion.FENCE, node.inputs, node.outputs)
+        return Operation(Fusion.BARRIER, node.inputs, node.outputs)
     op = Operation(kind_of(node, program), node.inputs, node.outputs)
-    if op.kind in (Fusion.VIEW, Fusion.FENCE, Fusion.MOVE):
+    if op.kind in (Fusion.VIEW, Fusion.BARRIER, Fusion.MOVE):
         return op
     if node.is_a(Op.MATMUL):
         exchange = exchange_of(node, program)
@@ -113,11 +125,11 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Operation:
         rate = hardware.matmul_flops(*params.multiplied_as(node, program))
         # A CPU first packs the second operand, which is what small microbatches cost there.
         packed = program.sizes[node.inputs[1]] if hardware.platform == "cpu" else 0
-        # Devices talk while they compute. With few rows the talking takes longer.
+        # Devices communicate while they compute. For a small batch that takes the longer.
         seconds = max(flops / rate, exchange.traffic / hardware.link)
         seconds += 2 * packed / hardware.bandwidth
         if node.is_a(Op.CONVOLUTION) and hardware.platform == "cpu":
-            # It gathers every patch in float32, which outweighs the product if features are few.
+            # It gathers every patch in float32, which outweighs the matmul if features are few.
             seconds += 4 * flops / (2 * params.columns(node, program)) / hardware.bandwidth
         return op._replace(flops=flops, seconds=seconds, scratch=exchange.scratch)
     if node.is_a(Op.OUR_KERNEL):
@@ -126,17 +138,14 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Operation:
         return op._replace(flops=cost.flops, seconds=seconds, scratch=cost.scratch)
     if is_unknown(node) or node.is_a(Op.KERNEL):
         flops = _opaque_flops(node, program)
-        half = any(
-            getattr(program.avals[v], "dtype", None) in ("bfloat16", "float16") for v in op.inputs
-        )
-        return op._replace(
-            flops=flops, seconds=flops / (hardware.half_flops if half else hardware.flops)
-        )
+        dtypes = (getattr(program.avals[v], "dtype", None) for v in op.inputs)
+        half = any(dtype in ("bfloat16", "float16") for dtype in dtypes)
+        rate = hardware.half_flops if half else hardware.flops
+        return op._replace(flops=flops, seconds=flops / rate)
     if op.kind == Fusion.HEAVY and node.bodies:
         return _call(op, node, hardware)
-    shapes = {v: program.shape(v) for v in node.inputs + node.outputs}
-    elements = max((math.prod(s) // program.shards(v) for v, s in shapes.items()), default=0)
-    steps = _COSTLY_STEPS if op.kind >= Fusion.COSTLY and op.kind != Fusion.REDUCE else 1
+    elements = _most_elements(node, program)
+    steps = _COSTLY_STEPS if op.kind in (Fusion.COSTLY, Fusion.HEAVY) else 1
     if node.is_a(Op.RANDOM_BITS, Op.THREEFRY):
         steps = _THREEFRY_STEPS
         if hardware.platform == "cpu":  # A loop over rounds, which holds both halves twice.
@@ -147,7 +156,10 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Operation:
 
 
 def _fusing_kind(node: Node, program: Program, platform: str, kind: Fusion) -> Fusion:
-    """An accelerator's compiler fuses more than a CPU's, as its memory is slow beside its cores."""
+    """Adjusts a node's `kind` for the platform.
+
+    An accelerator's compiler fuses more than a CPU's, as its memory is slow beside its cores.
+    """
     if platform == "gpu" and node.is_a(Op.CHEAP_ON_A_GPU):
         return Fusion.CHEAP
     if platform != "cpu" and node.is_a(Op.SCATTER_ADD):
@@ -156,7 +168,7 @@ def _fusing_kind(node: Node, program: Program, platform: str, kind: Fusion) -> F
         return Fusion.MOVE if picks else Fusion.REDUCE
     if platform != "tpu":
         return kind
-    if node.is_a(Op.MATMUL):  # They compute their operands as they read them.
+    if node.is_a(Op.MATMUL):  # A TPU computes a matmul's operands as it reads them.
         return Fusion.REDUCE
     if kind != Fusion.COSTLY or not node.is_a(Op.COSTLY):
         return kind
@@ -166,7 +178,7 @@ def _fusing_kind(node: Node, program: Program, platform: str, kind: Fusion) -> F
 
 
 def _call(op: Operation, node: Node, hardware: Hardware) -> Operation:
-    """A loop or branch, priced by its dearest body."""
+    """Gives `op`, which is a loop or a branch, the cost of its costliest body."""
     repeats = params.iterations(node)
     bodies = map(divided_like, node.expanded_bodies(), node.bodies)
     if params.loops_over_tiles(node):
@@ -177,15 +189,15 @@ def _call(op: Operation, node: Node, hardware: Hardware) -> Operation:
     seconds = max(usage.seconds for usage, _ in usual)
     if node.is_a(Op.WHILE, Op.COND):
         seconds += hardware.round_trip
-    return op._replace(
-        flops=repeats * max(flops for _, flops in usual),
-        seconds=repeats * seconds,
-        scratch=max(usage.peak for usage, _ in runs),
-    )
+    flops, scratch = max(flops for _, flops in usual), max(usage.peak for usage, _ in runs)
+    return op._replace(flops=repeats * flops, seconds=repeats * seconds, scratch=scratch)
 
 
 def _measure_tile(body: Program, hardware: Hardware) -> tuple[Usage, float]:
-    """One round of a loop that reads and writes only its own part of each array."""
+    """Works as `measure` does, for a loop's body that reads and writes one tile of each array.
+
+    Only the tile's bytes count as traffic, and not those of the whole arrays.
+    """
     lowered, sizes = lower(body, hardware)
     ops, free = [], {*body.inputs, *body.outputs}
     for node, op in lowered:
@@ -202,13 +214,18 @@ def _measure_tile(body: Program, hardware: Hardware) -> tuple[Usage, float]:
 
 
 def _opaque_flops(node: Node, program: Program) -> float:
-    """A kernel's own estimate, or else what attention would cost on its largest array.
+    """Returns a kernel's own estimate of its FLOPs, or else those of attention on its arrays.
 
-    That is two products along the longest axis but the batch's. It errs on the dear side, so that
-    the result is kept where there is room.
+    Attention is taken as two matmuls of the largest array along the longest axis but the batch's.
+    That errs on the high side, so that the result is kept where there is room.
     """
     if (declared := params.declared_flops(node)) is not None:
         return declared
-    shapes = {v: program.shape(v) for v in node.inputs + node.outputs}
-    elements = max(math.prod(shape) // program.shards(v) for v, shape in shapes.items())
-    return 4.0 * elements * max((n for shape in shapes.values() for n in shape[1:]), default=1)
+    lengths = (n for v in node.inputs + node.outputs for n in program.shape(v)[1:])
+    return 4.0 * _most_elements(node, program) * max(lengths, default=1)
+
+
+def _most_elements(node: Node, program: Program) -> int:
+    """Returns the elements that one device holds of the node's largest operand or result."""
+    values = node.inputs + node.outputs
+    return max((math.prod(program.shape(v)) // program.shards(v) for v in values), default=0)

@@ -1,25 +1,38 @@
-"""A traced call, with everything that a strategy may ask about it."""
+"""Gathers all that a strategy may ask about a traced call: its layers, costs and best schedules."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
 
-from jaxckpt.cost.chain import Chain, Gradients, describe
+import jax
+
+from jaxckpt.cost.chain import Chain, Gradients, build_chain
 from jaxckpt.cost.operations import convolution_gradient_flops
 from jaxckpt.devices.rates import Hardware
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.program import Program
 from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.recompute.choices import front_of
-from jaxckpt.recompute.layers import HOW_TO_NAME, Layer, Outline, Selector
+from jaxckpt.recompute.layers import HOW_TO_NAME, LayerRange, Outline, Selector
 from jaxckpt.recompute.solver import Front
 
-_FRUGALITY = 64
+# How many times slower matmuls are taken to be in `low_flop_front`.
+_MATMUL_PENALTY = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Analysis:
-    """Each answer is worked out on first use, so a simple strategy pays for no cost model."""
+    """A traced call on one kind of device.
+
+    Each answer is worked out on first use, so a simple strategy pays for no cost model.
+
+    Attributes:
+        selectors: The user's `layers=`, or None to find the layers automatically.
+        differentiated: The inputs that gradients are taken for. None stands for all inputs, and any
+            tracers that the call closes over.
+        gradients: What becomes of those gradients, which decides whether their memory counts.
+        with_sinks: The stacked weights whose scan builds no gradient, because a sink takes it.
+    """
 
     program: Program
     hardware: Hardware
@@ -30,52 +43,55 @@ class Analysis:
 
     @functools.cached_property
     def outline(self) -> Outline:
+        """The tree of the call's modules, named scopes and scans."""
         return Outline(self.program)
 
     @functools.cached_property
-    def layers(self) -> tuple[Layer, ...]:
+    def layers(self) -> tuple[LayerRange, ...]:
+        """The call's layers, in the order in which they run. There may be none."""
         return self.outline.layers(self.selectors)
 
-    def required_layers(self, strategy: object) -> tuple[Layer, ...]:
+    def required_layers(self, strategy: str) -> tuple[LayerRange, ...]:
+        """Returns the layers. If there are none, it raises an error that names `strategy`."""
         if self.layers:
             return self.layers
-        named = any(not scope.jitted for scope in self.outline.root.walk())
-        remedy = (
-            "No module or scope repeats in it. Name the layers with layers=."
-            if named
-            else HOW_TO_NAME
-        )
+        remedy = HOW_TO_NAME
+        if any(not scope.jitted for scope in self.outline.root.walk()):
+            remedy = "No module or scope repeats in it. Name the layers with layers=."
         raise ConfigError(
             f"{strategy} needs layers, and none were found in this call. {remedy} "
             "MemoryBased needs no layers."
         )
 
     def chain(self, schedule: RematSchedule = ()) -> Chain:
-        return describe(
-            self.program,
-            self.hardware,
-            differentiated=self.differentiated,
-            gradients=self.gradients,
-            with_sinks=self.with_sinks,
-            cuts={end for layer in self.layers for end in (layer.start, layer.stop)},
-            schedule=schedule,
+        """Returns the program as stages, which end where its layers and `schedule`'s items do."""
+        program, wrt = self.program, self.differentiated
+        if wrt is None:
+            traced = (v for v, x in program.closed_over.items() if isinstance(x, jax.core.Tracer))
+            wrt = (*program.inputs, *traced)
+        cuts = {end for layer in self.layers for end in (layer.start, layer.stop)}
+        return build_chain(
+            program, self.hardware, wrt, self.gradients, schedule, cuts, self.with_sinks
         )
 
     @functools.cached_property
     def looping_seconds(self) -> float:
-        """How much longer its gradient takes as the body of a loop."""
+        """The extra time that the gradients of its convolutions take in the body of a loop."""
         inputs = self.program.inputs if self.differentiated is None else self.differentiated
         return self.hardware.looping_seconds(convolution_gradient_flops(self.program, inputs))
 
     @functools.cached_property
     def front(self) -> Front:
+        """The fastest remat schedule for each peak of memory."""
         return front_of(self.chain())
 
     @functools.cached_property
     def low_flop_front(self) -> Front:
-        """The recipes that recompute other work before products. Its times are not the device's."""
+        """The schedules that recompute any other work before matmuls.
+
+        They come from solving with far slower matmuls, so the front's times are not the device's.
+        """
         rates = self.hardware
-        slow = dataclasses.replace(
-            rates, flops=rates.flops / _FRUGALITY, half_flops=rates.half_flops / _FRUGALITY
-        )
+        flops, half_flops = rates.flops / _MATMUL_PENALTY, rates.half_flops / _MATMUL_PENALTY
+        slow = dataclasses.replace(rates, flops=flops, half_flops=half_flops)
         return dataclasses.replace(self, hardware=slow).front

@@ -1,4 +1,9 @@
-"""Finds a program's layers: repeated modules, named scopes, and the iterations of scans."""
+"""Finds a program's layers: repeated modules, named scopes, and the iterations of scans.
+
+Strategies such as `Uniform` count layers, but a trace is a flat list of operations. Each operation
+does carry its name stack, in which the calls of modules are marked. This module builds the tree of
+calls from those stacks, and takes the outermost calls that repeat as the layers.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,9 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Frame, Node, Program
 from jaxckpt.models.marks import parse_mark
 
+# One entry of the user's `layers=`: a module class, or a glob of paths.
 Selector = type | str
+# The scope of a `jaxckpt.tiled` call. Its scan runs over tiles, which are no layers.
 TILED_SCOPE = "jaxckpt.tiled"
 
 
@@ -25,6 +32,12 @@ class Scope:
     """One call of a module, named scope, jitted function or scan, and the nodes that it covers.
 
     A scan covers one node, and its children cover nodes of its body.
+
+    Attributes:
+        path: The name by which the user selects it, such as `blocks/3/attention`.
+        kind: The module's class name, or the scope's name without its numbers.
+        has_hidden_parts: Whether it holds a checkpoint of the user's, with more scopes inside.
+        iterations: The length if it is a scan, and otherwise 0.
     """
 
     path: str
@@ -38,12 +51,16 @@ class Scope:
     iterations: int = 0
 
     def walk(self) -> Iterator[Scope]:
+        """Yields every scope below this one, parents first."""
         for child in self.children:
             yield child
             yield from child.walk()
 
     def around(self, position: int) -> list[Scope]:
-        """The scopes under this one that hold a node, outermost first. A scan is not entered."""
+        """Returns the scopes below this one that hold the node at `position`, outermost first.
+
+        The list ends at a scan, whose children count positions in its body.
+        """
         index = bisect.bisect_right(self.children, position, key=lambda s: s.start) - 1
         if index < 0 or position >= self.children[index].stop:
             return []
@@ -51,14 +68,15 @@ class Scope:
         return [child] if child.iterations else [child, *child.around(position)]
 
     def path_at(self, position: int) -> str:
+        """Returns the path of the innermost module or named scope around the node at `position`."""
         return next((s.path for s in reversed(self.around(position)) if not s.jitted), self.path)
 
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
-    """Nodes `start` to `stop`, or one iteration of the scan at `start`.
+class LayerRange:
+    """One layer: the nodes from `start` to `stop`, or one `iteration` of the scan at `start`.
 
-    `parts` are then the ranges of the scan's body that the layer stands for.
+    For an iteration, `parts` holds the ranges of nodes in the scan's body that make up the layer.
     """
 
     path: str
@@ -69,52 +87,57 @@ class Layer:
 
 
 class Outline:
-    """The scopes of a program, as a tree."""
+    """The tree of a program's scopes, from which its layers are chosen."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self.root = Scope("", "", 0, len(program.nodes))
         _grow(self.root, program, Counter())
 
-    def layers(self, selectors: Sequence[Selector] | None = None) -> tuple[Layer, ...]:
-        """The layers that `selectors` name, or those found unaided, in the order they run."""
+    def layers(self, selectors: Sequence[Selector] | None = None) -> tuple[LayerRange, ...]:
+        """Returns the layers that `selectors` name, in the order in which they run.
+
+        Without selectors the layers are found automatically. A selector that matches nothing raises
+        a `ConfigError`.
+        """
         if selectors is not None:
             tests = [_test_for(selector) for selector in selectors]
             for selector in selectors:
                 if not self.has(selector):
                     raise ConfigError(self.no_match("layers=", selector))
-            return self.matching(lambda scope: any(test(scope) for test in tests))
-        scopes = _blocks(self.root) or _siblings(self.root, True) or _siblings(self.root, False)
+            return self._matching(lambda scope: any(test(scope) for test in tests))
+        scopes = _blocks(self.root) or _siblings(self.root) or _siblings(self.root, any_named=True)
         for i, (scope, following) in enumerate(itertools.pairwise(scopes)):
             # Activation functions and residual sums between two layers belong to the first.
             glue = self.program.nodes[scope.stop : following.start]
             if not scope.iterations and not any(n.scan or is_matmul(n) for n in glue):
                 scopes[i] = dataclasses.replace(scope, stop=following.start)
-        return tuple(layer for scope in scopes for layer in self._as_layers(scope, [scope]))
+        return tuple(layer for scope in scopes for layer in self._as_layers(scope))
 
     def has(self, selector: Selector) -> bool:
+        """Returns whether `selector` matches any scope."""
         return any(map(_test_for(selector), self.root.walk()))
 
-    def matching(self, test: Callable[[Scope], bool]) -> tuple[Layer, ...]:
-        """The outermost scopes that pass `test`. One inside a scan is a layer in each iteration."""
+    def _matching(self, test: Callable[[Scope], bool]) -> tuple[LayerRange, ...]:
+        """Returns the outermost scopes that pass `test`, as layers.
 
-        def search(parent: Scope) -> Iterator[Layer]:
-            for scope in parent.children:
-                if test(scope):
-                    yield from self._as_layers(scope, [scope])
-                elif not scope.iterations:
-                    yield from search(scope)
-                elif inner := list(_outermost(scope, test)):
-                    yield from self._as_layers(scope, inner)
+        A scope inside a scan gives a layer for each iteration.
+        """
+        layers: list[LayerRange] = []
+        for scope in _outermost(self.root, test):
+            layers += self._as_layers(scope, [] if test(scope) else [*_outermost(scope, test)])
+        return tuple(layers)
 
-        return tuple(search(self.root))
-
-    def glob(self, pattern: str, layers: Sequence[Layer]) -> tuple[Layer, ...]:
-        """The `layers` that a pattern matches or, if there are none, the scopes that it does."""
+    def glob(self, pattern: str, layers: Sequence[LayerRange]) -> tuple[LayerRange, ...]:
+        """Returns the `layers` that `pattern` matches or, if there are none, the scopes it does."""
         matched = tuple(layer for layer in layers if _matches(pattern, layer.path))
-        return matched or self.matching(_test_for(pattern))
+        return matched or self._matching(_test_for(pattern))
 
-    def no_match(self, where: str, selector: object, layers: Iterable[Layer] = ()) -> str:
+    def no_match(self, where: str, selector: object, layers: Iterable[LayerRange] = ()) -> str:
+        """Returns the message for a selector that matches nothing, with what would match.
+
+        `where` names the argument in which the user gave the selector.
+        """
         scopes = [scope for scope in self.root.walk() if not scope.jitted]
         if isinstance(selector, type):
             what, names = "classes", [scope.kind for scope in scopes]
@@ -127,14 +150,18 @@ class Outline:
         known = f"The {what} that it has: {listed}." if names else HOW_TO_NAME
         return f"{shown} in {where} matches nothing in this call. {known}"
 
-    def _as_layers(self, scope: Scope, parts: Sequence[Scope]) -> Iterator[Layer]:
+    def _as_layers(self, scope: Scope, parts: Sequence[Scope] = ()) -> Iterator[LayerRange]:
+        """Yields a scope as one layer, or a scan as one for each iteration.
+
+        `parts` are the scopes in the scan's body that a layer covers. By default it covers all.
+        """
         if not scope.iterations:
-            yield Layer(scope.path or scope.kind, scope.start, scope.stop)
+            yield LayerRange(scope.path or scope.kind, scope.start, scope.stop)
             return
         size = len(self.program.nodes[scope.start].bodies[0].nodes)
-        ranges = tuple((0, size) if part is scope else (part.start, part.stop) for part in parts)
+        ranges = tuple((part.start, part.stop) for part in parts) or ((0, size),)
         for i in range(scope.iterations):
-            yield Layer(f"{scope.path}/{i}", scope.start, scope.stop, i, ranges)
+            yield LayerRange(f"{scope.path}/{i}", scope.start, scope.stop, i, ranges)
 
 
 HOW_TO_NAME = (
@@ -144,73 +171,76 @@ HOW_TO_NAME = (
 
 
 def path_of(frames: Iterable[Frame]) -> str:
-    """That of the innermost module or named scope among `frames`."""
+    """Returns the path of the innermost module or named scope among `frames`."""
     path = ""
-    for frame in (f for f in frames if not (f.jitted or _is_incidental(f))):
+    for frame in (f for f in _own_frames(frames) if not f.jitted):
         own, kind = parse_mark(frame.name) or ("?", frame.name)
         path = _join(path, kind) if own == "?" else own
     return path
 
 
 def _grow(root: Scope, program: Program, taken: Counter[str]) -> None:
-    """Adds the scopes of `program` under `root`. A path that recurs gets a number: `block#1`."""
+    """Adds the scopes of `program` under `root`.
 
-    def open_scope(parent: Scope, path: str, kind: str, position: int, jitted: bool) -> Scope:
-        count = taken[path]
-        taken[path] += 1
-        scope = Scope(f"{path}#{count}" if count and path else path, kind, position, position)
-        scope.jitted = jitted
-        parent.children.append(scope)
-        return scope
-
+    `taken` counts the paths so far. A path that recurs gets a number, as in `block#1`.
+    """
+    # The scopes that are open, and the frame behind each but the root.
     frames: list[Frame] = []
     stack = [root]
+
+    def below(name: str) -> str:
+        return _join(next((s.path for s in reversed(stack) if not s.jitted), ""), name)
+
+    def open_scope(path: str, kind: str, position: int, jitted: bool = False) -> Scope:
+        unique = f"{path}#{taken[path]}" if taken[path] and path else path
+        taken[path] += 1
+        stack[-1].children.append(Scope(unique, kind, position, position + 1, jitted=jitted))
+        return stack[-1].children[-1]
+
     for position, node in enumerate(program.nodes):
         hidden, has_parts = _inside_checkpoint(node)
-        wanted = [frame for frame in node.frames if not _is_incidental(frame)] + hidden
+        wanted = _own_frames(node.frames) + hidden
         shared = 0
         while shared < min(len(frames), len(wanted)) and frames[shared] is wanted[shared]:
             shared += 1
-        del frames[shared:], stack[shared + 1 :]
+        del stack[shared + 1 :]
+        frames = wanted
         for frame in wanted[shared:]:
-            base = next((s.path for s in reversed(stack) if not s.jitted), "")
-            path, kind = parse_mark(frame.name) or (_join(base, frame.name), _family(frame.name))
-            path = _join(base, kind) if path == "?" else path
-            stack.append(open_scope(stack[-1], path, kind, position, frame.jitted))
-            frames.append(frame)
-        product = is_matmul(node)
+            # A module that has no path in the model is marked with "?".
+            path, kind = parse_mark(frame.name) or (below(frame.name), _family(frame.name))
+            path = below(kind) if path == "?" else path
+            stack.append(open_scope(path, kind, position, frame.jitted))
+        has_matmul = is_matmul(node)
         for scope in stack[1:]:
             scope.stop = position + 1
-            scope.has_matmul |= product
+            scope.has_matmul |= has_matmul
         stack[-1].has_hidden_parts |= has_parts
         if node.scan and node.scan.body.nodes and all(f.name != TILED_SCOPE for f in frames):
-            base = next((s.path for s in reversed(stack) if not s.jitted), "")
-            scan = open_scope(stack[-1], _join(base, "scan"), "scan", position, False)
-            scan.stop, scan.iterations, scan.has_matmul = position + 1, node.scan.length, product
+            scan = open_scope(below("scan"), "scan", position)
+            scan.iterations, scan.has_matmul = node.scan.length, has_matmul
             _grow(scan, node.scan.body, taken)
 
 
 def _inside_checkpoint(node: Node) -> tuple[list[Frame], bool]:
-    """The scopes that fill a checkpoint of the user's own, and whether they have scopes in turn."""
-    if node.is_a(Op.COND) and all(
-        [n.is_a(Op.CHECKPOINT) for n in body.nodes] == [True] for body in node.bodies
-    ):
+    """Looks into a checkpoint of the user's own, which hides the scopes of its operations.
+
+    It returns the frames that all its matmuls share, and whether any lies in a further scope. Any
+    other node has no such frames.
+    """
+    branches = ([n.is_a(Op.CHECKPOINT) for n in body.nodes] for body in node.bodies)
+    if node.is_a(Op.COND) and all(branch == [True] for branch in branches):
         node = node.bodies[0].nodes[0]  # On a CPU, `remat` may put its checkpoint in a branch.
     if not node.is_a(Op.CHECKPOINT):
         return [], False
-    stacks = [
-        [frame for frame in inner.frames if not _is_incidental(frame)]
-        for inner in node.bodies[0].nodes
-        if is_matmul(inner)
-    ]
+    stacks = [_own_frames(inner.frames) for inner in node.bodies[0].nodes if is_matmul(inner)]
     shared = list(itertools.takewhile(lambda same: len(set(same)) == 1, zip(*stacks, strict=False)))
     frames = [Frame(same[0].name, same[0].jitted) for same in shared]
     return frames or [Frame("checkpoint", jitted=True)], any(len(s) > len(shared) for s in stacks)
 
 
-def _is_incidental(frame: Frame) -> bool:
-    """Whether JAX made the frame itself, as it does for `einsum` and for its own helpers."""
-    return "->" in frame.name or (frame.jitted and frame.name.startswith("_"))
+def _own_frames(frames: Iterable[Frame]) -> list[Frame]:
+    """Drops the frames that JAX makes itself, for `einsum` and for its private helpers."""
+    return [f for f in frames if not ("->" in f.name or (f.jitted and f.name.startswith("_")))]
 
 
 def _join(base: str, name: str) -> str:
@@ -218,16 +248,18 @@ def _join(base: str, name: str) -> str:
 
 
 def _family(name: str) -> str:
+    """Returns a scope's name without its numbers, which is the same for `block_0` and `block_1`."""
     return re.sub(r"[\W_]*\d+", "", name) or "layer"
 
 
 def _matches(pattern: str, path: str) -> bool:
-    """A pattern matches a whole path or its last parts, and every call of a shared module."""
+    """Returns whether a glob matches a whole path or its last parts, with or without its `#1`."""
     paths = (path, path.partition("#")[0]) if path else ()
     return any(fnmatch.fnmatchcase(p, glob) for p in paths for glob in (pattern, f"*/{pattern}"))
 
 
 def _test_for(selector: Selector) -> Callable[[Scope], bool]:
+    """Returns a test of whether a scope matches `selector`. A class matches its subclasses too."""
     if isinstance(selector, str):
         return lambda scope: _matches(selector, scope.path)
     names, classes = set(), [selector]
@@ -240,6 +272,7 @@ def _test_for(selector: Selector) -> Callable[[Scope], bool]:
 
 
 def _outermost(parent: Scope, test: Callable[[Scope], bool]) -> Iterator[Scope]:
+    """Yields the outermost scopes below `parent` that pass `test`, or are scans around such."""
     for scope in parent.children:
         if test(scope) or (scope.iterations and any(map(test, scope.walk()))):
             yield scope
@@ -248,14 +281,14 @@ def _outermost(parent: Scope, test: Callable[[Scope], bool]) -> Iterator[Scope]:
 
 
 def _is_composite(scope: Scope) -> bool:
-    """Whether a scope is made of modules or scopes, and not only of operations."""
+    """Returns whether a scope is made of modules or scopes, and not only of operations."""
     return scope.has_hidden_parts or any(
         child.has_matmul and (not child.jitted or _is_composite(child)) for child in scope.children
     )
 
 
 def _blocks(parent: Scope) -> list[Scope]:
-    """The outermost composite scopes that repeat, and scans."""
+    """Returns the outermost composite scopes that repeat below `parent`, and the scans."""
     kinds = Counter(s.kind for s in parent.children if _is_composite(s) and not s.iterations)
     repeated = [s for s in parent.children if kinds[s.kind] > 1 and _is_composite(s)]
     found: list[Scope] = []
@@ -265,6 +298,7 @@ def _blocks(parent: Scope) -> list[Scope]:
             continue
         inner = _blocks(scope)
         if scope in repeated:
+            # In a few recurrent layers, the many time steps are the better layers.
             longer_scans = [s for s in inner if s.iterations > len(repeated) and s.has_matmul]
             found += inner if longer_scans or _only_holds(scope, inner) else [scope]
         elif inner or not repeated or not _is_composite(scope):
@@ -275,15 +309,18 @@ def _blocks(parent: Scope) -> list[Scope]:
 
 
 def _only_holds(scope: Scope, blocks: Sequence[Scope]) -> bool:
-    """Whether a scope does nothing but call blocks of one kind, as a ResNet's stage does."""
+    """Returns whether a scope only calls `blocks` of one kind, as a ResNet's stage does."""
     covered = sum(block.stop - block.start for block in blocks)
     return len({block.kind for block in blocks}) == 1 and covered == scope.stop - scope.start
 
 
-def _siblings(parent: Scope, with_matmul: bool) -> list[Scope]:
-    """The first level with several scopes: those of a kind that repeats, or else all."""
-    scopes = [s for s in parent.children if (s.has_matmul if with_matmul else not s.jitted)]
+def _siblings(parent: Scope, any_named: bool = False) -> list[Scope]:
+    """Returns the scopes of the first level that has several: those that repeat, or else all.
+
+    Only scopes with a matmul count, or with `any_named` all modules and named scopes.
+    """
+    scopes = [s for s in parent.children if (not s.jitted if any_named else s.has_matmul)]
     if len(scopes) == 1:
-        return _siblings(scopes[0], with_matmul) if not scopes[0].iterations else []
+        return _siblings(scopes[0], any_named) if not scopes[0].iterations else []
     kinds = Counter(scope.kind for scope in scopes)
     return [scope for scope in scopes if kinds[scope.kind] > 1] or scopes

@@ -1,4 +1,7 @@
-"""Names `jax.checkpoint_policies`, and checks the names that they save."""
+"""Converts checkpoint policies to and from names, and checks the value names that they save.
+
+A policy is a function, so only the ready-made ones of `jax.checkpoint_policies` can be stored.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,9 +10,9 @@ import jax
 
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir import params
-from jaxckpt.ir.schedule import Policy
 from jaxckpt.ir.versions import names_in
 from jaxckpt.recompute.analysis import Analysis
+from jaxckpt.types import Policy
 
 _READY_MADE = (
     "nothing_saveable",
@@ -20,7 +23,10 @@ _READY_MADE = (
 
 
 def checked_policy(policy: Any, setting: str = "policy") -> Policy | None:
-    """`policy` as a function. The ready-made ones may also be given by name."""
+    """Returns `policy` as a function or None. A ready-made policy may be given by its name.
+
+    Anything else raises a `ConfigError`, which calls the argument `setting`.
+    """
     if isinstance(policy, str) and policy in _READY_MADE:
         return getattr(jax.checkpoint_policies, policy)
     if policy is not None and not callable(policy):
@@ -32,6 +38,7 @@ def checked_policy(policy: Any, setting: str = "policy") -> Policy | None:
 
 
 def policy_name(policy: Policy) -> str:
+    """Returns the name of a ready-made policy, or a short description of any other."""
     for name in _READY_MADE:
         if policy is getattr(jax.checkpoint_policies, name):
             return name
@@ -40,7 +47,7 @@ def policy_name(policy: Policy) -> str:
 
 
 def stored_name(policy: Policy) -> str:
-    """The name under which `checked_policy` finds the policy again."""
+    """Returns the name by which `checked_policy` finds the policy, or raises if it has none."""
     name = policy_name(policy)
     if name not in _READY_MADE:
         raise ConfigError(
@@ -51,18 +58,16 @@ def stored_name(policy: Policy) -> str:
 
 
 def check_names(analysis: Analysis, policies: Iterable[Policy | None]) -> None:
-    """Refuses a policy that names a value which the call lacks, as it would silently do nothing."""
+    """Raises if a policy names a value that the call lacks, as it would silently do nothing."""
     wanted = {name for policy in policies for name in names_in(policy)}
     if not wanted:
         return
     known = set(map(params.given_name, analysis.program.walk())) - {""}
     if not wanted <= known:  # Some names appear only once a custom rule is differentiated.
-        known |= analysis.chain().names()
+        known.update(*(content.names() for _, content in analysis.chain().straight_stages()))
     if missing := sorted(wanted - known):
-        listed = (
-            ", ".join(sorted(known)) or "none; tag values with jax.ad_checkpoint.checkpoint_name"
-        )
+        advice = "none; tag values with jax.ad_checkpoint.checkpoint_name"
         raise ConfigError(
             f"The policy names {missing[0]!r}, which matches nothing in this call. "
-            f"The names that it has: {listed}."
+            f"The names that it has: {', '.join(sorted(known)) or advice}."
         )

@@ -1,4 +1,4 @@
-"""`RematPlan`: what a strategy decided for one call, as plain data that prints as a table."""
+"""Defines `RematPlan`, which reports what a strategy decided for one call and prints as tables."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from jaxckpt.text import render, simple_table
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A value of the forward pass, named by the module that makes it and the operation.
+    """A value of the forward pass, named by the module and the operation that make it.
 
     `count` is the number of layers that make one like it.
     """
@@ -36,7 +36,7 @@ class Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    """A stretch of the call under one `jax.checkpoint`.
+    """A part of the call that stands under one `jax.checkpoint`.
 
     Attributes:
         layers: The paths of the layers that it overlaps.
@@ -55,17 +55,17 @@ class Segment:
 
 @dataclasses.dataclass(frozen=True)
 class RematPlan(JupyterMixin):
-    """What is recomputed in one call, and the estimated price.
+    """A report of what is recomputed in one call, with the estimated memory and time.
 
     Attributes:
         layers: The paths of the layers, in the order they run.
-        segments: The stretches that are recomputed.
+        segments: The parts of the call that are recomputed.
         peak_bytes: The estimated peak of activations over the forward and backward pass.
         recompute_flops: The FLOPs that are computed more than once.
         plain_peak_bytes: The estimated peak with nothing recomputed.
         extra_time: The estimated rise in the time of both passes; 0.1 is a tenth.
-        largest: The largest activations, the largest first. Of those that recur in each layer, it
-            has the first.
+        largest: The largest activations, the largest first. One that recurs in each layer is listed
+            once, under the first layer's name.
     """
 
     layers: tuple[str, ...]
@@ -92,11 +92,16 @@ class RematPlan(JupyterMixin):
 
 
 def sets_the_minimum(nbytes: int, peak_bytes: int) -> bool:
-    """A tensor, its gradient and a copy or two are what one operation needs at once."""
+    """Returns whether a tensor of `nbytes` is so large that it decides a peak of `peak_bytes`.
+
+    One operation needs a tensor, its gradient and a copy or two at once. A tensor of a sixth of the
+    peak therefore accounts for half of it or more, whatever is recomputed.
+    """
     return 6 * nbytes >= peak_bytes
 
 
 def tiling_advice(largest: Sequence[Tensor], peak_bytes: int) -> str:
+    """Returns advice to tile the first of the `largest` tensors if it decides the peak, or ""."""
     if not largest or not sets_the_minimum(largest[0].nbytes, peak_bytes):
         return ""
     return (
@@ -106,6 +111,7 @@ def tiling_advice(largest: Sequence[Tensor], peak_bytes: int) -> str:
 
 
 def tensor_table(plan: RematPlan) -> Table:
+    """Returns a table of the plan's largest activations."""
     table = simple_table("Largest tensors", "Shape", "Size", "Count", right=(2, 3))
     for x in plan.largest:
         cells = (x.name, f"{x.dtype}{list(x.shape)}", format_size(x.nbytes), str(x.count))
@@ -114,6 +120,7 @@ def tensor_table(plan: RematPlan) -> Table:
 
 
 def segment_table(plan: RematPlan) -> Group | Table | Text:
+    """Returns a table of the plan's segments, with a note on the layers that are in none."""
     if not plan.segments:
         return Text("Nothing is recomputed.")
     table = simple_table("Recomputed", "Segments", "Keeps, besides the input", right=(1,))
@@ -126,7 +133,7 @@ def segment_table(plan: RematPlan) -> Group | Table | Text:
 
 
 def _rows(segments: Sequence[Segment], depth: int) -> Iterator[tuple[str, str, str]]:
-    """One row for each kind of segment, with the layers in which it recurs."""
+    """Yields one row for each kind of segment, with the layers in which it recurs."""
     alike: dict[object, list[Segment]] = {}
     for segment in segments:
         key = (segment.part, len(segment.layers), segment.kept, segment.policy, bool(segment.inner))
@@ -140,14 +147,18 @@ def _rows(segments: Sequence[Segment], depth: int) -> Iterator[tuple[str, str, s
         kept = ", ".join(dict.fromkeys(tensor.name for tensor in first.kept))
         if kept:
             kept += f" ({format_size(sum(tensor.nbytes for tensor in first.kept))})"
-        indent = "  " * depth + "within: " * bool(depth)
+        indent = "  " * depth + "within: " if depth else ""
         yield indent + name, str(len(group)), kept or first.policy or "nothing"
         yield from _rows([inner for s in group for inner in s.inner], depth + 1)
 
 
 def folded(paths: Sequence[str]) -> str:
-    """`blocks/0, blocks/1, blocks/2` as `blocks/0-2`."""
+    """Joins paths, and folds numbered runs: `blocks/0, blocks/1, blocks/2` gives `blocks/0-2`.
 
+    The middle of a long list is left out.
+    """
+
+    # A number less its position in the list is constant along a run.
     def run(item: tuple[int, str]) -> tuple[str, int, str]:
         match = re.fullmatch(r"(.*?)(\d+)(/\D*|)", item[1])
         return (match[1], int(match[2]) - item[0], match[3]) if match else (item[1], item[0], "")
@@ -155,7 +166,7 @@ def folded(paths: Sequence[str]) -> str:
     parts = []
     for (stem, _, end), same in itertools.groupby(enumerate(paths), run):
         first, *others = (path for _, path in same)
-        parts.append(
-            f"{first.removesuffix(end)}-{others[-1].removeprefix(stem)}" if others else first
-        )
+        if others:
+            first = f"{first.removesuffix(end)}-{others[-1].removeprefix(stem)}"
+        parts.append(first)
     return ", ".join(parts if len(parts) <= 6 else [*parts[:4], "...", parts[-1]])

@@ -1,4 +1,7 @@
-"""The strategies: each turns a traced call into a recipe of checkpoints."""
+"""Defines the public strategies, each of which turns a traced call into a remat schedule.
+
+`Uniform`, `SqrtStrategy` and `Custom` go by the call's layers. `MemoryBased` asks the solver.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import dataclasses
 import itertools
 import math
 import numbers
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -16,43 +20,41 @@ from jaxckpt.cost.estimates import estimate_cost
 from jaxckpt.dicts import Alternative
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.ir import params
-from jaxckpt.ir.schedule import (
-    Policy,
-    RematSchedule,
-    RematSegment,
-    ScanRange,
-    ScanSchedule,
-    chunked,
-)
+from jaxckpt.ir.schedule import RematSchedule, RematSegment, ScanRange, ScanSchedule, chunked
 from jaxckpt.recompute.analysis import Analysis
-from jaxckpt.recompute.layers import Layer
+from jaxckpt.recompute.layers import LayerRange
 from jaxckpt.recompute.policies import check_names, checked_policy, stored_name
 from jaxckpt.recompute.report import tiling_advice
 from jaxckpt.recompute.summary import largest_tensors
 from jaxckpt.sizes import format_size, parse_size
+from jaxckpt.types import Policy
 
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointStrategy(Alternative, abc.ABC):
-    """Decides what a call keeps for its backward pass, and what it recomputes."""
+    """A rule for what a call keeps for its backward pass, and what it recomputes."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The strategy as plain values. Only the ready-made policies can be written."""
+        """Returns the strategy as plain values. Only the ready-made policies can be written."""
         values = super().to_dict()
         return values | ({"policy": stored_name(values["policy"])} if "policy" in values else {})
 
     @abc.abstractmethod
-    def _schedule(self, analysis: Analysis) -> RematSchedule: ...
+    def _schedule(self, analysis: Analysis) -> RematSchedule:
+        """Returns the remat schedule that this strategy chooses for a traced call."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Uniform(CheckpointStrategy):
-    """Keeps the input of every Nth layer, and recomputes between. As a string: "uniform:4".
+    """Keeps the input of every Nth layer, and recomputes the layers between.
+
+    Its string form is "uniform", or "uniform:4" for every fourth layer.
 
     Attributes:
         every: The number of layers in a segment.
-        nested: Also recompute each layer inside a segment: less memory, one more forward pass.
-        policy: What to keep besides, from `jax.checkpoint_policies`.
+        nested: Whether to checkpoint each layer inside a segment too. That takes less memory, and
+            one more forward pass.
+        policy: One of `jax.checkpoint_policies`, which chooses what else to keep.
     """
 
     _kind: ClassVar[str] = "uniform"
@@ -67,20 +69,20 @@ class Uniform(CheckpointStrategy):
         checks.flag("nested", self.nested)
 
     def _schedule(self, analysis: Analysis) -> RematSchedule:
-        check_names(analysis, [self.policy])
-        sections = _sections(analysis.required_layers("Uniform"))
-        return tuple(
-            i for s in sections for i in _segments(s, self.every, self.nested, self.policy)
-        )
+        sections = _sections(analysis, "Uniform", self.policy)
+        return sum((_segments(s, self.every, self.nested, self.policy) for s in sections), ())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SqrtStrategy(CheckpointStrategy):
-    """About √L segments for L layers (Chen et al., 2016). As a string: "sqrt".
+    """Cuts L layers into about √L segments, and keeps the input of each (Chen et al., 2016).
+
+    Its string form is "sqrt".
 
     Attributes:
-        nested: Also recompute each layer inside a segment: less memory, one more forward pass.
-        policy: What to keep besides, from `jax.checkpoint_policies`.
+        nested: Whether to checkpoint each layer inside a segment too. That takes less memory, and
+            one more forward pass.
+        policy: One of `jax.checkpoint_policies`, which chooses what else to keep.
     """
 
     _kind: ClassVar[str] = "sqrt"
@@ -92,22 +94,20 @@ class SqrtStrategy(CheckpointStrategy):
         checks.flag("nested", self.nested)
 
     def _schedule(self, analysis: Analysis) -> RematSchedule:
-        check_names(analysis, [self.policy])
-        return tuple(
-            item
-            for section in _sections(analysis.required_layers("SqrtStrategy"))
-            for item in _segments(section, _root(section), self.nested, self.policy)
-        )
+        sections = _sections(analysis, "SqrtStrategy", self.policy)
+        return sum((_segments(s, _root(s), self.nested, self.policy) for s in sections), ())
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Custom(CheckpointStrategy):
-    """Recomputes the given layers, each on its own. As a string: "custom:0,3,dec*".
+    """Recomputes the given layers, each on its own.
+
+    Its string form lists them, as in "custom:0,3,dec*".
 
     Attributes:
         layers: Indices, paths or globs. A path may also name a part of a layer, as "*/attention"
             does. A mapping gives each its own policy; where two match a layer, the first counts.
-        policy: The policy of those that have none of their own.
+        policy: The policy of the layers that have none of their own.
     """
 
     _kind: ClassVar[str] = "custom"
@@ -121,26 +121,19 @@ class Custom(CheckpointStrategy):
         *,
         policy: Policy | None = None,
     ) -> None:
-        listed = (
-            list(layers)
-            if isinstance(layers, Iterable) and not isinstance(layers, str)
-            else [layers]
-        )
-        valid = (
-            isinstance(x, numbers.Integral | str) and not isinstance(x, bool) and x != ""
-            for x in listed
-        )
-        if not listed or not all(valid):
+        many = isinstance(layers, Iterable) and not isinstance(layers, str)
+        listed: list[Any] = list(layers) if many else [layers]  # type: ignore[arg-type]
+        typed = all(isinstance(x, numbers.Integral | str) for x in listed)
+        if not listed or not typed or any(isinstance(x, bool) or x == "" for x in listed):
             raise ConfigError(f"Custom's layers must be indices, paths or globs, not {layers!r}.")
         own = layers.values() if isinstance(layers, Mapping) else [None] * len(listed)
-        object.__setattr__(
-            self, "layers", tuple(x if isinstance(x, str) else int(x) for x in listed)
-        )
+        selectors = tuple(x if isinstance(x, str) else int(x) for x in listed)
+        object.__setattr__(self, "layers", selectors)
         object.__setattr__(self, "policy", checked_policy(policy))
         object.__setattr__(self, "_policies", tuple(checked_policy(p) for p in own))
 
     def to_dict(self) -> dict[str, Any]:
-        """The strategy as plain values. A layer with a policy of its own is `[layer, policy]`."""
+        """Returns the strategy as plain values. A layer with its own policy becomes a pair."""
         pairs = zip(self.layers, self._policies, strict=True)
         layers = [layer if own is None else [layer, stored_name(own)] for layer, own in pairs]
         return super().to_dict() | {"layers": layers}
@@ -157,18 +150,20 @@ class Custom(CheckpointStrategy):
 
     def _schedule(self, analysis: Analysis) -> RematSchedule:
         check_names(analysis, [self.policy, *self._policies])
-        chosen: dict[tuple[int, int | None], list[RematSegment]] = {}
+        items: list[RematSegment | ScanSchedule] = []
+        # The segments inside scans, by the scan's position and the iteration.
+        scanned: dict[tuple[int, int], list[RematSegment]] = defaultdict(list)
         for selector, own in zip(self.layers, self._policies, strict=True):
+            policy = own or self.policy
             for layer in _select(analysis, selector):
-                key = (-1, None) if layer.iteration is None else (layer.start, layer.iteration)
-                for bounds in layer.parts or [(layer.start, layer.stop)]:
-                    chosen.setdefault(key, []).append(
-                        RematSegment(*bounds, policy=own or self.policy)
-                    )
-        items: list[RematSegment | ScanSchedule] = list(chosen.pop((-1, None), []))
-        for start in sorted({start for start, _ in chosen}):
+                if layer.iteration is None:
+                    items.append(RematSegment(layer.start, layer.stop, policy=policy))
+                else:
+                    parts = (RematSegment(*part, policy=policy) for part in layer.parts)
+                    scanned[layer.start, layer.iteration] += parts
+        for start in sorted({start for start, _ in scanned}):
             length = params.iterations(analysis.program.nodes[start])
-            bodies = (_outermost(chosen.get((start, i), [])) for i in range(length))
+            bodies = (_outermost(scanned[start, i]) for i in range(length))
             runs = (ScanRange(len(list(same)), body) for body, same in itertools.groupby(bodies))
             items.append(ScanSchedule(start, tuple(runs)))
         return _outermost(items)
@@ -176,10 +171,11 @@ class Custom(CheckpointStrategy):
 
 @dataclasses.dataclass(frozen=True)
 class MemoryBased(CheckpointStrategy):
-    """The least recomputation whose estimated peak of activations fits. As a string: "memory:2GiB".
+    """Recomputes as little as it can while the estimated peak of activations fits `max_bytes`.
 
     The peak covers the forward and the backward pass. It leaves out the call's arguments and their
-    gradients. It is an estimate: `make_train_step` is what checks a budget with the compiler.
+    gradients. It is an estimate: `make_train_step` is what checks a budget with the compiler. The
+    string form is as in "memory:2GiB".
 
     Attributes:
         max_bytes: A number of bytes, or a size such as "2GiB".
@@ -211,7 +207,7 @@ class MemoryBased(CheckpointStrategy):
 
 @dataclasses.dataclass(frozen=True)
 class WholeCall(CheckpointStrategy):
-    """What no strategy means: one segment."""
+    """The default strategy: one segment for the whole call, or one for each of `layers=`."""
 
     def _schedule(self, analysis: Analysis) -> RematSchedule:
         if analysis.selectors is not None:
@@ -220,7 +216,7 @@ class WholeCall(CheckpointStrategy):
 
 
 def as_strategy(strategy: object) -> CheckpointStrategy:
-    """Reads a strategy, its string form, or None."""
+    """Converts a strategy, its string form, or None for the default, into a strategy."""
     if strategy is None:
         return WholeCall()
     if isinstance(strategy, CheckpointStrategy):
@@ -249,14 +245,22 @@ def _number_or_text(text: str) -> Any:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
 
-def _sections(layers: Sequence[Layer]) -> list[list[Layer]]:
-    """Each scan's iterations, and each run of other layers between scans."""
+def _sections(analysis: Analysis, strategy: str, policy: Policy | None) -> list[list[LayerRange]]:
+    """Checks `policy`, and groups the layers into each scan's iterations and the runs between.
+
+    No segment crosses from one group into the next. `strategy` is the name for error messages.
+    """
+    check_names(analysis, [policy])
+    layers = analysis.required_layers(strategy)
     groups = itertools.groupby(layers, lambda x: None if x.iteration is None else x.start)
     return [list(group) for _, group in groups]
 
 
-def _root(section: Sequence[Layer]) -> int:
-    """A segment length near √L. In a scan, one that divides L spares a copy of the weights."""
+def _root(section: Sequence[LayerRange]) -> int:
+    """Returns a segment length near √L for a section of L layers.
+
+    In a scan it prefers one that divides L, which spares a copy of the weights.
+    """
     count = len(section)
     root = round(math.sqrt(count))
     near = sorted(range(math.ceil(root * 0.7), int(root * 1.5) + 1), key=lambda n: abs(n - root))
@@ -265,8 +269,9 @@ def _root(section: Sequence[Layer]) -> int:
 
 
 def _segments(
-    section: Sequence[Layer], every: int, nested: bool, policy: Policy | None
+    section: Sequence[LayerRange], every: int, nested: bool, policy: Policy | None
 ) -> RematSchedule:
+    """Returns the schedule that puts each `every` layers of a section under one checkpoint."""
     first = section[0]
     if first.iteration is not None:
         each = tuple(RematSegment(*part, policy=policy) for part in first.parts)
@@ -274,19 +279,20 @@ def _segments(
             return (ScanSchedule(first.start, (ScanRange(len(section), each),)),)
         body, outer = (each, None) if nested else ((), policy)
         return (ScanSchedule(first.start, chunked(len(section), every, body, outer)),)
-    spans = []
+    segments = []
     for low in range(0, len(section), every):
         group = section[low : low + every]
         start, stop = group[0].start, group[-1].stop
         if nested and len(group) > 1:
             inner = tuple(RematSegment(layer.start, layer.stop, policy=policy) for layer in group)
-            spans.append(RematSegment(start, stop, inner=inner))
+            segments.append(RematSegment(start, stop, inner=inner))
         else:
-            spans.append(RematSegment(start, stop, policy=policy))
-    return tuple(spans)
+            segments.append(RematSegment(start, stop, policy=policy))
+    return tuple(segments)
 
 
-def _select(analysis: Analysis, selector: int | str) -> Sequence[Layer]:
+def _select(analysis: Analysis, selector: int | str) -> Sequence[LayerRange]:
+    """Returns the layers that an index or a glob of `Custom` names, or raises if there are none."""
     if isinstance(selector, int):
         layers = analysis.required_layers("Custom with an index")
         if -len(layers) <= selector < len(layers):
@@ -302,7 +308,7 @@ def _select(analysis: Analysis, selector: int | str) -> Sequence[Layer]:
 
 
 def _outermost(items: Sequence[RematSegment | ScanSchedule]) -> RematSchedule:
-    """Drops each item that an earlier or larger one covers."""
+    """Sorts the items, and drops each that starts inside an earlier or a larger one."""
     kept: list[RematSegment | ScanSchedule] = []
     for item in sorted(items, key=lambda item: (item.start, -item.stop)):
         if not kept or item.start >= kept[-1].stop:

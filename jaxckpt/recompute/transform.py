@@ -1,4 +1,8 @@
-"""`remat` and `explain`."""
+"""Defines `remat`, which recomputes a function's activations, and `explain`, which reports how.
+
+`remat` traces each call, lets the strategy choose a schedule for that trace, and runs the trace
+with checkpoints. No module is rebuilt, so parameter paths and random streams stay as they were.
+"""
 
 import dataclasses
 import functools
@@ -55,7 +59,7 @@ def remat(target: Any = None, strategy: Strategy = None, *, layers: Layers = Non
             to get a decorator.
         strategy: A `CheckpointStrategy` or its string form. With None the whole call is one
             segment, or each of `layers` is.
-        layers: Module classes or globs of paths, in place of the layers found unaided.
+        layers: Module classes or globs of paths, in place of the layers found automatically.
 
     Returns:
         The same kind of thing as `target`. An NNX instance shares its variables with it, and a
@@ -74,12 +78,10 @@ def remat(target: Any = None, strategy: Strategy = None, *, layers: Layers = Non
         wrapped = adapters.wrap_class(cls, invoke)
         return wrapped if target is cls else adapters.recast(target, wrapped)
     if isinstance(target, type) or not callable(target):
-        hint = (
-            " Give a strategy as strategy=." if isinstance(target, str | CheckpointStrategy) else ""
-        )
-        raise ConfigError(
-            f"remat takes a function, a module or a module class, not {target!r}.{hint}"
-        )
+        message = f"remat takes a function, a module or a module class, not {target!r}."
+        if isinstance(target, str | CheckpointStrategy):
+            message += " Give a strategy as strategy=."
+        raise ConfigError(message)
     if adapters.is_pytree(target):
         return adapters.WrappedTree(target, invoke)
     fn, args, kwargs = _unbound(target)
@@ -96,7 +98,7 @@ def explain(
     layers: Layers = None,
     **kwargs: Any,
 ) -> RematPlan:
-    """The plan that `remat` would apply to `fn(*args, **kwargs)`, from shapes alone.
+    """Returns the plan that `remat` would apply to `fn(*args, **kwargs)`, from shapes alone.
 
     Nothing runs, and no module's state changes. Arrays may be `jax.ShapeDtypeStruct`s.
 
@@ -122,6 +124,7 @@ def explain(
 
 
 def as_selectors(layers: Layers) -> tuple[Selector, ...] | None:
+    """Checks the user's `layers=`, and returns it as a tuple, or None if it was not given."""
     if layers is None:
         return None
     many = isinstance(layers, Iterable) and not isinstance(layers, str | type)
@@ -133,35 +136,39 @@ def as_selectors(layers: Layers) -> tuple[Selector, ...] | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Recomputing:
-    """`method` names a method that is wrapped only because its class is. It may be any helper."""
+    """A way to call a function: trace it, and run the trace under the schedule of `strategy`.
+
+    `method` is set for a method that is wrapped only because its class is. Such a method may be any
+    helper, so a strategy that does not suit it gives a warning and not an error.
+    """
 
     strategy: CheckpointStrategy
     selectors: tuple[Selector, ...] | None
     method: str = ""
 
     def for_method(self, name: str) -> "_Recomputing":
+        """Returns the copy that `models/adapters` uses for the public method `name`."""
         return dataclasses.replace(self, method=name)
 
     def trace(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Call, Analysis]:
+        """Traces one call of `fn`, and returns it with its analysis for the default device."""
         call = trace_call(fn, args, kwargs, trial=bool(self.method))
         return call, Analysis(call.program, hardware_of(default_device()), self.selectors)
 
     def __call__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self.method and not any(
-            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))
-        ):
+        leaves = jax.tree.leaves((args, kwargs)) if self.method else ()
+        if self.method and not any(isinstance(x, jax.core.Tracer) for x in leaves):
             raise Declined("nothing is differentiated")
         call, analysis = self.trace(fn, args, kwargs)
-        schedule = (
-            self._method_schedule(analysis) if self.method else self.strategy._schedule(analysis)
-        )
+        choose = self._method_schedule if self.method else self.strategy._schedule
         platform = default_device().platform
         runner = Recomputer(call.program, drops_barriers(platform), eager=platform == "cpu")
-        return call.finish(runner(call.arrays, schedule))
+        return call.finish(runner(call.arrays, choose(analysis)))
 
     def _method_schedule(self, analysis: Analysis) -> RematSchedule:
+        """Returns the strategy's schedule, or the nearest thing to it if the strategy refuses."""
         try:
             return self.strategy._schedule(analysis)
         except BudgetError as error:
@@ -174,7 +181,10 @@ class _Recomputing:
 
 
 def _unbound(fn: Any) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    """Makes the module that a callable carries into an argument, where its state is followed."""
+    """Splits a callable into a plain function, and the arguments and keywords that it carries.
+
+    A module that the callable is or holds thereby becomes an argument, whose state is followed.
+    """
     if isinstance(fn, functools.partial):
         inner, args, kwargs = _unbound(fn.func)
         return inner, (*args, *fn.args), kwargs | fn.keywords

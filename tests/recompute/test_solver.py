@@ -11,14 +11,14 @@ from jaxckpt.devices.rates import CPU
 from jaxckpt.ir.program import trace
 from jaxckpt.ir.schedule import RematSegment
 from jaxckpt.recompute.analysis import Analysis
-from jaxckpt.recompute.solver import Choice, Link, solve
+from jaxckpt.recompute.solver import SolverStage, StageChoice, solve
 from tests import zoo
 
 
-def random_links(rng, count):
+def random_stages(rng, count):
     def choice(i):
         held = int(rng.integers(1, 40))
-        return Choice(
+        return StageChoice(
             held,
             held + int(rng.integers(30)),
             float(rng.integers(1, 20)),
@@ -26,7 +26,7 @@ def random_links(rng, count):
         )
 
     return [
-        Link(
+        SolverStage(
             i,
             i + 1,
             [choice(i) for _ in range(rng.integers(1, 4))],
@@ -38,28 +38,28 @@ def random_links(rng, count):
     ]
 
 
-def every_plan(links, first=0):
+def every_plan(stages, first=0):
     """The peak and time of every plan, by enumeration."""
-    if first == len(links):
+    if first == len(stages):
         yield 0, 0.0
         return
-    for end in range(first + 1, max(len(links), first + 2)):
-        group = links[first:end]
-        options = [link.choices for link in group[:-1]]
+    for end in range(first + 1, max(len(stages), first + 2)):
+        group = stages[first:end]
+        options = [stage.choices for stage in group[:-1]]
         options.append(group[-1].closing if len(group) > 1 else group[-1].choices)
         for chosen in itertools.product(*options):
             peak = max(sum(c.held for c in chosen[:i]) + c.peak for i, c in enumerate(chosen))
             seconds = sum(c.seconds for c in chosen) + sum(x.forward_seconds for x in group[:-1])
             inputs = sum(size for x in group for maker, size in x.entering if maker < first)
             held = inputs if len(group) > 1 else chosen[0].held
-            for later_peak, later_seconds in every_plan(links, end):
+            for later_peak, later_seconds in every_plan(stages, end):
                 yield max(peak, held + later_peak), seconds + later_seconds
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_chain_against_brute_force(seed):
-    links = random_links(np.random.default_rng(seed), 2 + seed % 5)
-    front, plans = solve(links), set(every_plan(links))
+    stages = random_stages(np.random.default_rng(seed), 2 + seed % 5)
+    front, plans = solve(stages), set(every_plan(stages))
     assert front.fastest_within(min(plans)[0] - 1) is None
     for budget in {peak for peak, _ in plans}:
         best = min(seconds for peak, seconds in plans if peak <= budget)
@@ -67,8 +67,10 @@ def test_the_chain_against_brute_force(seed):
 
 
 def test_a_long_chain_stays_near_the_optimum():
-    lean, plain = Choice(1, 1, 3.0, ()), Choice(11, 11, 2.0, ())
-    front = solve([Link(i, i + 1, [lean, plain], [lean], 50.0, [(i - 1, 1)]) for i in range(600)])
+    lean, plain = StageChoice(1, 1, 3.0, ()), StageChoice(11, 11, 2.0, ())
+    front = solve(
+        [SolverStage(i, i + 1, [lean, plain], [lean], 50.0, [(i - 1, 1)]) for i in range(600)]
+    )
     for kept in (0, 150, 300, 599):
         seconds = front.seconds[front.fastest_within(600 + 10 * kept)]
         assert seconds == pytest.approx(1800 - kept, rel=0.01)
@@ -93,7 +95,7 @@ ATTENTION = (attention_layers, [[jnp.zeros((128, 128))] * 3] * 6, jnp.zeros((256
 @pytest.mark.parametrize(
     "case", [ATTENTION, (zoo.scanned_mlp, zoo.stacked(zoo.mlp_weights(9)), jnp.zeros((64, 16)))]
 )
-def test_each_recipe_costs_what_the_solver_says(case):
+def test_each_schedule_costs_what_the_solver_says(case):
     analysis = analysis_of(*case)
     front = analysis.front
     for index in range(0, len(front), max(len(front) // 12, 1)):

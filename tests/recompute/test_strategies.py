@@ -66,7 +66,7 @@ def test_a_policy_trades_memory_for_flops():
     )
     assert full.peak_bytes < dots.peak_bytes
     assert dots.recompute_flops < full.recompute_flops / 10
-    # Each layer's first product is needed again, and its second is not.
+    # Each layer's first matmul is needed again, and its second is not.
     assert full.recompute_flops == pytest.approx(9 * 2 * 256 * 16 * 128, rel=0.1)
     lean, kept = (remat(zoo.scoped_mlp, Uniform(policy=p)) for p in (None, "dots_saveable"))
     assert zoo.gradient_memory(lean, WEIGHTS, X) < zoo.gradient_memory(kept, WEIGHTS, X) / 2
