@@ -16,12 +16,17 @@ from jaxckpt.errors import ConfigError
 
 
 def spans_processes(placement: Placement) -> bool:
+    """Returns whether the step runs on the attached devices of more than one process."""
     devices = placement.mesh.devices.flat if placement.mesh and placement.attached else ()
     return len({device.process_index for device in devices}) > 1
 
 
 def gather(placement: Placement, subject: str, number: int = 0) -> Sequence[int]:
-    """Each process's `number`. All must call this at the same point, with the same `subject`."""
+    """Exchanges `number` between the processes, and returns that of each device's process.
+
+    All processes must call this at the same point. `subject` describes what they are doing, and a
+    `ConfigError` is raised if it differs between them. With one process the result is `[number]`.
+    """
     if placement.mesh is None or not spans_processes(placement):
         return [number]
     devices = placement.mesh.devices.ravel()
@@ -32,7 +37,7 @@ def gather(placement: Placement, subject: str, number: int = 0) -> Sequence[int]
     with jax.set_mesh(mesh):
         sharding = NamedSharding(mesh, PartitionSpec("devices"))
         sent = jax.make_array_from_callback((len(devices), 16), sharding, lambda _: message)
-        everywhere = jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        everywhere = jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))
         received = [row.tobytes() for row in np.asarray(everywhere(sent))]
     for device, row in zip(devices, received, strict=True):
         if row[:8] != digest:
@@ -44,5 +49,6 @@ def gather(placement: Placement, subject: str, number: int = 0) -> Sequence[int]
     return [int.from_bytes(row[8:], "little") for row in received]
 
 
-def _same(x: jax.Array) -> jax.Array:
+def _identity(x: jax.Array) -> jax.Array:
+    # A lambda would be a new function in each call, and so be compiled again.
     return x

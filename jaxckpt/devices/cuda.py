@@ -1,6 +1,6 @@
 """Asks NVIDIA's driver how full a card is, which JAX's own statistics cannot tell.
 
-Those cover XLA's pool alone. The CUDA context, NCCL and other processes lie outside it.
+JAX's statistics cover XLA's pool alone. The CUDA context, NCCL and other processes lie outside it.
 """
 
 import ctypes
@@ -8,20 +8,27 @@ from typing import NamedTuple
 
 
 class CardMemory(NamedTuple):
+    """The free and the total bytes of one GPU, as its driver reports them."""
+
     free: int
     total: int
 
 
-def card_memory(ordinal: int) -> CardMemory | None:
-    """Returns the memory of a card that JAX has started, or None if the driver does not answer."""
+def load_library(path: str = "libcuda.so.1") -> ctypes.CDLL | None:
+    """Loads a shared library, by default NVIDIA's driver. Returns None if it cannot be loaded."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL(path)
     except OSError:
         return None
+
+
+def card_memory(ordinal: int) -> CardMemory | None:
+    """Returns the memory of a card that JAX has started, or None if the driver does not answer."""
+    driver = load_library()
     device, context = ctypes.c_int(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     # Each call returns 0 on success. XLA uses the primary context too, so no new one is made.
-    if driver.cuDeviceGet(ctypes.byref(device), ordinal):
+    if driver is None or driver.cuDeviceGet(ctypes.byref(device), ordinal):
         return None
     if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
         return None

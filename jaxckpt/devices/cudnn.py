@@ -5,7 +5,6 @@ In its deviceless mode it describes the card to cuDNN instead. That takes a rece
 that accepts the description, and the driver's library, which cuDNN loads even with no card.
 """
 
-import ctypes
 import functools
 import importlib.metadata
 import importlib.util
@@ -13,7 +12,9 @@ import pathlib
 import re
 from typing import Any
 
-_FIRST_PLUGIN = (0, 12, 1)  # The first that is known to have the mode. It has JAX's version.
+from jaxckpt.devices.cuda import load_library
+
+_FIRST_PLUGIN = (0, 12, 1)  # The first known to have the mode. Its version is JAX's.
 # The releases that are known to accept XLA's description of a device; 9.29 rejects it. The extra
 # [cuda-deviceless] has the same range.
 _FIRST_CUDNN, _CUDNN_LIMIT = (9, 23), (9, 24)
@@ -43,7 +44,7 @@ def absent_obstacle() -> str:
             f"{cause}: install jaxckpt with its [cuda-deviceless] extra, or run "
             f'`pip install "{package}>={_dotted(_FIRST_CUDNN)},<{_dotted(_CUDNN_LIMIT)}"`.'
         )
-    if _load("libcuda.so.1") is None:
+    if load_library() is None:
         return (
             "cuDNN needs the driver's libcuda.so.1 even for an absent GPU, and none was found: "
             "run `micromamba create -p DIR -c conda-forge cuda-compat`, and add DIR/cuda-compat "
@@ -74,17 +75,10 @@ def installed_version() -> tuple[int, int, int] | None:
     folders = (package.submodule_search_locations or []) if package else []
     paths = [str(pathlib.Path(folder, "lib", _CUDNN_LIBRARY)) for folder in folders]
     for path in [*paths, _CUDNN_LIBRARY]:
-        if (library := _load(path)) is not None:
-            number = library.cudnnGetVersion()
+        if (library := load_library(path)) is not None:
+            number = library.cudnnGetVersion()  # 9.23.2 is 92302.
             return number // 10_000, number // 100 % 100, number % 100
     return None
-
-
-def _load(path: str) -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL(path)
-    except OSError:
-        return None
 
 
 def _dotted(version: tuple[int, ...]) -> str:

@@ -25,10 +25,14 @@ _UNSIZED = "CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|backend ran out of memo
 
 
 def needed_bytes(message: str, resident_bytes: int) -> int | None:
-    """Returns the least that a step needs, or None if the error is not about running out.
+    """Reads from an XLA error how many bytes the step needs at least.
+
+    Returns None if `message` is not about running out of memory. `resident_bytes` is what the step
+    is known to hold already, to which a buffer that did not fit is added.
 
     A kernel that overflows a core's own small memories does not count, as no plan would help it.
-    The status code says little: an autotuner reports a failed allocation under its own code.
+    The message is read and not the status code, since an autotuner reports a failed allocation
+    under its own code.
     """
     for wording in _TOTALS:
         if found := re.search(wording, message):
@@ -40,9 +44,11 @@ def needed_bytes(message: str, resident_bytes: int) -> int | None:
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    """Returns whether XLA raised `error` because a device's main memory ran out."""
     return needed_bytes(str(error), 0) is not None
 
 
 def _bytes_in(found: re.Match[str]) -> int:
+    """Adds up the sizes in a match, whose groups are pairs of a number and a unit."""
     sizes = zip(found.groups()[::2], found.groups()[1::2], strict=True)
     return sum(int(float(number) * 1024 ** " KMGT".index(unit or " ")) for number, unit in sizes)

@@ -1,4 +1,8 @@
-"""How much memory an attached device can still give."""
+"""Finds out how much memory an attached device can still give.
+
+No one figure says that. A GPU's allocator may have a limit that the card cannot back, and a
+container may allow less than its host has free.
+"""
 
 import pathlib
 from collections.abc import Iterator, Mapping
@@ -8,18 +12,21 @@ import psutil
 
 from jaxckpt.devices.cuda import CardMemory, card_memory
 
-# What a GPU is yet to need outside XLA's pool: for cuBLAS, cuDNN and NCCL, and for loaded kernels.
+# The bytes that a GPU will still need outside XLA's pool, for cuBLAS, cuDNN, NCCL and kernels.
 OUTSIDE_POOL = 2**30
-# For each version of Linux's control groups: the folder, the limit, the use, and the part of that
-# use which is only a cache of files.
+# By the controller's name, which is empty in version 2 of Linux's control groups: the file of the
+# limit, the file of the use, and the statistic for the part of that use which only caches files.
 _CGROUPS = {
-    "": ("", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
 
 
 def free_bytes(device: jax.Device, sharing: int = 1) -> int | None:
-    """None if the device does not say. `sharing` CPU devices divide their host's memory."""
+    """Returns the bytes that `device` can still allocate, or None if it does not say.
+
+    `sharing` is the number of CPU devices that divide their host's memory between them.
+    """
     if device.platform == "cpu":
         return min([psutil.virtual_memory().available, *free_in_containers()]) // sharing
     stats = device.memory_stats() or {}
@@ -28,10 +35,11 @@ def free_bytes(device: jax.Device, sharing: int = 1) -> int | None:
 
 
 def free_in_pool(stats: Mapping[str, int], card: CardMemory | None = None) -> int | None:
-    """Returns what XLA's allocator can still hand out, or None if it has no limit.
+    """Returns the bytes that XLA's allocator can still hand out, or None if it has no limit.
 
-    The limit is only a cap on the pool's growth, and may be the whole card. The pool gets there
-    only as far as the driver has memory free.
+    `stats` is a device's `memory_stats()`. Its limit is only a cap on the pool's growth, and may be
+    the whole card. The pool gets there only as far as the driver reports `card` to have memory
+    free.
     """
     limit = stats.get("bytes_limit")
     if not limit:
@@ -43,21 +51,17 @@ def free_in_pool(stats: Mapping[str, int], card: CardMemory | None = None) -> in
 
 
 def free_in_containers(root: pathlib.Path = pathlib.Path("/")) -> Iterator[int]:
-    """What is left under the limit of each control group that this process is in."""
+    """Yields the bytes left under the limit of each control group that this process is in."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)
-        for mount, limit, use, cache in (
-            _CGROUPS[c] for c in controllers.split(",") if c in _CGROUPS
-        ):
-            own = pathlib.PurePath(path.lstrip("/"))
-            for folder in (root / "sys/fs/cgroup" / mount / group for group in (own, *own.parents)):
-                if (folder / limit).exists() and (
-                    most := (folder / limit).read_text().strip()
-                ) != "max":
-                    stats = dict(
-                        row.split() for row in (folder / "memory.stat").read_text().splitlines()
-                    )
-                    yield max(
-                        int(most) - int((folder / use).read_text()) + int(stats.get(cache, 0)), 0
-                    )
+        own = pathlib.PurePath(path.lstrip("/"))
+        for controller in _CGROUPS.keys() & controllers.split(","):
+            limit, use, cache = _CGROUPS[controller]
+            for group in (own, *own.parents):  # The limit of each enclosing group applies too.
+                folder = root / "sys/fs/cgroup" / controller / group
+                most = (folder / limit).read_text().strip() if (folder / limit).exists() else "max"
+                if most != "max":
+                    stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    used = int((folder / use).read_text()) - int(stats.get(cache, 0))
+                    yield max(int(most) - used, 0)

@@ -26,7 +26,7 @@ class HostPool:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """Reads the variables that XLA reads when it starts."""
+        """Returns the pool that XLA makes under the current environment variables."""
         flag = os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE", "")
         is_preallocated = flag.lower() in ("1", "true")
         limit = os.environ.get(LIMIT_VARIABLE, "").strip()
@@ -35,10 +35,14 @@ class HostPool:
 
     @property
     def usable(self) -> int:
+        """The bytes that a step may take, which is the cap less a reserve for other transfers."""
         return self.cap - min(_STAGING, self.cap // 4)
 
     def room_after(self, buffers: Iterable[int]) -> int | None:
-        """Returns the largest buffer that fits after these, or None if they do not fit."""
+        """Allocates buffers of these sizes in order, and returns the largest that still fits.
+
+        Returns None if they do not all fit themselves.
+        """
         gaps = [self.usable] if self.is_preallocated else []
         unclaimed, region = self.usable - sum(gaps), _FIRST_REGION
         for size in buffers:
@@ -56,10 +60,11 @@ class HostPool:
         return max([unclaimed, *gaps])
 
     def holds(self, buffers: Iterable[int]) -> bool:
+        """Returns whether buffers of these sizes fit, when they are allocated in order."""
         return self.room_after(buffers) is not None
 
     def setting_for(self, buffers: list[int]) -> str:
-        """Returns the least setting of the variable under which these buffers fit."""
+        """Returns the least setting of `LIMIT_VARIABLE` under which buffers of these sizes fit."""
         cap = max(sum(buffers) // _GIB, 1) * _GIB
         while not dataclasses.replace(self, cap=cap).holds(buffers):
             cap += _GIB

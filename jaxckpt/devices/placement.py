@@ -1,4 +1,8 @@
-"""Which devices a step is compiled for, and how much memory each has."""
+"""Works out which devices a step is compiled for, and how much memory each has.
+
+The user may give arrays on one device or on a mesh, abstract arrays, or only the name of hardware
+that is not attached. A `Placement` hides these differences from the planner.
+"""
 
 import contextlib
 import dataclasses
@@ -23,19 +27,23 @@ _PINNED = "pinned_host"
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """One device, or a mesh and one of its devices.
+    """The devices that a step is compiled for.
 
     Attributes:
-        row_axis: The mesh axis on which to shard the rows of a batch that has no sharding.
+        device: The only device, or one of the mesh's that stands for all of them.
+        mesh: The mesh, or None for a single device.
+        target: The hardware that the user named, by `target=` or through `target_mesh`, if any.
+        batch_mesh_axis: The mesh axis over which to shard a batch that has no sharding of its own.
     """
 
     device: Any
     mesh: Mesh | None = None
     target: Target | None = None
-    row_axis: str | None = None
+    batch_mesh_axis: str | None = None
 
     @classmethod
     def of(cls, *trees: PyTree, target: Target | None = None) -> "Placement":
+        """Returns the placement of the arrays in `trees`, moved to `target` if there is one."""
         shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(trees)]
         mesh = _one_mesh(shardings)
         if target is not None:
@@ -47,26 +55,27 @@ class Placement:
                 "The model and the batch are sharded on an abstract mesh, which has no devices. "
                 "Name a target=, or make the step under jax.set_mesh."
             )
-        placement = cls((mesh.local_devices or [mesh.devices.flat[0]])[0], mesh)
-        if placement.device.platform != "cpu" and placement.device not in _attached_devices():
-            # The mesh came from `target_mesh`, which says all that the name would.
-            target = Target(placement.device.device_kind, tuple(mesh.devices.flat), attached=False)
-        return dataclasses.replace(placement, target=target)
+        device = (mesh.local_devices or [mesh.devices.flat[0]])[0]
+        if device.platform != "cpu" and not _is_attached(device):
+            # The mesh came from `target_mesh`, and so says all that the target's name would.
+            target = Target(device.device_kind, tuple(mesh.devices.flat), attached=False)
+        return cls(device, mesh, target)
 
     @classmethod
     def _on_target(cls, target: Target, mesh: Any) -> "Placement":
+        """Places a step on `target`, with the axes of the arrays' `mesh` or else data-parallel."""
         count = len(target.devices)
-        device = next((d for d in target.devices if d.process_index == jax.process_index()), None)
-        device = device or target.devices[0]
+        local = (d for d in target.devices if d.process_index == jax.process_index())
+        device = next(local, target.devices[0])
         if mesh is None and count == 1:
-            return cls(device, None, target)
+            return cls(device, target=target)
         if mesh is None:
-            return cls(device, target_mesh(target.name), target, "data")
+            return cls(device, target_mesh(target.name), target, batch_mesh_axis="data")
         if mesh.size != count:
             raise ConfigError(
                 f"The model and the batch are on a mesh of {mesh.size}, and target={target.name!r} "
-                f"has {count} device{'s' * (count > 1)}. Shard them on jaxckpt.target_mesh, or "
-                'name a target of that size, as "h100-8" is of 8.'
+                f"has {count} device{'s' if count > 1 else ''}. Shard them on jaxckpt.target_mesh, "
+                'or name a target of that size, as "h100-8" is of 8.'
             )
         if not isinstance(mesh, Mesh) or set(mesh.devices.flat) != set(target.devices):
             mesh = target_mesh(target.name, mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
@@ -74,17 +83,20 @@ class Placement:
 
     @property
     def attached(self) -> bool:
+        """Whether the devices are real, so that a step can run on them and not only compile."""
         return self.target is None or self.target.attached
 
     @property
     def axes(self) -> dict[str, int]:
+        """The size of each mesh axis, by name. It is empty for a single device."""
         return {} if self.mesh is None else dict(self.mesh.shape)
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
-        """In this context a bare `PartitionSpec` in the loss refers to the step's mesh."""
+        """Returns a context in which a bare `PartitionSpec` refers to the step's mesh."""
         return jax.set_mesh(self.mesh)
 
     def sharding(self, spec: PartitionSpec) -> Any:
+        """Returns the sharding that `spec` names on the mesh, or that of the single device."""
         if self.mesh is None:
             return make_single_device_sharding(self.device)
         return NamedSharding(self.mesh, spec)
@@ -97,7 +109,7 @@ class Placement:
 
     @property
     def host_pool(self) -> HostPool | None:
-        """The pool that a GPU takes that memory from."""
+        """The pool from which a GPU takes pinned host memory. Other devices have None."""
         return HostPool.from_environment() if self.device.platform == "gpu" else None
 
     def on_host(self, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -114,25 +126,23 @@ class Placement:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
 
     def abstract(self, tree: PyTree, *, row_dims: Sequence[int | None] = ()) -> PyTree:
-        """Stand-ins for the arrays in `tree`, with the types that JAX gives them.
+        """Returns a `ShapeDtypeStruct` on these devices for each array in `tree`.
 
-        One that is on no mesh is replicated. `row_dims` are those of a batch, for each leaf.
+        An array on a mesh keeps its `PartitionSpec`, and any other is replicated. If `tree` is a
+        batch, `row_dims` gives each leaf's batch axis, or None for a leaf without one. That axis is
+        then sharded over `batch_mesh_axis`, if there is one.
         """
-
         dims, is_batch = iter(row_dims), bool(row_dims)
 
         def bare(x: Value) -> Any:
             return jax.ShapeDtypeStruct(x.shape, x.dtype) if hasattr(x, "sharding") else x
 
         def placed(given: PyTree, x: Value) -> Any:
-            dim = next(dims, None)
-            spec = (
-                PartitionSpec(*[None] * dim, self.row_axis)
-                if self.row_axis and dim is not None
-                else PartitionSpec()
-            )
+            dim, spec = next(dims, None), PartitionSpec()
             if _is_on_mesh(getattr(given, "sharding", None)):
                 spec = given.sharding.spec
+            elif self.batch_mesh_axis and dim is not None:
+                spec = PartitionSpec(*[None] * dim, self.batch_mesh_axis)
             sharding = self.sharding(spec)
             try:
                 sharding.shard_shape(x.shape)
@@ -143,14 +153,16 @@ class Placement:
                 ) from None
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
+        # `eval_shape` gives Python numbers and 64-bit arrays the types that they have in a trace.
         return jax.tree.map(placed, tree, jax.eval_shape(lambda x: x, jax.tree.map(bare, tree)))
 
     @property
     def hardware(self) -> Hardware:
+        """The rates from which time on this kind of device is estimated."""
         return hardware_of(self.device)
 
     def bytes_in(self, tree: PyTree) -> int:
-        """Counts what the concrete arrays in `tree` take of the device's own memory."""
+        """Returns the bytes that the concrete arrays in `tree` take of the device's own memory."""
         concrete = (x for x in jax.tree.leaves(tree) if not isinstance(x, jax.core.Tracer))
         arrays = {id(x): x for x in concrete if isinstance(x, jax.Array)}.values()
         return tree_bytes(self.resident(x for x in arrays if self.device in x.sharding.device_set))
@@ -160,7 +172,7 @@ class Placement:
         return [x for x in arrays if not (is_on_host(x) and self.has_host_memory)]
 
     def memory_limit(self) -> int:
-        """All the memory of a target's device, or what is free on the fullest attached one."""
+        """Returns the bytes free on the fullest attached device, or all of an absent one's."""
         if not self.attached:
             return int(self.device.device_memory_bytes_limit)
         devices = [self.device] if self.mesh is None else self.mesh.local_devices
@@ -178,7 +190,10 @@ def _is_on_mesh(sharding: Any) -> bool:
 
 
 def _one_mesh(shardings: list[Any]) -> Any:
-    """The arrays' mesh, or else the one that `jax.set_mesh` chose. It may be abstract."""
+    """Returns the mesh of `shardings`, else that of `jax.set_mesh`, else None. It may be abstract.
+
+    Raises a `ConfigError` if the shardings name different meshes.
+    """
     meshes = list(dict.fromkeys(s.mesh for s in shardings if _is_on_mesh(s)))
     concrete = [mesh for mesh in meshes if isinstance(mesh, Mesh)]
     shapes = list(dict.fromkeys(mesh.abstract_mesh for mesh in meshes))
@@ -197,6 +212,7 @@ def _one_mesh(shardings: list[Any]) -> Any:
 
 
 def _one_device(shardings: list[Any]) -> Any:
+    """Returns the single device that `shardings` name, or the default one if they name none."""
     placed = (s for s in shardings if s is not None and not isinstance(s, NamedSharding))
     devices = {device for sharding in placed for device in sharding.device_set}
     if len(devices) > 1:
@@ -207,5 +223,5 @@ def _one_device(shardings: list[Any]) -> Any:
     return devices.pop() if devices else default_device()
 
 
-def _attached_devices() -> list[Any]:
-    return [d for backend in jax.extend.backend.backends().values() for d in backend.devices()]
+def _is_attached(device: Any) -> bool:
+    return any(device in backend.devices() for backend in jax.extend.backend.backends().values())

@@ -1,4 +1,4 @@
-"""What work costs on each kind of device.
+"""Lists how fast each kind of device is, so that a plan's time can be estimated without a run.
 
 The figures are fixed, not measured at run time, so the same model gets the same plan in every
 process. Only their ratios decide between plans.
@@ -9,10 +9,12 @@ import re
 
 import jax
 
+from jaxckpt.devices.targets import compute_capability
+
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """Sustained rates of one device.
+    """The sustained rates of one kind of device.
 
     Attributes:
         flops: Matrix FLOPs a second in float32, at JAX's default precision.
@@ -22,7 +24,8 @@ class Hardware:
         launch: Seconds to start one kernel.
         link: Bytes a second that it receives from the other devices of a mesh.
         half: The 16-bit type that it has matrix units for.
-        aliases: Other names under which it is reported.
+        host_link: Bytes a second to or from the host's memory. It is four fifths of what the link
+            carries one way: 1.3e10 for PCIe 3, 2.5e10 for PCIe 4 and 5e10 for PCIe 5.
     """
 
     name: str
@@ -34,16 +37,11 @@ class Hardware:
     launch: float
     link: float = 5e9
     half: str = "bfloat16"
-    aliases: tuple[str, ...] = ()
-
-    @property
-    def host_link(self) -> float:
-        """Bytes a second to or from the host's memory."""
-        return _HOST_LINKS.get(self.name, 1.3e10)
+    host_link: float = 1.3e10
 
     @property
     def round_trip(self) -> float:
-        """Seconds for which a GPU idles while the host reads a branch's or a loop's condition."""
+        """The seconds for which a GPU idles while the host reads a branch's or loop's condition."""
         return 2e-5 if self.platform == "gpu" else 0.0
 
     @property
@@ -68,33 +66,43 @@ class Hardware:
         return self.flops / passes
 
     def is_named_in(self, kind: str) -> bool:
+        """Returns whether these are the rates of a device whose `device_kind` is `kind`."""
         if self.platform == "tpu":  # One generation's name is the start of another's.
-            return kind in (self.name, *self.aliases)
-        return not {self.name, *self.aliases}.isdisjoint(re.split(r"[ -]", kind))
+            return self.name == _TPUS.get(kind, kind)
+        return self.name in re.split(r"[ -]", kind)
 
     def notes(self, kind: str) -> list[str]:
-        """Says so if these rates only stand in for those of a device of this kind."""
+        """Returns a note for the report if these rates only stand in for those of `kind`."""
         if self.platform == "cpu" or self.is_named_in(kind):
             return []
         return [
-            f"The rates of a {kind} are not known, so time is priced as on a {self.name}. The peak "
-            "is still its own compiler's, but another plan may be faster."
+            f"The rates of a {kind} are not known, so time is estimated as on a {self.name}. The "
+            "peak is still its own compiler's, but another plan may be faster."
         ]
 
     def traffic_seconds(self, nbytes: float) -> float:
-        """For what one kernel reads and writes. On a CPU much of that is still in the caches."""
+        """Returns the seconds in which one kernel reads and writes `nbytes` in all.
+
+        On a CPU, the first megabytes are taken to be still in the caches.
+        """
         if self.platform != "cpu":
             return nbytes / self.bandwidth
         return min(nbytes, _CACHE_BYTES) / _IN_CACHE + max(nbytes - _CACHE_BYTES, 0) / _PAST_CACHE
 
     def allocation_seconds(self, temporary_bytes: float) -> float:
-        """The cost of a step's scratch buffer, which a CPU maps and faults in anew when large."""
+        """Returns the seconds that it takes to allocate a step's buffer of temporaries.
+
+        Only a CPU pays, as it maps a large buffer and faults its pages in anew on each call.
+        """
         if self.platform != "cpu" or temporary_bytes < 32 * 2**20:
             return 0.0
         return temporary_bytes / 1.5e9
 
     def looping_seconds(self, convolution_gradient_flops: float) -> float:
-        """What those cost more inside a loop, where a CPU runs them without its library."""
+        """Returns the extra seconds that the gradients of convolutions take inside a loop.
+
+        Only a CPU pays, as XLA runs them there without its optimized library.
+        """
         return convolution_gradient_flops / 2e9 if self.platform == "cpu" else 0.0
 
 
@@ -104,40 +112,35 @@ CPU = Hardware("CPU", "cpu", 1.2e11, 1.0e11, 3e10, 6e9, 3e-6)
 _CACHE_BYTES, _IN_CACHE, _PAST_CACHE = 8 * 2**20, 1.7e11, 2.5e10
 
 # About two thirds of the makers' peak FLOP rates and four fifths of their bandwidths.
-# The first entry of a platform also stands for its unknown devices.
+# The first entry of a platform also stands for its unknown devices. The figures are, in order:
+# flops, half_flops, vector_flops, bandwidth, launch and link.
 _ACCELERATORS = (
-    Hardware("A100", "gpu", 1.0e14, 2.1e14, 1.3e13, 1.4e12, 4e-6, 2.4e11),
-    Hardware("H100", "gpu", 3.3e14, 6.6e14, 4.4e13, 2.7e12, 4e-6, 3.6e11),
-    Hardware("H200", "gpu", 3.3e14, 6.6e14, 4.4e13, 3.8e12, 4e-6, 3.6e11),
-    Hardware("GH200", "gpu", 3.3e14, 6.6e14, 4.4e13, 3.2e12, 4e-6, 3.6e11),
-    Hardware("B200", "gpu", 7.5e14, 1.5e15, 5.0e13, 6.2e12, 4e-6, 7.2e11),
-    Hardware("GB200", "gpu", 7.5e14, 1.5e15, 5.0e13, 6.2e12, 4e-6, 7.2e11),
-    Hardware("MI300X", "gpu", 4.4e14, 8.7e14, 1.1e14, 4.2e12, 4e-6, 3.2e11),
-    Hardware("L40S", "gpu", 1.2e14, 2.4e14, 6.1e13, 6.9e11, 4e-6, 2.0e10),
-    Hardware("T4", "gpu", 5.4e12, 4.3e13, 5.4e12, 2.4e11, 4e-6, 1.0e10, "float16"),
-    Hardware("V100", "gpu", 1.0e13, 8.3e13, 1.0e13, 7.2e11, 4e-6, 1.2e11, "float16"),
-    Hardware("L4", "gpu", 4.0e13, 8.0e13, 2.0e13, 2.4e11, 4e-6, 2.0e10),
-    Hardware(
-        "TPU v5 lite", "tpu", 1.3e14, 1.3e14, 4.0e12, 6.5e11, 1e-6, 8.0e10, aliases=("TPU v5e",)
-    ),
-    Hardware(
-        "TPU v6 lite", "tpu", 6.1e14, 6.1e14, 8.0e12, 1.3e12, 1e-6, 1.6e11, aliases=("TPU v6e",)
-    ),
+    Hardware("A100", "gpu", 1.0e14, 2.1e14, 1.3e13, 1.4e12, 4e-6, 2.4e11, host_link=2.5e10),
+    Hardware("H100", "gpu", 3.3e14, 6.6e14, 4.4e13, 2.7e12, 4e-6, 3.6e11, host_link=5e10),
+    Hardware("H200", "gpu", 3.3e14, 6.6e14, 4.4e13, 3.8e12, 4e-6, 3.6e11, host_link=5e10),
+    # NVLink-C2C carries 450 GB/s, but the host's memory only 384.
+    Hardware("GH200", "gpu", 3.3e14, 6.6e14, 4.4e13, 3.2e12, 4e-6, 3.6e11, host_link=3.0e11),
+    Hardware("B200", "gpu", 7.5e14, 1.5e15, 5.0e13, 6.2e12, 4e-6, 7.2e11, host_link=5e10),
+    # Two GPUs share one host's NVLink-C2C.
+    Hardware("GB200", "gpu", 7.5e14, 1.5e15, 5.0e13, 6.2e12, 4e-6, 7.2e11, host_link=1.8e11),
+    Hardware("MI300X", "gpu", 4.4e14, 8.7e14, 1.1e14, 4.2e12, 4e-6, 3.2e11, host_link=5e10),
+    Hardware("L40S", "gpu", 1.2e14, 2.4e14, 6.1e13, 6.9e11, 4e-6, 2.0e10, host_link=2.5e10),
+    Hardware("T4", "gpu", 5.4e12, 4.3e13, 5.4e12, 2.4e11, 4e-6, 1.0e10, half="float16"),
+    Hardware("V100", "gpu", 1.0e13, 8.3e13, 1.0e13, 7.2e11, 4e-6, 1.2e11, half="float16"),
+    Hardware("L4", "gpu", 4.0e13, 8.0e13, 2.0e13, 2.4e11, 4e-6, 2.0e10, host_link=2.5e10),
+    Hardware("TPU v5 lite", "tpu", 1.3e14, 1.3e14, 4.0e12, 6.5e11, 1e-6, 8.0e10),
+    Hardware("TPU v6 lite", "tpu", 6.1e14, 6.1e14, 8.0e12, 1.3e12, 1e-6, 1.6e11),
     Hardware("TPU v4", "tpu", 1.8e14, 1.8e14, 4.0e12, 9.6e11, 1e-6, 1.6e11),
-    Hardware("TPU v5", "tpu", 3.0e14, 3.0e14, 8.0e12, 2.2e12, 1e-6, 3.2e11, aliases=("TPU v5p",)),
+    Hardware("TPU v5", "tpu", 3.0e14, 3.0e14, 8.0e12, 2.2e12, 1e-6, 3.2e11),
     # A device is one of the chip's two cores.
-    Hardware("TPU7x", "tpu", 7.7e14, 7.7e14, 8.0e12, 3.0e12, 1e-6, 2.4e11, aliases=("TPU7",)),
+    Hardware("TPU7x", "tpu", 7.7e14, 7.7e14, 8.0e12, 3.0e12, 1e-6, 2.4e11),
 )
-# Four fifths of what the link to the host carries one way. All others are priced as PCIe 3.
-_HOST_LINKS = {
-    **dict.fromkeys(("A100", "L40S", "L4"), 2.5e10),  # PCIe 4
-    **dict.fromkeys(("H100", "H200", "B200", "MI300X"), 5e10),  # PCIe 5
-    "GH200": 3.0e11,  # NVLink-C2C carries 450 GB/s, but the host's memory only 384.
-    "GB200": 1.8e11,  # Two GPUs share one host's NVLink-C2C.
-}
+# Other names under which JAX reports a TPU.
+_TPUS = {"TPU v5e": "TPU v5 lite", "TPU v6e": "TPU v6 lite", "TPU v5p": "TPU v5", "TPU7": "TPU7x"}
 
 
 def default_device() -> jax.Device:
+    """Returns the device on which JAX puts a new array, heeding `jax.default_device`."""
     chosen = jax.default_device.value
     if isinstance(chosen, str):
         return jax.local_devices(backend=chosen)[0]
@@ -145,6 +148,7 @@ def default_device() -> jax.Device:
 
 
 def hardware_of(device: jax.Device) -> Hardware:
+    """Returns the rates of `device`, or those of a similar device if it is not listed."""
     if device.platform == "cpu":
         return CPU
     family = [h for h in _ACCELERATORS if h.platform == device.platform] or [_ACCELERATORS[0]]
@@ -152,6 +156,5 @@ def hardware_of(device: jax.Device) -> Hardware:
         if hardware.is_named_in(device.device_kind):
             return hardware
     # NVIDIA's cards have matrix units for bfloat16 from compute capability 8 on.
-    capability = re.fullmatch(r"(\d+)\.\d+", str(getattr(device, "compute_capability", "")))
-    is_old = capability and int(capability[1]) < 8
+    is_old = (compute_capability(device) or (8, 0)) < (8, 0)
     return next(h for h in family if h.half == "float16") if is_old else family[0]

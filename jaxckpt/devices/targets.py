@@ -1,6 +1,9 @@
-"""Turns a target's name into devices: attached ones, or ones that only a compiler knows."""
+"""Turns a target's name, such as "h100-8", into devices to compile for.
 
-import ctypes
+If such hardware is not attached, XLA's compiler is given a description of it. A step can then be
+planned and its peak memory read on a machine with no accelerator.
+"""
+
 import dataclasses
 import functools
 import glob
@@ -17,7 +20,8 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh
 
 from jaxckpt.devices import cudnn
-from jaxckpt.devices.datasheets import GPUS, TPUS, Gpu, Tpu
+from jaxckpt.devices.cuda import load_library
+from jaxckpt.devices.datasheets import GPUS, TPUS, Gpu
 from jaxckpt.errors import ConfigError
 
 _GPUS_IN_A_HOST = 8
@@ -26,7 +30,7 @@ _DESCRIPTION_SUFFIXES = (".txtpb", ".pbtxt", ".textproto")
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Unless `attached`, the devices can be compiled for, and hold no arrays."""
+    """The devices of a named target. Unless `attached`, they only compile and hold no arrays."""
 
     name: str
     devices: tuple[Any, ...]
@@ -39,7 +43,7 @@ def target_mesh(
     axis_names: Sequence[str] = ("data",),
     axis_types: Sequence[AxisType] | None = None,
 ) -> Mesh:
-    """A mesh of a target's devices, on which to shard an abstract model and batch.
+    """Returns a mesh of a target's devices, on which to shard an abstract model and batch.
 
     Where that hardware is attached, they are the real devices. The arguments after `target` are
     those of `jax.make_mesh`.
@@ -70,6 +74,11 @@ def compute_capability(device: Any) -> tuple[int, int] | None:
 
 
 def find_target(target: object) -> Target:
+    """Returns the devices that the user's `target=` names, attached ones if there are enough.
+
+    `target` is a GPU, a TPU generation or the path of a GPU's description, with an optional count
+    after a hyphen. Anything else raises a `ConfigError`.
+    """
     text = os.fspath(target) if isinstance(target, os.PathLike) else target
     if not isinstance(text, str):
         raise ConfigError(f'target must be a name such as "h100" or "v5e-8", not {target!r}.')
@@ -95,22 +104,23 @@ def find_target(target: object) -> Target:
 
 
 def _gpu_target(name: str, gpu: Gpu, count: int) -> Target:
-    found = _attached(lambda kind: set(gpu.marks) <= set(re.split(r"[ -]", kind)), count)
+    found = _attached(lambda kind: set(gpu.keywords.split()) <= set(re.split(r"[ -]", kind)), count)
     return Target(name, found or _absent_gpus(name, gpu.description(), count), bool(found))
 
 
 def _tpu_target(name: str, generation: str, size: int | None) -> Target:
     tpu = TPUS[generation]
-    sizes = tpu.sizes()
+    sizes = {tpu.cores * math.prod(grid): grid for grid in tpu.grids}
     grid = sizes.get(size or min(sizes))
     if grid is None:
         listed = ", ".join(f"{generation}-{n}" for n in sizes)
         raise ConfigError(f"target={name!r} is no known slice. Choose from {listed}.")
     found = _attached(lambda kind: kind == tpu.kind, math.prod(grid))
-    return Target(name, found or _absent_tpus(name, generation, tpu, grid), bool(found))
+    return Target(name, found or _absent_tpus(name, generation, grid), bool(found))
 
 
 def _attached(is_kind: Callable[[str], bool], count: int) -> tuple[Any, ...]:
+    """Returns `count` attached devices of a kind, local ones if possible, or else none."""
     prepare_for_absent_hardware()
     for devices in (jax.local_devices(), jax.devices()):
         matching = [device for device in devices if is_kind(device.device_kind)]
@@ -142,18 +152,17 @@ def prepare_for_absent_hardware() -> None:
 
 
 def _driver_finds_a_card() -> bool:
-    """Asks the driver, as a container may have a card without its numbered device file."""
-    try:
-        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
-    except OSError:
-        return False
+    """Asks NVIDIA's driver for a card, as a container may have one without its device file."""
+    return (driver := load_library()) is not None and driver.cuInit(0) == 0
 
 
 @functools.cache
-def _absent_tpus(name: str, generation: str, tpu: Tpu, grid: tuple[int, ...]) -> tuple[Any, ...]:
+def _absent_tpus(name: str, generation: str, grid: tuple[int, ...]) -> tuple[Any, ...]:
+    """Returns compile-only devices for a slice of TPUs with this `grid` of chips."""
     if importlib.util.find_spec("libtpu") is None:
-        raise _missing(name, "TPU", "tpu", "tpu")
-    options = {"chip_config_name": "megacore"} if tpu.cores > 1 else {}
+        raise _missing_compiler(name, "TPU", "tpu", "tpu")
+    # With "megacore", the two cores of a chip are one device, as on an attached TPU.
+    options = {"chip_config_name": "megacore"} if TPUS[generation].cores > 1 else {}
     topology = topologies.get_topology_desc(
         f"{generation}:{'x'.join(map(str, grid))}",
         "tpu",
@@ -166,9 +175,10 @@ def _absent_tpus(name: str, generation: str, tpu: Tpu, grid: tuple[int, ...]) ->
 
 @functools.cache
 def _absent_gpus(name: str, description: str, count: int) -> tuple[Any, ...]:
+    """Returns `count` compile-only GPUs, each as the `GpuTargetConfigProto` text describes it."""
     plugin = cudnn.cuda_plugin()
     if plugin is None:
-        raise _missing(name, "GPU", "cuda", "cuda13")
+        raise _missing_compiler(name, "GPU", "cuda", "cuda13")
     per_host = count if count <= _GPUS_IN_A_HOST else math.gcd(count, _GPUS_IN_A_HOST)
     describe = functools.partial(
         topologies.get_topology_desc,
@@ -198,7 +208,8 @@ def with_cudnn_version(description: str) -> str:
     if version is None:
         return description
     major, minor, patch = version
-    text = re.sub(r"""("[^"\n]*"|'[^'\n]*')|#.*""", lambda m: m[1] or "", description)  # Comments.
+    # Comments are dropped, as they may name the fields too. A "#" in a string begins none.
+    text = re.sub(r"""("[^"\n]*"|'[^'\n]*')|#.*""", lambda m: m[1] or "", description)
     if not re.search(r"\bdnn_version\b", text):
         field = f' dnn_version: "{major}.{minor}.{patch}" '
         text = re.sub(r"\bgpu_device_info\s*:?\s*[{<]", lambda m: m[0] + field, text, count=1)
@@ -207,7 +218,7 @@ def with_cudnn_version(description: str) -> str:
     return text
 
 
-def _missing(name: str, hardware: str, extra: str, jax_extra: str) -> ConfigError:
+def _missing_compiler(name: str, hardware: str, extra: str, jax_extra: str) -> ConfigError:
     return ConfigError(
         f"target={name!r} needs the {hardware} compiler, which is not installed. Install jaxckpt "
         f'with its [{extra}] extra, or run: pip install "jax[{jax_extra}]=={jax.__version__}"'

@@ -28,7 +28,7 @@ def machine(monkeypatch, *, jax_version="0.12.1", version=(9, 23, 2), has_libcud
     plugin = types.SimpleNamespace(name="xla_cuda13", dist=package) if jax_version else None
     monkeypatch.setattr(cudnn, "cuda_plugin", lambda: plugin)
     monkeypatch.setattr(cudnn, "installed_version", lambda: version)
-    monkeypatch.setattr(cudnn, "_load", lambda path: object() if has_libcuda else None)
+    monkeypatch.setattr(cudnn, "load_library", lambda: object() if has_libcuda else None)
 
 
 def attention_hlo(target):

@@ -54,7 +54,7 @@ def test_known_devices_have_their_own_rates(kind, name):
 )
 def test_an_unknown_device_gets_a_note(device, name):
     (note,) = hardware_of(device).notes(device.device_kind)
-    assert device.device_kind in note and f"priced as on a {name}" in note
+    assert device.device_kind in note and f"estimated as on a {name}" in note
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def in_context(x, precision):
         ),
     ],
 )
-def test_precision_is_priced_at_its_own_rate(kind, fn, dtype, precision, slowdown):
+def test_precision_is_estimated_at_its_own_rate(kind, fn, dtype, precision, slowdown):
     def seconds(precision):
         traced = jax.make_jaxpr(lambda x: fn(x, precision))(jax.ShapeDtypeStruct((64, 64), dtype))
         return sum(op.seconds for _, op in lower(read(traced), hardware_of(described(kind)))[0])
