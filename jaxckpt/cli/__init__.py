@@ -1,8 +1,8 @@
-"""In: the arguments of the `jaxckpt` command. Out: a report, as text or JSON, and an exit code.
+"""Implements the `jaxckpt` command, which inspects checkpoints and plans steps from a shell.
 
 A subcommand is a module in `_COMMANDS`. Its docstring is its help, `add_arguments(parser)` declares
-its arguments, and `run(arguments)` returns a `Report`. It imports JAX only inside `run`, so that
-the others start at once.
+its arguments, and `run(arguments)` returns a `Report`, which is printed as text or JSON. A
+subcommand imports JAX only inside `run`, so that the others start at once.
 """
 
 import argparse

@@ -7,16 +7,16 @@ import argparse
 import dataclasses
 
 from jaxckpt import checks
-from jaxckpt.cli import places
 from jaxckpt.cli.output import Exit, Report, number, path_text, table
+from jaxckpt.cli.steps import step_number
 from jaxckpt.errors import ConfigError
 from jaxckpt.storage.steps import finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", help=places.HELP)
+    parser.add_argument("folder", help=finding.PLACE)
     parser.add_argument("first", help="a step in it, or the folder to compare it with")
-    parser.add_argument("second", nargs="?", type=places.step_number, help="another step in it")
+    parser.add_argument("second", nargs="?", type=step_number, help="another step in it")
     parser.add_argument("--only", default="", metavar="PATH", help="a part, such as model/encoder")
     parser.add_argument(
         "--depth", type=int, metavar="N", help="take the first N keys of a path as its layer"

@@ -1,15 +1,19 @@
-"""What a subcommand returns, and printing it so that a checkpoint's text stays plain text."""
+"""Prints what a subcommand found, as text or as JSON.
+
+A checkpoint may come from anyone, so its keys and strings are escaped before a terminal sees them.
+"""
 
 import dataclasses
 import enum
 import json
-import math
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any, TextIO
 
 
 class Exit(enum.IntEnum):
+    """An exit code of the command."""
+
     OK = 0
     DIFFERENT = 1
     FAILED = 2  # Also argparse's code for a wrong argument.
@@ -34,15 +38,18 @@ class Report:
 
 
 def emit(report: Report, *, as_json: bool) -> None:
-    lines = json.dumps(_finite(report.data), indent=2).splitlines() if as_json else report.lines
-    _write(sys.stdout, lines)
+    """Prints the report to standard output, and its problems to standard error."""
+    _write(sys.stdout, _json_lines(report.data) if as_json else report.lines)
     _write(sys.stderr, [f"jaxckpt: {problem}" for problem in report.problems])
 
 
 def table(
     header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int]
 ) -> list[str]:
-    """Aligns columns, those in `right` to the right. A row stays one line, for `grep`'s sake."""
+    """Returns the lines of a table, with the columns numbered in `right` aligned to the right.
+
+    A row is never wrapped, so that `grep` finds all of it.
+    """
     cells = [[_printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     pads = [str.rjust if column in right else str.ljust for column in range(len(header))]
@@ -53,14 +60,17 @@ def table(
 
 
 def number(value: float) -> str:
+    """Formats a float with six significant digits, and an integer in full."""
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def path_text(path: Sequence[str | int]) -> str:
+    """Joins the keys of a path in a tree with slashes. The root is "."."""
     return "/".join(map(str, path)) or "."
 
 
 def _write(stream: TextIO, lines: Sequence[str]) -> None:
+    """Writes `lines`, escaping what is not printable or not in the stream's encoding."""
     encoding = stream.encoding or "utf-8"
     for line in lines:
         stream.write(_printable(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
@@ -74,10 +84,7 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become the strings that the manifest uses."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+def _json_lines(data: dict[str, Any]) -> list[str]:
+    """Formats `data` as JSON, with NaN and infinity as the strings that the manifest uses."""
+    finite = json.loads(json.dumps(data), parse_constant=lambda name: str(float(name)))
+    return json.dumps(finite, indent=2).splitlines()

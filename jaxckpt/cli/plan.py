@@ -48,14 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Report:
     from jaxckpt.devices.targets import prepare_for_absent_hardware
 
-    path, name = _locate(arguments.source)
+    path, name = _parse_source(arguments.source)
     budget = jaxckpt.MemoryConfig(arguments.budget or 0).max_memory_bytes
     if arguments.target:
         prepare_for_absent_hardware()
     sys.path.insert(0, str(path.resolve().parent))  # As `python FILE.py` would.
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            request = _request(path, name, arguments.target)
+            request = _step_arguments(path, name, arguments.target)
             memory = request.get("memory", jaxckpt.MemoryConfig())
             if arguments.budget and isinstance(memory, jaxckpt.MemoryConfig):
                 request["memory"] = dataclasses.replace(memory, max_memory_bytes=budget)
@@ -73,7 +73,8 @@ def run(arguments: argparse.Namespace) -> Report:
     return Report(_as_data(plan), [*str(plan).splitlines(), "", repr(plan.settings)])
 
 
-def _locate(source: str) -> tuple[pathlib.Path, str]:
+def _parse_source(source: str) -> tuple[pathlib.Path, str]:
+    """Splits "FILE.py:FUNCTION" into the path of an existing file and a name."""
     file, _, name = source.rpartition(":")
     if not file or not name.isidentifier():
         raise ConfigError(f"{source!r} names no function. Write it like train.py:build.")
@@ -83,8 +84,8 @@ def _locate(source: str) -> tuple[pathlib.Path, str]:
     return path, name
 
 
-def _request(path: pathlib.Path, name: str, target: str | None) -> dict[str, Any]:
-    """The arguments of `make_train_step`."""
+def _step_arguments(path: pathlib.Path, name: str, target: str | None) -> dict[str, Any]:
+    """Runs the file, calls its function `name`, and returns the arguments of `make_train_step`."""
     names = runpy.run_path(str(path), run_name=path.stem)
     function = names.get(name)
     if not callable(function):
@@ -103,7 +104,7 @@ def _request(path: pathlib.Path, name: str, target: str | None) -> dict[str, Any
 
 
 def _as_data(plan: "jaxckpt.TrainPlan") -> dict[str, Any]:
-    """The figures, and the decisions in the form that `make_train_step(plan=)` reads."""
+    """Returns the plan's figures, with its decisions in the form that `plan=` reads."""
     data = {name: getattr(plan, name) for name in _FIGURES}
     data["settings"] = dataclasses.asdict(plan.settings)
     with contextlib.suppress(ConfigError):  # JSON cannot hold a policy of the user's own.

@@ -2,15 +2,14 @@
 
 import argparse
 
-from jaxckpt.cli import places
-from jaxckpt.cli.output import Exit, Report, table
-from jaxckpt.errors import CheckpointError, CorruptCheckpointError
+from jaxckpt.cli.output import Report, table
+from jaxckpt.cli.steps import check_step, report_on, step_number
 from jaxckpt.storage.steps import finding, folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", help=places.HELP)
-    parser.add_argument("steps", nargs="*", type=places.step_number, help="default: all")
+    parser.add_argument("folder", help=finding.PLACE)
+    parser.add_argument("steps", nargs="*", type=step_number, help="default: all")
 
 
 def run(arguments: argparse.Namespace) -> Report:
@@ -19,23 +18,7 @@ def run(arguments: argparse.Namespace) -> Report:
     steps = sorted({step for _, one in located for step in finding.verifiable(root, one)})
     if not steps:
         raise finding.no_such_step(root, None)
-    rows = []
-    for step in steps:
-        status, problem = "sound", None
-        try:
-            folder.check(root, step)
-        except folder.StepGoneError:
-            status = "removed"
-        except CheckpointError as error:
-            damaged = isinstance(error, CorruptCheckpointError)
-            status, problem = "damaged" if damaged else "unreadable", str(error)
-        rows.append({"step": step, "status": status, "error": problem})
-
-    statuses = {row["status"] for row in rows}
-    code = Exit.FAILED if "unreadable" in statuses else Exit.OK
-    return Report(
-        {"folder": str(root), "steps": rows},
-        table(["step", "status"], [[str(row["step"]), str(row["status"])] for row in rows], {0}),
-        Exit.DAMAGED if "damaged" in statuses else code,
-        [str(row["error"]) for row in rows if row["error"]],
-    )
+    rows = [check_step(root, step, folder.every_file, if_passed="sound") for step in steps]
+    data = [{"step": row.step, "status": row.status, "error": row.error} for row in rows]
+    lines = table(["step", "status"], [[str(row.step), row.status] for row in rows], right={0})
+    return report_on(rows, {"folder": str(root), "steps": data}, lines)
