@@ -1,4 +1,8 @@
-"""The base of a fine-tune: arrays that the user can load again, so a step only names them."""
+"""Leaves the frozen weights of a fine-tune out of its checkpoints.
+
+The user can load those weights, the base, again. A step therefore holds only a fingerprint of each
+array that is unchanged, and a restore takes the array from the target and checks it against that.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +17,7 @@ from jaxckpt.types import PyTree
 
 
 class Base:
-    """What the arrays of a tree are now. It keeps none of them alive."""
+    """The shapes, dtypes and fingerprints of a tree's arrays. It keeps none of the arrays alive."""
 
     def __init__(self, tree: PyTree) -> None:
         arrays = {}
@@ -47,8 +51,11 @@ class Base:
         }
 
 
-def objection(entry: Entry, leaf: Any) -> str | None:
-    """Says why a target's `leaf` cannot be the base's `entry`, as far as its form tells."""
+def reason_against(entry: Entry, leaf: Any) -> str | None:
+    """Says why a target's `leaf` cannot stand for the base's `entry`, or returns None.
+
+    Only the leaf's type, shape and dtype are looked at. `require_same` checks its values.
+    """
     if not _qualifies(leaf) or not _has_values(leaf):
         return (
             "is in the run's base and was not saved; give the real array, or leave it out with "
@@ -61,7 +68,7 @@ def objection(entry: Entry, leaf: Any) -> str | None:
 
 
 def require_same(pairs: Sequence[tuple[Entry, Any]], source: str) -> None:
-    """Refuses leaves whose values are not those that their entries describe."""
+    """Raises unless each leaf has the fingerprint of its entry. `source` names the step."""
     found = fingerprints.of_arrays([leaf for _, leaf in pairs])
     wrong = [e for (e, _), one in zip(pairs, found, strict=True) if one != e.fingerprint]
     if wrong:
@@ -73,6 +80,7 @@ def require_same(pairs: Sequence[tuple[Entry, Any]], source: str) -> None:
 
 
 def _describe(arrays: Mapping[TreePath, Any]) -> list[Entry]:
+    """Returns an entry of the kind `BASE`, with a fingerprint, for each of `arrays`."""
     found = fingerprints.of_arrays(list(arrays.values()))
     return [
         Entry(path, BASE, dtypes.name_of(leaf.dtype), leaf.shape, fingerprint=one)
@@ -81,7 +89,7 @@ def _describe(arrays: Mapping[TreePath, Any]) -> list[Entry]:
 
 
 def _qualifies(leaf: Any) -> bool:
-    """Random keys, numbers and strings are always saved."""
+    """Returns whether `leaf` may be left to a base. Keys, numbers and strings are always saved."""
     if not isinstance(leaf, jax.Array | np.ndarray) or isinstance(leaf, np.ma.MaskedArray):
         return False
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) or leaf.dtype == jax.dtypes.float0:
@@ -100,5 +108,5 @@ def _same_form(leaf: Any, entry: Entry | None) -> bool:
 
 
 def _plain(name: Name) -> Name:
-    """An NNX variable keeps its array under "value", and a pure dict of the same model does not."""
+    """Drops a last key "value", which an NNX variable has and a pure dict of the model lacks."""
     return name[:-1] if name[-1:] == ("value",) else name

@@ -1,4 +1,4 @@
-"""The `Checkpointer`: what a training loop calls."""
+"""Defines the `Checkpointer`, through which a training loop saves and restores its state."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ _READ_ATTEMPTS = 20
 
 @dataclasses.dataclass(frozen=True)
 class Restored:
-    """What a step held.
+    """The contents of a restored step.
 
     Attributes:
         state: A new tree like the target, or plain dicts, lists and tuples if there was none.
@@ -102,6 +102,7 @@ class Checkpointer:
 
     @property
     def config(self) -> CheckpointConfig:
+        """The settings that this Checkpointer was made with."""
         return self._config
 
     def save(
@@ -194,7 +195,7 @@ class Checkpointer:
         fill: Fill = restoring.as_saved
         if target is not None:
             may_omit: restoring.MayOmit = "anything" if partial else "parts"
-            fill = restoring.Target(target, may_omit=may_omit, cast=cast, donate=donate).fill
+            fill = restoring.RestoreTarget(target, may_omit=may_omit, cast=cast, donate=donate).fill
             del target  # So that its arrays can be freed, unless the caller holds them too.
         return self._read(processes, functools.partial(reader.open_step, self._root, step), fill)
 
@@ -213,7 +214,7 @@ class Checkpointer:
             for note in notes:
                 warn(note)
             return Restored(state, 0)
-        fill = restoring.Target(state, may_omit="nothing", cast=cast, donate=donate).fill
+        fill = restoring.RestoreTarget(state, may_omit="nothing", cast=cast, donate=donate).fill
         del state  # So that its arrays can be freed, unless the caller holds them too.
         restored = self._read(
             processes, functools.partial(reader.open_newest_sound, self._root), fill
@@ -326,6 +327,7 @@ class Checkpointer:
     def _capture(
         self, step: int, state: PyTree, gradients: PyTree, metrics: Any, extra: Any
     ) -> saving.Save:
+        """Copies to host memory all that the step will hold, so that training can go on."""
         config = self._config
         metrics, extra = metadata.copy_metrics(metrics), metadata.copy_extra(extra)
         take = functools.partial(snapshot.take, copy=config.async_save)
@@ -338,6 +340,7 @@ class Checkpointer:
     def _read(
         self, processes: Processes, choose: Callable[[Processes], reader.Step], fill: Fill
     ) -> Restored:
+        """Opens the step that `choose` picks and restores it, again if it vanishes meanwhile."""
         for _ in range(_READ_ATTEMPTS):
             try:
                 opened = choose(processes)
@@ -354,6 +357,7 @@ class Checkpointer:
         )
 
     def _assemble(self, call: str) -> Processes:
+        """Waits for the running save, and then for all processes to reach the same `call`."""
         self.wait()
         return assemble(f"{call} for {self._root}")
 
@@ -366,10 +370,11 @@ class Checkpointer:
             )
 
     def _is_forked(self) -> bool:
-        """Whether this is the copy in a forked child, which has neither the lock nor the save."""
+        """Returns whether this is the copy in a forked child, which has no lock and no save."""
         return self._writing_pid not in (None, os.getpid())
 
     def _open_writer(self) -> Writer:
+        """Returns the folder's writer, and takes the folder's lock on the first call."""
         if self._writer is None:
             writer = Writer(self._root, self._config)
             try:
@@ -381,11 +386,13 @@ class Checkpointer:
         return self._writer
 
     def _distrust(self) -> None:
+        """Makes the next rotation check every step again, after damage was found in one."""
         if self._writer is not None:
             self._writer.distrust_all()
 
 
 def _step_number(step: Any, minimum: int = 0) -> int:
+    """Converts a step's number, which may be a scalar array, to a checked Python int."""
     if isinstance(step, jax.core.Tracer):
         raise ConfigError("step is a traced value. Call the Checkpointer outside of jax.jit.")
     if isinstance(step, jax.Array | np.ndarray) and step.ndim == 0:

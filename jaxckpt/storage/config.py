@@ -1,4 +1,4 @@
-"""Where checkpoints go, how often, and which are kept."""
+"""Defines `CheckpointConfig`: where checkpoints go, how often, and which are kept."""
 
 import dataclasses
 import os
@@ -60,6 +60,7 @@ class CheckpointConfig(Settings):
 
 
 def _location(given: object) -> str:
+    """Checks a `checkpoint_dir`, and returns it as an absolute path or a gs:// URL."""
     text = os.fspath(given) if isinstance(given, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise ConfigError(f"checkpoint_dir must be the path of a folder, not {given!r}.")
@@ -79,6 +80,7 @@ def _location(given: object) -> str:
 
 
 def _bucket_folder(url: str) -> str:
+    """Checks a gs:// URL, and returns it without a trailing slash."""
     bucket, *parts = url.removeprefix("gs://").rstrip("/").split("/")
     # The clients would read these as a query, a pattern or another folder, each in its own way.
     odd = {"", ".", ".."}.intersection(parts) or re.search(r"[?#*\[\]\\]|gs:/", "/".join(parts))

@@ -1,4 +1,4 @@
-"""Writing the weights of a step as one safetensors file."""
+"""Writes the weights of a step as one safetensors file, which other frameworks can load."""
 
 import collections
 import os
@@ -14,7 +14,7 @@ import safetensors.numpy
 from jaxckpt import checks
 from jaxckpt.callers import warn
 from jaxckpt.errors import CheckpointError, ConfigError
-from jaxckpt.storage.arrays.array_reader import Request
+from jaxckpt.storage.arrays.array_reader import ReadRequest
 from jaxckpt.storage.format import blocks, entries, ties
 from jaxckpt.storage.format.entries import BASE, Entry, Name, Tree, show
 from jaxckpt.storage.format.pytrees import OPTIMIZER_STATE
@@ -81,6 +81,7 @@ def export_weights(
 
 
 def _floating(dtype: Any) -> np.dtype:
+    """Returns the user's `dtype=` as a floating-point dtype that safetensors holds, or raises."""
     try:
         found = jnp.dtype(dtype)
     except TypeError:
@@ -98,6 +99,7 @@ def _is_floating(dtype: np.dtype) -> bool:
 
 
 def _is_held(dtype: np.dtype) -> bool:
+    """Returns whether safetensors can store `dtype`, by trying it on an empty array."""
     try:
         safetensors.numpy.save({"any": np.zeros(0, dtype)})
     except safetensors.SafetensorError:
@@ -168,14 +170,17 @@ def _random_streams(tree: Tree) -> set[Name]:
 
 
 def _below(name: Name, part: str) -> Name:
-    """A key may itself hold slashes, as Haiku's do."""
+    """Returns the keys of `name` that follow the path `part`.
+
+    It counts characters and not keys, since a key may itself hold slashes, as Haiku's do.
+    """
     depth = next((at for at in range(len(name)) if len("/".join(name[:at])) >= len(part)), None)
     return () if depth is None else name[depth:]
 
 
 def _read(step: reader.Step, slots: dict[Name, Slot]) -> dict[Name, np.ndarray]:
     stored = [slot.entry for slot in slots.values() if slot.entry.has_bytes]
-    found = step.read_state([Request(entry, [blocks.whole(entry.shape)]) for entry in stored])
+    found = step.read_state([ReadRequest(entry, [blocks.whole(entry.shape)]) for entry in stored])
     tensors = {}
     for name, slot in slots.items():
         pieces = next(found) if slot.entry.has_bytes else {}
@@ -191,6 +196,7 @@ def _read(step: reader.Step, slots: dict[Name, Slot]) -> dict[Name, np.ndarray]:
 
 
 def _write(tensors: dict[str, np.ndarray], path: Path, metadata: dict[str, str]) -> None:
+    """Writes the file under a temporary name and renames it, so that it never appears in part."""
     draft = path.with_name(f".jaxckpt-export-{uuid.uuid4().hex}")
     try:
         draft.touch(exist_ok=False)

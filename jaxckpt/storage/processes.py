@@ -1,4 +1,4 @@
-"""The processes of a `jax.distributed` job, acting as one for the length of a call.
+"""Makes the processes of a `jax.distributed` job act as one for the length of a call.
 
 They talk through JAX's coordination service. Unlike a collective it involves no device, so a
 background thread can use it while the training loop runs.
@@ -17,7 +17,7 @@ from jaxckpt.storage.steps.folder import StepGoneError
 
 T = TypeVar("T")
 
-JOIN_SECONDS = 1200
+JOIN_SECONDS = 1200  # How long a process waits for the others to make the same call.
 # Once all have joined, each answers or dies, and JAX ends a job that has lost a process.
 _WORK_SECONDS = 24 * 3600
 # What callers tell apart, so that every process takes the same branch.
@@ -27,16 +27,20 @@ _calls = itertools.count()
 
 
 class Processes:
-    """One process by itself. In `SeveralProcesses`, each method is called by all of them.
+    """The processes that take part in a call. This base class is one process by itself.
 
-    An error on any process is raised on all. What passes between them is JSON data.
+    With several, all must call each method in the same order. An error on any process is raised on
+    all, and what passes between them must be JSON data.
     """
 
     index = 0
     size = 1
 
     def gather(self, work: Callable[[], Any], decide: Callable[[list[Any]], T]) -> T:
-        """Every process runs `work`. The first runs `decide` on the results, and tells the rest."""
+        """Runs `work` on every process, and `decide` on the first with all their results.
+
+        Returns the result of `decide` on every process.
+        """
         return decide([work()])
 
     def first(self, work: Callable[[], T]) -> T:
@@ -51,7 +55,7 @@ class Processes:
 
 
 class SeveralProcesses(Processes):
-    """Several processes. `call` says what they are about to do, which must be the same on all."""
+    """The processes of a distributed job. `call` names what they do, and must be equal on all."""
 
     def __init__(self, call: str) -> None:
         if not jax.distributed.is_initialized():
@@ -85,6 +89,7 @@ class SeveralProcesses(Processes):
         return outcome["value"]
 
     def _attempt(self, work: Callable[[], Any]) -> tuple[dict[str, Any], Exception | None]:
+        """Runs `work`, and returns its result or its error as JSON data, and the error itself."""
         try:
             return {"value": work()}, None
         except Exception as error:

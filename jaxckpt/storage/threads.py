@@ -1,4 +1,4 @@
-"""Spreading work that releases the GIL over a few threads, also while Python exits."""
+"""Spreads work that releases the GIL over a few threads, also while Python exits."""
 
 import collections
 import contextlib
@@ -10,13 +10,14 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST = 8
+_MOST_THREADS = 8
 
 
 def map_all(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Returns `work(item)` for each item, or raises the error of the earliest one that failed.
 
-    The caller works too, so it needs no thread to be had. Python's own pools refuse work at exit.
+    The calling thread works too, so this finishes even if no thread can be started. Python's own
+    pools refuse work at exit, when a background save may still be running.
     """
     queue = collections.deque(enumerate(items))
     results: dict[int, R] = {}
@@ -34,7 +35,7 @@ def map_all(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     helpers = []
     try:
         with contextlib.suppress(RuntimeError):
-            for _ in range(min(len(queue), os.cpu_count() or 1, _MOST) - 1):
+            for _ in range(min(len(queue), os.cpu_count() or 1, _MOST_THREADS) - 1):
                 helper = threading.Thread(target=serve, name="jaxckpt-helper")
                 helper.start()
                 helpers.append(helper)

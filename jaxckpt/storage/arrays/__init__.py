@@ -1,1 +1,1 @@
-"""In: a step and its entries. Out: arrays read or written through TensorStore, block by block."""
+"""Reads and writes the arrays of a step through TensorStore, a block at a time."""

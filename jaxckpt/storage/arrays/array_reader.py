@@ -1,4 +1,4 @@
-"""Reading parts of arrays a block at a time, and comparing each block with its checksum."""
+"""Reads parts of arrays a block at a time, and compares each block with its checksum."""
 
 import dataclasses
 import math
@@ -18,8 +18,8 @@ Pieces = dict[Region, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
-    """Some regions of a saved array."""
+class ReadRequest:
+    """The regions of one saved array that a caller wants to read."""
 
     entry: Entry
     regions: Sequence[Region]
@@ -27,7 +27,17 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
-    """One read. It goes straight into a piece where it can, and is otherwise shared out."""
+    """One block that is being read.
+
+    Attributes:
+        entry: The array that it belongs to.
+        checksum: What its bytes must sum to, or "" if the array has no checksums.
+        region: Where it lies in the array.
+        values: The memory that it is read into, which is part of a piece if one holds all of it.
+        copy_to: The other requested regions that overlap it.
+        pieces: The answer to the request, by region.
+        is_last: Whether that answer is complete once this block has arrived.
+    """
 
     entry: Entry
     checksum: str
@@ -39,7 +49,7 @@ class _Block:
 
 
 def read(
-    sources: Sequence[tuple[orbax_io.Arrays, str]], requests: Sequence[Request], window: int
+    sources: Sequence[tuple[orbax_io.Arrays, str]], requests: Sequence[ReadRequest], window: int
 ) -> Generator[Pieces, None, None]:
     """Yields the answer to each request in turn, and reads about `window` bytes ahead.
 
@@ -65,7 +75,7 @@ def read(
             yield block.pieces
 
 
-def cut(array: np.ndarray, request: Request) -> Pieces:
+def cut(array: np.ndarray, request: ReadRequest) -> Pieces:
     """Answers a request from an array that is already in memory."""
     pieces = {region: _allocate(region, array.dtype) for region in request.regions}
     for region, piece in pieces.items():
@@ -73,7 +83,8 @@ def cut(array: np.ndarray, request: Request) -> Pieces:
     return pieces
 
 
-def _start(store: ts.TensorStore, request: Request) -> Iterator[tuple[Any, int, _Block]]:
+def _start(store: ts.TensorStore, request: ReadRequest) -> Iterator[tuple[Any, int, _Block]]:
+    """Starts one read each time it is advanced, and yields its future, its bytes and its block."""
     entry, dtype = request.entry, store.dtype.numpy_dtype
     if store.shape != entry.shape or not dtypes.may_hold(dtype, entry.dtype):
         raise _not_as_saved(entry)
@@ -87,8 +98,8 @@ def _start(store: ts.TensorStore, request: Request) -> Iterator[tuple[Any, int, 
             users.setdefault((entry.checksum(number), block), []).append(region)
     for count, ((checksum, block), regions) in enumerate(users.items(), 1):
         if blocks.overlap(block, regions[0]) == block:
-            home = regions.pop(0)
-            values = pieces[home][blocks.index(block, home)]
+            container = regions.pop(0)
+            values = pieces[container][blocks.index(block, container)]
         else:
             values = _allocate(block, dtype)
         future = ts.array(values, copy=False, write=True).write(store[blocks.index(block)]).commit

@@ -1,4 +1,4 @@
-"""Writing the arrays of a snapshot a block at a time, and checksumming each block."""
+"""Writes the arrays of a snapshot a block at a time, and checksums each block."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +18,11 @@ Checksums = list[tuple[int, int, str]]
 def write(
     arrays: orbax_io.NewArrays, tree: Tree, snapshot: Snapshot, *, compress: bool, window: int
 ) -> Checksums:
-    """Writes the shards of `snapshot`, and takes each out of it, so that its memory is freed."""
+    """Writes the shards of `snapshot`, and returns the checksums of their blocks.
+
+    Each shard is taken out of `snapshot`, so that its memory is freed once it is written. About
+    `window` bytes wait to be written at a time.
+    """
 
     def transfers() -> Iterator[tuple[Any, int, tuple[int, int, str] | None]]:
         for at, entry in enumerate(tree.entries):
@@ -38,7 +42,11 @@ def write(
 
 
 def checksum_unshared(tree: Tree, snapshot: Snapshot) -> Checksums:
-    """Takes the arrays that no other process shares out of `snapshot`, without writing them."""
+    """Checksums, without writing them, the arrays of which each process has its own copy.
+
+    They are taken out of `snapshot`. The first process writes its copy, and compares these
+    checksums.
+    """
     return [
         (at, number, dtypes.checksum(values))
         for at, entry in enumerate(tree.entries)
@@ -48,6 +56,7 @@ def checksum_unshared(tree: Tree, snapshot: Snapshot) -> Checksums:
 
 
 def _take_blocks(snapshot: Snapshot, entry: Entry) -> Iterator[tuple[int, Region, np.ndarray]]:
+    """Takes an array out of `snapshot`, and yields each block's number, region and values."""
     for region, shard in snapshot.shards.pop(entry.path).items():
         stored = shard.view(dtypes.for_orbax(entry.dtype))
         for number, block in blocks.covering(region, entry.shape, entry.block_shape):

@@ -1,4 +1,4 @@
-"""A folder's path or a bucket's URL, as TensorStore is given it."""
+"""Translates a folder's path or a bucket's URL into the spec that TensorStore takes."""
 
 import os
 from typing import Any
@@ -9,7 +9,7 @@ from jaxckpt.errors import CheckpointError, ConfigError
 
 
 def spec(location: str) -> dict[str, Any]:
-    """Returns the spec of the files in `location`, unless TensorStore would look elsewhere."""
+    """Returns the key-value spec of `location`, or raises if TensorStore would misread its path."""
     folder = f"{location.rstrip('/')}/"
     if folder.startswith("gs://"):
         bucket, _, path = folder.removeprefix("gs://").partition("/")
@@ -31,7 +31,11 @@ def spec(location: str) -> dict[str, Any]:
 
 
 def require_access(location: str, name: str) -> None:
-    """Refuses a bucket whose object `name` TensorStore cannot read, as it signs in by itself."""
+    """Raises if `location` is a bucket whose object `name` TensorStore cannot read.
+
+    TensorStore signs in by itself, so it may fail where gcsfs, which handles the other files, does
+    not.
+    """
     if not location.startswith("gs://"):
         return
     try:

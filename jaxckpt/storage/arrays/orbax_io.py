@@ -1,4 +1,8 @@
-"""The arrays of an Orbax checkpoint, opened as TensorStores at the places where Orbax has them."""
+"""Opens the arrays of an Orbax checkpoint as TensorStores, at the places where Orbax has them.
+
+The arrays are Zarr arrays in OCDBT, TensorStore's key-value database. Each process writes a
+database of its own, and `merge` then writes one index over all of them without moving their data.
+"""
 
 import collections
 import contextlib
@@ -34,7 +38,11 @@ _INDEX_SETTINGS = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 2**
 
 
 class Arrays:
-    """The arrays of one tree, for reading. The options are for what Orbax itself wrote."""
+    """The arrays of one saved tree, opened for reading.
+
+    The options describe what Orbax itself may have written: plain files in place of OCDBT, Zarr 3,
+    and `sparse` arrays, whose chunks of zeros are left out.
+    """
 
     def __init__(
         self, location: str, *, ocdbt: bool = True, zarr3: bool = False, sparse: bool = False
@@ -49,6 +57,7 @@ class Arrays:
         }
 
     def open(self, name: str) -> "ts.Future[ts.TensorStore]":
+        """Starts to open the array `name`, and returns the future of its TensorStore."""
         return ts.open(self._spec, kvstore=self._keys / f"{name}/", open=True, read=True)
 
     def listing(self) -> dict[str, bool]:
@@ -109,6 +118,7 @@ def merge(location: str, heads: Mapping[str, bytes], *, nodes: str = DATA) -> by
 
 
 def _database(location: str) -> dict[str, Any]:
+    """Returns the spec of the OCDBT database in `location`."""
     spec: dict[str, Any] = {"driver": "ocdbt", "base": locations.spec(location)}
     spec["cache_pool"] = "cache_pool#index"
     if location.startswith("gs://"):  # Many small reads become a few large requests.
@@ -121,6 +131,7 @@ def _database(location: str) -> dict[str, Any]:
 
 
 def _open_new(location: str, head: str, context: ts.Context, **more: Any) -> ts.KvStore:
+    """Opens a database in `location` whose index has its head in memory, in the folder `head`."""
     settings = {"config": _INDEX_SETTINGS | {"manifest_kind": "single"}, "assume_config": True}
     spec = _database(location) | settings | {"manifest": f"memory://{head}/"} | more
     return ts.KvStore.open(spec, context=context).result()
@@ -142,17 +153,17 @@ def _zarr(shape: Shape, block: Shape, dtype: np.dtype, compress: bool) -> tuple[
 
 
 def opened(futures: Iterable["ts.Future[ts.TensorStore]"]) -> Generator[ts.TensorStore, None, None]:
-    """Yields the stores in order, with a few hundred being opened ahead."""
+    """Yields the result of each future in order, with a few hundred being opened ahead."""
     with contextlib.closing(finish(((f, 0, f) for f in futures), 512 * _OVERHEAD)) as done:
         for future in done:
             yield future.result()
 
 
 def finish(transfers: Iterable[tuple[Any, int, T]], window: int) -> Generator[T, None, None]:
-    """Yields what comes with each transfer, in order, once its future is done.
+    """Runs transfers with a bound on their memory, and yields each one's value once it is done.
 
-    `transfers` starts one each time it is asked, and gives its future and the memory that it
-    takes. It is asked only while those under way take less than `window` bytes.
+    Advancing `transfers` starts one, and gives its future, the bytes that it holds and the value to
+    yield. It is advanced only while those under way hold less than `window` bytes.
     """
     pending: collections.deque[tuple[Any, int, T]] = collections.deque()
     under_way = 0

@@ -1,1 +1,1 @@
-"""In: a checkpoint that Orbax or Flax wrote. Out: its tree and arrays, like those of our steps."""
+"""Reads the checkpoints that Orbax or Flax wrote, and presents them like jaxckpt's own steps."""

@@ -1,4 +1,4 @@
-"""Sorting what is in one of Orbax's steps, so that each item is either read or named."""
+"""Sorts the items in a step of Orbax's, so that each is either read or named in a warning."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ from jaxckpt.storage.foreign import trees
 from jaxckpt.storage.foreign.trees import ForeignTree, Stored
 from jaxckpt.storage.format import names
 from jaxckpt.storage.format.manifest import Damage
-from jaxckpt.storage.steps import signs
+from jaxckpt.storage.steps import recognition
 from jaxckpt.storage.stores.base import Store
 
 # Orbax's own files in any step, and in a tree. An item may have one of the tree's names, as "d".
@@ -22,13 +22,14 @@ _RANDOM_KEYS = ("jax_random_key", "np_random_key")
 
 @dataclasses.dataclass
 class Items:
-    """What a step holds.
+    """The contents of a step that Orbax or Flax wrote.
 
     Attributes:
         trees: The pytrees, by item.
         random_keys: The items of Orbax's handlers for random keys.
+        metrics: The metrics that a `CheckpointManager` saved, or None.
         data: The JSON items.
-        unread: All else, spelt for a message.
+        unread: A description of each other item, for a message.
     """
 
     trees: dict[str, ForeignTree] = dataclasses.field(default_factory=dict)
@@ -39,9 +40,10 @@ class Items:
 
 
 def of_orbax(root: Store, step: str) -> Items:
+    """Reads the structure of the step in the folder `step`, and leaves its arrays on disk."""
     items, inside = Items(), root.children(step)
     metadata = _step_metadata(root, step)
-    if signs.is_tree(root, step, inside):
+    if recognition.is_tree(root, step, inside):
         _add_tree(root, step, "", items)
     else:
         handlers = metadata.get("item_handlers")
@@ -57,7 +59,7 @@ def of_orbax(root: Store, step: str) -> Items:
 
 
 def _step_metadata(root: Store, step: str) -> dict[str, Any]:
-    """Orbax reads a step without this file, so one that is spoilt is no reason not to."""
+    """Returns the step's metadata, or nothing if it is missing or spoilt, as Orbax needs none."""
     try:
         return dict(trees.read_json(root, f"{step}/{names.STEP_METADATA}") or {})
     except ValueError:
@@ -65,6 +67,7 @@ def _step_metadata(root: Store, step: str) -> dict[str, Any]:
 
 
 def _add_tree(root: Store, path: str, item: str, items: Items) -> None:
+    """Adds the pytree in `path` to `items`, and lists any other files there as unread."""
     tree = items.trees[item] = trees.of_orbax(root, path)
     if tree.custom:
         items.data[f"{item}/custom_metadata".removeprefix("/")] = tree.custom
@@ -74,11 +77,12 @@ def _add_tree(root: Store, path: str, item: str, items: Items) -> None:
 
 
 def _add_item(root: Store, path: str, item: str, items: Items) -> None:
-    inside = signs.entries(root, path)
+    """Adds the item in `path` to `items`, as a random key, a pytree, JSON data or unread."""
+    inside = recognition.entries(root, path)
     files = list(filter(_is_users, inside))
     if key := next((key for key in _RANDOM_KEYS if key in inside), None):
         items.random_keys[item] = _random_key(trees.of_orbax(root, f"{path}/{key}"))
-    elif signs.is_tree(root, path, inside):
+    elif recognition.is_tree(root, path, inside):
         _add_tree(root, path, item, items)
     elif len(files) != 1:
         items.unread.append(repr(item))
@@ -95,7 +99,7 @@ def _add_item(root: Store, path: str, item: str, items: Items) -> None:
 
 
 def _random_key(tree: ForeignTree) -> ForeignTree:
-    """Orbax keeps a lone array under a key, which is no part of the value."""
+    """Strips the name under which Orbax keeps a lone array, as that is no part of the value."""
     entry, source = tree.nodes[-1]
     if len(tree.nodes) == 2 and entry.path == (names.AGGREGATE,):
         return ForeignTree([(dataclasses.replace(entry, path=()), source)])
@@ -103,4 +107,5 @@ def _random_key(tree: ForeignTree) -> ForeignTree:
 
 
 def _is_users(name: str) -> bool:
+    """Returns whether a file in a tree's folder is the user's, and not one of Orbax's own."""
     return name not in _OF_A_TREE and not name.startswith((".", names.PART))

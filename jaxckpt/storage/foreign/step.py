@@ -1,4 +1,4 @@
-"""Steps that Orbax or Flax wrote. They have no manifest, and are only ever read."""
+"""Opens a step that Orbax or Flax wrote. Such a step has no manifest, and is only ever read."""
 
 import collections
 import dataclasses
@@ -10,19 +10,21 @@ import numpy as np
 
 from jaxckpt.errors import CheckpointError
 from jaxckpt.storage.arrays import array_reader, locations
-from jaxckpt.storage.arrays.array_reader import Pieces, Request
+from jaxckpt.storage.arrays.array_reader import Pieces, ReadRequest
 from jaxckpt.storage.foreign import items, trees
 from jaxckpt.storage.foreign.trees import Source, Stored
 from jaxckpt.storage.format import blocks
 from jaxckpt.storage.format.entries import Entry, Name, Tree, TreePath
 from jaxckpt.storage.processes import Processes
 from jaxckpt.storage.steps.finding import Found
-from jaxckpt.storage.steps.signs import Kind
+from jaxckpt.storage.steps.recognition import Kind
 from jaxckpt.storage.stores.base import LOCK, Store
 
 
 class ForeignStep:
-    """One such step. A lone pytree item is the state; several become a dict, by their names.
+    """A step of Orbax's or Flax's, with the interface of `reader.OwnStep`.
+
+    A lone pytree item is the state. Several become a dict, by their names.
 
     Attributes:
         notes: What a warning should say, such as which items are not in `state` or `extra`.
@@ -49,9 +51,10 @@ class ForeignStep:
         self.fit({})
 
     def fit(self, target: Mapping[Name, Any]) -> None:
-        """Lets the leaves of a target say what the step does not.
+        """Builds `state`, using the leaves of a `target` to settle what the step leaves open.
 
-        That is which random keys are wanted, which arrays are keys, and where a guessed name parts.
+        The target says which random keys are wanted, which uint32 arrays are keys, and at which
+        dots a guessed name splits into a path.
         """
         parts = {name[0] for name in target if name}
         chosen = dict(self._items.trees)
@@ -78,14 +81,15 @@ class ForeignStep:
             self.notes.append(f"Not restored from {self.label}: {'; '.join(unread)}.")
 
     def check_all(self, processes: Processes) -> None:
-        """There are no checksums, so the most that can be known is that it reads."""
+        """Reads every array, each on one process. With no checksums, no more can be checked."""
         mine = [entry for entry in self.state.entries if entry.has_bytes][
             processes.index :: processes.size
         ]
-        requests = [Request(entry, [blocks.whole(entry.shape)]) for entry in mine]
+        requests = [ReadRequest(entry, [blocks.whole(entry.shape)]) for entry in mine]
         processes.each(lambda: collections.deque(self.read_state(requests), maxlen=0))
 
-    def read_state(self, requests: Sequence[Request]) -> Iterator[Pieces]:
+    def read_state(self, requests: Sequence[ReadRequest]) -> Iterator[Pieces]:
+        """Yields the regions that each request asks for, in order."""
         pairs = [(self._sources[request.entry.path], request) for request in requests]
         stored = array_reader.read(
             [source for source, _ in pairs if isinstance(source, Stored)],
@@ -113,7 +117,7 @@ class ForeignStep:
 
 
 def _as_wanted(entry: Entry, leaf: Any) -> Entry:
-    """A key may have been saved as its bare data."""
+    """Marks `entry` as a random key if the target's `leaf` is one and it was saved as bare data."""
     dtype = getattr(leaf, "dtype", None)
     wants_key = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
     if not wants_key or entry.kind == "key" or entry.dtype != "uint32":

@@ -1,4 +1,4 @@
-"""One pytree that Orbax or Flax saved, as entries and the source of each array."""
+"""Reads one pytree that Orbax or Flax saved, as entries and the source of each array."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from jaxckpt.storage.arrays import orbax_io
 from jaxckpt.storage.format import pytrees
 from jaxckpt.storage.format.entries import Entry, TreePath, show
 from jaxckpt.storage.format.names import AGGREGATE, ARRAY_METADATA, INDEX, STRINGS, TREE_METADATA
-from jaxckpt.storage.steps import signs
+from jaxckpt.storage.steps import recognition
 from jaxckpt.storage.stores.base import Store
 from jaxckpt.types import PyTree
 
@@ -27,6 +27,8 @@ _PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")
 
 
 class Stored(NamedTuple):
+    """An array that is still on disk, as the name under which `arrays` has it."""
+
     arrays: orbax_io.Arrays
     name: str
 
@@ -49,13 +51,18 @@ class ForeignTree:
 
 
 def of_flax(root: Store, name: str) -> ForeignTree:
+    """Reads the whole of Flax's msgpack file `name` into memory."""
     from flax import serialization
 
     return ForeignTree(_nodes(serialization.msgpack_restore(root.read(name, 2**63)), _in_memory))
 
 
 def of_orbax(root: Store, name: str) -> ForeignTree:
-    """Takes the structure from the best that is there: an old file of values, metadata or names."""
+    """Reads the structure of the pytree in Orbax's folder `name`.
+
+    It is taken from the best source there is: the msgpack file of old releases, then the metadata,
+    and last the arrays' names.
+    """
     inside, location = root.children(name), root.full(name)
     options = read_json(root, f"{name}/{TREE_METADATA}") or {}
     strings = read_json(root, f"{name}/{STRINGS}") or {}
@@ -94,7 +101,7 @@ def of_orbax(root: Store, name: str) -> ForeignTree:
         return _in_memory(path, leaf)
 
     custom = options.get("custom_metadata")
-    if signs.has_aggregate(root, name, inside):
+    if recognition.has_aggregate(root, name, inside):
         values = ocp.msgpack_utils.msgpack_restore(root.read(f"{name}/{AGGREGATE}", 2**63))
         if not options or not all(map(_is_placeholder, jax.tree.leaves(values))):
             return ForeignTree(_nodes(values, by_value), custom=custom)
@@ -108,6 +115,7 @@ def of_orbax(root: Store, name: str) -> ForeignTree:
 
 
 def read_json(root: Store, name: str) -> Any:
+    """Returns the parsed contents of a JSON file, or None if there is no such file."""
     try:
         return json.loads(root.read(name, MAX_JSON_BYTES))
     except (FileNotFoundError, NotADirectoryError):
@@ -117,6 +125,7 @@ def read_json(root: Store, name: str) -> Any:
 def _nodes(
     tree: PyTree, of_leaf: Callable[[TreePath, Any], tuple[Entry, Source]]
 ) -> list[tuple[Entry, Source]]:
+    """Lists the nodes of `tree`, parents first, with `of_leaf` describing each leaf."""
     return [
         of_leaf(path, leaf) if kind == pytrees.LEAF else (Entry(path, kind), None)
         for path, kind, leaf in pytrees.walk(tree, with_optimizer=True)
@@ -128,6 +137,7 @@ def _is_placeholder(leaf: Any) -> bool:
 
 
 def _in_memory(path: TreePath, leaf: Any) -> tuple[Entry, Source]:
+    """Describes a leaf whose value was read from a msgpack file."""
     if isinstance(leaf, str):
         if leaf.startswith(_SPREAD_ARRAY):
             raise ValueError(
@@ -144,6 +154,7 @@ def _in_memory(path: TreePath, leaf: Any) -> tuple[Entry, Source]:
 
 
 def _key_impls(root: Store, name: str) -> dict[str, str | None]:
+    """Returns, by array name, the generator of each random key, and None for other arrays."""
     listed = read_json(root, f"{name}/{ARRAY_METADATA}/process_0") or {}
     return {
         array["param_name"]: (array.get("ext_metadata") or {}).get("random_key_impl")
@@ -152,7 +163,7 @@ def _key_impls(root: Store, name: str) -> dict[str, str | None]:
 
 
 def _nest(names: list[str]) -> dict[str, Any]:
-    """Parts each name at its dots. If "a" is an array too, "a.b" stays one key."""
+    """Builds nested dicts by splitting `names` at dots. If "a" is an array, "a.b" stays one key."""
     tree: dict[str, Any] = {}
     for name in sorted(names):
         node, keys = tree, name.split(".")

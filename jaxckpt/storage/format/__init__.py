@@ -1,1 +1,1 @@
-"""In: a pytree. Out: the names, blocks and manifest that describe it, as the format doc does."""
+"""Describes a pytree by names, blocks and a manifest, as docs/checkpoint-format.md specifies."""

@@ -1,4 +1,4 @@
-"""The grid of blocks in which an array is written, checksummed and read.
+"""Cuts an array into the grid of blocks in which it is written, checksummed and read.
 
 A block lies within one shard. So the process that holds it can checksum it alone, and a reader
 with another sharding can check all that it reads.
@@ -29,16 +29,17 @@ def choose(shape: Shape, shard: Shape, itemsize: int) -> Shape:
 
 
 def count(shape: Shape, block: Shape) -> int:
+    """Returns how many blocks of the shape `block` cover an array of `shape`."""
     return math.prod(map(_pieces, shape, block))
 
 
 def covering(region: Region, shape: Shape, block: Shape) -> Iterator[tuple[int, Region]]:
     """Yields the blocks that overlap `region`, each with its row-major number in the grid."""
-    spans = [
+    ranges = [
         range(start // size, _pieces(stop, size))
         for (start, stop), size in zip(region, block, strict=True)
     ]
-    for position in itertools.product(*spans):
+    for position in itertools.product(*ranges):
         number, bounds = 0, []
         for at, length, size in zip(position, shape, block, strict=True):
             number = number * _pieces(length, size) + at
@@ -47,19 +48,22 @@ def covering(region: Region, shape: Shape, block: Shape) -> Iterator[tuple[int, 
 
 
 def whole(shape: Shape) -> Region:
+    """Returns the region that is all of an array of `shape`."""
     return tuple((0, length) for length in shape)
 
 
 def from_index(index: tuple[slice, ...], shape: Shape) -> Region:
-    """Converts a shard's index, as JAX gives it."""
+    """Converts a shard's index, as JAX gives it, to a region of an array of `shape`."""
     return tuple(part.indices(length)[:2] for part, length in zip(index, shape, strict=True))
 
 
 def shape_of(region: Region) -> Shape:
+    """Returns the shape of an array that holds `region`."""
     return tuple(stop - start for start, stop in region)
 
 
 def overlap(first: Region, second: Region) -> Region:
+    """Returns the intersection of two regions that overlap."""
     return tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
 
 
@@ -71,6 +75,7 @@ def index(region: Region, within: Region | None = None) -> tuple:
 
 
 def _pieces(length: int, size: int) -> int:
+    """Divides `length` by `size`, and rounds up."""
     return -(-length // size)
 
 

@@ -1,4 +1,4 @@
-"""Checksums of bytes and of files, in hexadecimal digits.
+"""Computes the checksums of bytes and of files, in hexadecimal digits.
 
 All but `digest` are CRC-32C. CPUs compute it faster than disks deliver, and object stores report
 the same sum for each object.
@@ -19,11 +19,12 @@ def of_bytes(data: Any) -> str:
 
 
 def digest(data: bytes) -> str:
-    """Tells apart files that end in their own CRC-32C, as all of those have the same one."""
+    """Returns the SHA-256 of `data`, for files that end in their own CRC-32C and so share one."""
     return hashlib.sha256(data).hexdigest()
 
 
 def of_file(path: Path) -> str:
+    """Returns the checksum of the file at `path`."""
     with path.open("rb", buffering=0) as file:
         return of_stream(file)
 

@@ -1,4 +1,4 @@
-"""The dtypes that a checkpoint can hold, and the form in which Orbax is given each."""
+"""Lists the dtypes that a checkpoint can hold, and the form in which Orbax is given each."""
 
 import functools
 
@@ -20,6 +20,7 @@ _AS_THEY_ARE = frozenset(
 
 @functools.cache
 def name_of(dtype: np.dtype) -> str:
+    """Returns the name under which a manifest records `dtype`."""
     return "float0" if dtype == jax.dtypes.float0 else dtype.name
 
 
@@ -37,12 +38,12 @@ def from_name(name: str) -> np.dtype | None:
 
 
 def for_orbax(name: str) -> np.dtype:
-    """The narrow types that Orbax does not take, such as uint4, are viewed as bytes."""
+    """Returns the dtype in which Orbax stores `name`: uint8 for narrow types that it lacks."""
     return np.dtype(name if name in _AS_THEY_ARE else np.uint8)
 
 
 def may_hold(stored: np.dtype, name: str) -> bool:
-    """Whether an array of the dtype `name` can have been stored as `stored`."""
+    """Returns whether an array of the dtype `name` can have been stored as `stored`."""
     return name_of(stored) == name or stored == for_orbax(name)
 
 

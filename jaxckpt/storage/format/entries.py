@@ -1,4 +1,4 @@
-"""A saved tree as plain data: one entry a node, parents before their children."""
+"""Represents a saved tree as plain data: one entry a node, parents before their children."""
 
 import collections
 import dataclasses
@@ -34,10 +34,12 @@ class Entry:
 
     @property
     def name(self) -> Name:
+        """The path with every key as text, by which a target's leaves are matched."""
         return tuple(map(str, self.path))
 
     @property
     def is_leaf(self) -> bool:
+        """Whether the step stores a value for this node. A base's array does not count."""
         return self.kind in ARRAYS or self.kind == "literal"
 
     @property
@@ -47,9 +49,11 @@ class Entry:
 
     @property
     def block_shape(self) -> tuple[int, ...]:
+        """The shape of a block, which is the array's own if it is not cut."""
         return self.block or self.shape
 
     def checksum(self, block: int) -> str:
+        """Returns the CRC-32C of the block with this row-major number in the grid."""
         return self.crc32c[8 * block : 8 * block + 8]
 
 

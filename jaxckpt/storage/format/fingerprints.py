@@ -1,4 +1,4 @@
-"""Checksums of arrays that are computed where the arrays lie, and are the same in any sharding.
+"""Checksums arrays on the devices where they lie, with the same result in any sharding.
 
 A CRC would need every byte on the host, in order. These are sums, so the devices add up their own
 shards, and eight bytes come back. docs/checkpoint-format.md has the formula.
@@ -21,7 +21,10 @@ _ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
 
 
 def of_arrays(arrays: Sequence[jax.Array | np.ndarray]) -> list[str]:
-    """Under `jax.distributed`, every process passes the same arrays in the same order."""
+    """Returns each array's fingerprint, as 16 hexadecimal digits.
+
+    Under `jax.distributed`, every process must pass the same arrays in the same order.
+    """
     started = [_on_devices(x) if isinstance(x, jax.Array) else _on_host(x) for x in arrays]
     return ["".join(f"{int(np.asarray(total)):08x}" for total in sums) for sums in started]
 
@@ -44,6 +47,7 @@ def _on_devices(array: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _on_host(array: np.ndarray) -> np.ndarray:
+    """Computes the same sums as `_on_devices` with NumPy, a slice at a time."""
     array = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1)
     words = array.view(f"<u{min(array.dtype.itemsize, 4)}")
     mask = np.uint32(2 ** min(jax.dtypes.itemsize_bits(array.dtype), 32) - 1)
@@ -55,6 +59,7 @@ def _on_host(array: np.ndarray) -> np.ndarray:
 
 
 def _sums(words: Any, positions: Any) -> tuple[Any, Any]:
+    """Returns the fingerprint's two sums over uint32 `words`, at these row-major `positions`."""
     odd = positions * np.uint32(2) + np.uint32(1)
     mixed = words + odd * _STRIDE
     for shift, factor in _ROUNDS:

@@ -1,4 +1,4 @@
-"""How a tree appears to Orbax: the names of its arrays, and the files that describe it.
+"""Makes a saved tree readable by Orbax: names its arrays, and builds the files that describe it.
 
 Orbax's own handlers would write these files too, but they need thread pools, which Python shuts
 down at exit before a running save can finish. The tests compare the result with Orbax's.
@@ -24,7 +24,11 @@ _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardC
 
 
 def needs_escaping(entries: Sequence[Entry]) -> bool:
-    """Orbax joins a path with dots and uses it as a file name, so not every tree is safe as is."""
+    """Returns whether the tree's keys must be percent-encoded before Orbax is given them.
+
+    Orbax joins a path with dots and uses it as a file name. Two paths may then clash, or one may be
+    no valid name.
+    """
     names = [".".join(entry.name) for entry in entries if entry.has_bytes and entry.path]
     parts = {part for name in names for part in name.split("/")}
     odd = any(not part or part[0] == "." or not part.isprintable() for part in parts)
@@ -72,7 +76,7 @@ def description(tree: Tree) -> dict[str, bytes]:
 
 
 def typed_keys(tree: Tree) -> dict[str, bytes]:
-    """Returns the file from which Orbax knows to give a random key back as one, if any is."""
+    """Returns, by name, the file that tells Orbax which arrays are random keys, if any are."""
     typed = [
         {
             "param_name": array_name(tree, entry),
@@ -95,7 +99,7 @@ def step_metadata(items: Sequence[str]) -> dict[str, bytes]:
 
 
 def _without_base(entries: Sequence[Entry], kinds: dict[TreePath, str]) -> list[Entry]:
-    """Drops from dicts what holds only a base's arrays. A list keeps its places."""
+    """Drops from dicts the nodes that hold only a base's arrays. A list keeps its places."""
     kept: list[Entry] = []
     stays: dict[TreePath, bool] = {}  # For each parent, whether it has more than a base's arrays.
     for entry in reversed(entries):
@@ -116,6 +120,7 @@ def _json(document: object) -> bytes:
 
 
 def _keys(tree: Tree, entry: Entry) -> Name:
+    """Returns the keys under which Orbax sees `entry`. A root that is an array gets "value"."""
     if not entry.path:
         return ("value",)
     return tuple(map(_escape, entry.name)) if tree.escaped else entry.name

@@ -1,4 +1,7 @@
-"""The manifest of a step, in the format that docs/checkpoint-format.md describes."""
+"""Writes and reads the manifest of a step, in the format of docs/checkpoint-format.md.
+
+A manifest may be damaged or come from anyone, so every field is checked before it is used.
+"""
 
 import dataclasses
 import json
@@ -17,14 +20,14 @@ VERSION = 2  # The newest. A step gets the lowest that can describe it.
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 64
 
-_BLANK = "00000000"
+_BLANK = "00000000"  # Stands in for the manifest's own checksum while that is computed.
 _HEADER = re.compile(rb'\{"format":"jaxckpt","version":\d{1,9},"crc32c":"([0-9a-f]{8})",')
 _HEXADECIMAL = re.compile(r"[0-9a-f]*")
 _OPTIONAL = ("weak", "impl", "block", "crc32c")
 
 
 class Damage(Exception):
-    """What is wrong with a step's files. Callers add which step it is."""
+    """The error of a step whose files are wrong. Callers add which step it is."""
 
 
 class NewerFormatError(CheckpointError):
@@ -33,6 +36,8 @@ class NewerFormatError(CheckpointError):
 
 @dataclasses.dataclass(frozen=True)
 class FileRecord:
+    """The size and checksums that one file of a step must have."""
+
     size: int
     crc32c: str
     sha256: str = ""
@@ -40,7 +45,7 @@ class FileRecord:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """What a step holds, and what its files must be."""
+    """The description of one step: what it holds, and what its files must be."""
 
     step: int
     time: float
@@ -120,6 +125,7 @@ def decode(data: bytes, source: str) -> Manifest:
 
 
 def _passes_as(version: int, data: bytes) -> bool:
+    """Returns whether the manifest would match its own checksum if it had this `version`."""
     header = _HEADER.match(data)
     if header is None:
         return False
@@ -210,8 +216,9 @@ def _too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _field(holder: Any, name: str, *types: type) -> Any:
-    value = holder.get(name) if isinstance(holder, dict) else None
+def _field(document: Any, name: str, *types: type) -> Any:
+    """Returns a JSON object's field `name`, or raises `Damage` unless it has one of `types`."""
+    value = document.get(name) if isinstance(document, dict) else None
     if type(value) not in types:
         raise Damage(f"{FILE_NAME} has a missing or bad {name!r}")
     return value

@@ -1,4 +1,4 @@
-"""Checking and copying the `metrics` and `extra` that are saved beside a state."""
+"""Checks and copies the `metrics` and `extra` that are saved beside a state."""
 
 import json
 import math
@@ -57,6 +57,7 @@ def require_one_extra(texts: list[str]) -> None:
 
 
 def _copy_json(value: Any, where: str, depth: int) -> Any:
+    """Copies `value` as JSON data. `where` is its place in `extra`, for messages."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"extra is nested deeper than the limit of {MAX_DEPTH}. Flatten it.")
     if isinstance(value, Mapping):
@@ -77,6 +78,7 @@ def _copy_json(value: Any, where: str, depth: int) -> Any:
 
 
 def _python_scalar(value: Any) -> Any:
+    """Converts a concrete scalar array to a Python number, and returns anything else as it is."""
     if isinstance(value, jax.Array | np.ndarray | np.generic) and value.ndim == 0:
         is_number = jnp.issubdtype(value.dtype, jnp.number) or value.dtype == np.bool_
         if is_number and not isinstance(value, jax.core.Tracer):

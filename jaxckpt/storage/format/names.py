@@ -1,4 +1,4 @@
-"""The names of the files and folders in a step."""
+"""Names the files and folders in a step."""
 
 GRADIENTS = "gradients"
 # Goes into Orbax's own metadata, so that a step that lost its manifest is still known as ours.

@@ -1,4 +1,4 @@
-"""Naming the places in a pytree, the same way for saving and for restoring."""
+"""Names the places in a pytree, in the same way for saving and for restoring."""
 
 import dataclasses
 import importlib
@@ -49,7 +49,10 @@ def walk(
 
 
 def is_function(leaf: Value) -> bool:
-    """Functions, such as an Equinox layer's activation, are code: the target supplies them."""
+    """Returns whether `leaf` is a function, such as an Equinox layer's activation.
+
+    A function is code and is not saved. The target of a restore supplies it.
+    """
     return callable(leaf) and hasattr(leaf, "__name__")
 
 
@@ -137,6 +140,7 @@ def _shared_paths(shared: Any) -> list[list[Name]]:
 
 
 def _split(node: PyTree) -> tuple[Any, Any]:
+    """Splits NNX objects into their graph definition and their state."""
     # As a graph: flattened as a pytree, a tied variable would come back as two.
     return nnx().split(node, graph=True)
 
@@ -162,6 +166,7 @@ def _name(path: Sequence[Any]) -> Name:
 
 
 def _plain_key(key: Any) -> Key:
+    """Converts one key of a JAX key path to a string or an integer."""
     if isinstance(key, _KEYED):
         key = key.key
     elif isinstance(key, jax.tree_util.GetAttrKey):

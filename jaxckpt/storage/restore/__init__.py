@@ -1,1 +1,1 @@
-"""In: a step, and perhaps a target. Out: the state, verified and on its devices."""
+"""Restores a step: checks it, matches it against the caller's target, and puts it on devices."""

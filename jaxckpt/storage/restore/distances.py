@@ -1,4 +1,4 @@
-"""How far apart the states of two steps are, with one pair of arrays in memory at a time."""
+"""Measures how far apart two steps' states are, with one pair of arrays in memory at a time."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxckpt.errors import ConfigError
-from jaxckpt.storage.arrays.array_reader import Request
+from jaxckpt.storage.arrays.array_reader import ReadRequest
 from jaxckpt.storage.format import blocks
 from jaxckpt.storage.format.entries import BASE, Entry, Name, leaves_under
 from jaxckpt.storage.restore.reader import Step
@@ -17,7 +17,7 @@ _ELEMENTS_AT_ONCE = 2**18
 
 
 @dataclasses.dataclass
-class Layer:
+class LayerDistance:
     """The distance between all that two states hold under one path.
 
     Attributes:
@@ -39,7 +39,7 @@ class Layer:
 class Comparison:
     """The layers that both states have, and the leaves that differ in more than their numbers."""
 
-    layers: list[Layer]
+    layers: list[LayerDistance]
     mismatches: dict[Name, str]
 
     @property
@@ -48,7 +48,11 @@ class Comparison:
 
 
 def compare(first: Step, second: Step, *, only: str = "", depth: int | None = None) -> Comparison:
-    """Compares the leaves under the path `only`, grouped by `depth` keys or by their parent."""
+    """Compares the leaves of two steps that lie under the path `only`.
+
+    Leaves with the same first `depth` keys form a layer. By default a layer is a leaf's parent, or
+    the leaf itself if its path has at most two keys.
+    """
     before, after = leaves_under(first.state, only), leaves_under(second.state, only)
     if only and not before and not after:
         parts = ", ".join(entry.name[0] for entry in first.state.entries if len(entry.path) == 1)
@@ -64,12 +68,12 @@ def compare(first: Step, second: Step, *, only: str = "", depth: int | None = No
         if name in after and entry.has_bytes and after[name].has_bytes
         if entry.shape == after[name].shape
     ]
-    layers: dict[Name, Layer] = {}
+    layers: dict[Name, LayerDistance] = {}
     norms: dict[Name, float] = {}
     olds, news = (_arrays(s, [e[n] for n in names]) for s, e in ((first, before), (second, after)))
     for name, old, new in zip(names, olds, news, strict=True):
         path = name[:depth] if depth is not None else name[:-1] if len(name) > 2 else name
-        layer = layers.setdefault(path, Layer(path))
+        layer = layers.setdefault(path, LayerDistance(path))
         norms[path] = math.hypot(norms.get(path, 0.0), _add(layer, old, new))
         if layer.l2:
             layer.relative = layer.l2 / norms[path] if norms[path] else math.inf
@@ -77,6 +81,7 @@ def compare(first: Step, second: Step, *, only: str = "", depth: int | None = No
 
 
 def _mismatch(old: Entry | None, new: Entry | None) -> str | None:
+    """Says how two entries differ in more than their numbers, or returns None."""
     if old is None or new is None:
         return f"only in the {'second' if old is None else 'first'}"
     was, now = (repr(e.value) if e.kind == "literal" else f"{e.dtype}{e.shape}" for e in (old, new))
@@ -92,12 +97,13 @@ def _mismatch(old: Entry | None, new: Entry | None) -> str | None:
 
 
 def _arrays(step: Step, entries: Sequence[Entry]) -> Iterator[np.ndarray]:
-    stored = step.read_state([Request(entry, [blocks.whole(entry.shape)]) for entry in entries])
+    """Reads the arrays of `entries` one at a time, and yields each flattened."""
+    stored = step.read_state([ReadRequest(entry, [blocks.whole(entry.shape)]) for entry in entries])
     for entry, pieces in zip(entries, stored, strict=True):
         yield pieces.popitem()[1].view(dtype_of(entry)).reshape(-1)
 
 
-def _add(layer: Layer, old: np.ndarray, new: np.ndarray) -> float:
+def _add(layer: LayerDistance, old: np.ndarray, new: np.ndarray) -> float:
     """Adds a pair of arrays to `layer`, and returns the norm of the old one's finite elements."""
     wide = np.complex128 if "c" in (old.dtype.kind, new.dtype.kind) else np.float64
     norm = 0.0

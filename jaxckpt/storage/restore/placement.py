@@ -1,4 +1,4 @@
-"""Turning what was read of an array into the value that the caller gets."""
+"""Turns what was read of an array into the value that the caller gets, on its devices."""
 
 import warnings
 from typing import Any
@@ -25,7 +25,10 @@ def regions(slot: Slot) -> list[Region]:
 
 
 def place(slot: Slot, stored: Pieces, *, cast: bool) -> Any:
-    """Returns the value for `slot`, from its `regions`. An entry without bytes has none."""
+    """Builds the value for `slot` from `stored`, which holds the parts that `regions` named.
+
+    `stored` is empty for an entry without bytes. `cast` allows a conversion that rounds.
+    """
     entry = slot.entry
     if entry.kind == "literal":
         return entry.value
@@ -73,6 +76,7 @@ def _spans_processes(slot: Slot) -> bool:
 
 
 def _convert(slot: Slot, array: np.ndarray, cast: bool) -> np.ndarray:
+    """Converts `array` to the slot's dtype, or raises if that loses more than is allowed."""
     with warnings.catch_warnings(action="ignore"):  # What NumPy warns of is refused below.
         dtype, converted = array.dtype, array.astype(slot.dtype)
         lost = _lost(array, converted)
@@ -92,7 +96,7 @@ def _convert(slot: Slot, array: np.ndarray, cast: bool) -> np.ndarray:
 
 
 def _lost(array: np.ndarray, converted: np.ndarray) -> np.ndarray:
-    """Where a conversion did more than round: it overflowed, or dropped an imaginary part."""
+    """Marks where a conversion did more than round: it overflowed or lost an imaginary part."""
     lost = np.zeros(array.shape, bool)
     if np.iscomplexobj(array) and not np.iscomplexobj(converted):
         lost, array = array.imag != 0, array.real

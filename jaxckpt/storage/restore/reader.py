@@ -1,4 +1,4 @@
-"""Choosing a step, and reading its arrays with proof that they are the ones saved."""
+"""Chooses a step and reads its arrays, with proof that they are the ones that were saved."""
 
 import functools
 import zlib
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
 from jaxckpt.storage.arrays import array_reader, locations, orbax_io
-from jaxckpt.storage.arrays.array_reader import Pieces, Request
+from jaxckpt.storage.arrays.array_reader import Pieces, ReadRequest
 from jaxckpt.storage.foreign.step import ForeignStep
 from jaxckpt.storage.format import layout
 from jaxckpt.storage.format.entries import Tree
@@ -38,13 +38,15 @@ class OwnStep:
             processes.each(lambda: folder.check(self._root, self.step, is_mine))
             self._checked = True
 
-    def read_state(self, requests: Sequence[Request]) -> Iterator[Pieces]:
+    def read_state(self, requests: Sequence[ReadRequest]) -> Iterator[Pieces]:
+        """Yields the regions of the state that each request asks for, checked and in order."""
         return self._read("", self.state, requests)
 
-    def read_gradients(self, tree: Tree, requests: Sequence[Request]) -> Iterator[Pieces]:
+    def read_gradients(self, tree: Tree, requests: Sequence[ReadRequest]) -> Iterator[Pieces]:
+        """Yields the regions of the gradients' `tree` that each request asks for."""
         return self._read(GRADIENTS, tree, requests)
 
-    def _read(self, part: str, tree: Tree, requests: Sequence[Request]) -> Iterator[Pieces]:
+    def _read(self, part: str, tree: Tree, requests: Sequence[ReadRequest]) -> Iterator[Pieces]:
         root = self._root
         # A data file mixes many arrays. Their own checksums let a few be read without the rest.
         if not self._checked and not all(request.entry.crc32c for request in requests):

@@ -1,4 +1,4 @@
-"""Building the caller's state from an opened step."""
+"""Builds the caller's state from an opened step, with or without a target."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import jax
 from jaxckpt.callers import warn
 from jaxckpt.errors import CheckpointError
 from jaxckpt.storage import bases
-from jaxckpt.storage.arrays.array_reader import Pieces, Request
+from jaxckpt.storage.arrays.array_reader import Pieces, ReadRequest
 from jaxckpt.storage.format import pytrees
 from jaxckpt.storage.format.entries import BASE, Name, Tree, assemble, show
 from jaxckpt.storage.processes import Processes
@@ -19,10 +19,10 @@ from jaxckpt.storage.restore.targets import Kept, Slot
 from jaxckpt.types import PyTree
 
 MayOmit = Literal["nothing", "parts", "anything"]
-Read = Callable[[Sequence[Request]], Iterator[Pieces]]
+Read = Callable[[Sequence[ReadRequest]], Iterator[Pieces]]
 
 
-class Target:
+class RestoreTarget:
     """The tree that a step is restored into. It lets go of the arrays that are being replaced.
 
     `may_omit` is what the tree may lack: nothing, whole top-level parts, or anything.
@@ -55,7 +55,7 @@ class Target:
             lambda: (self._build(step, match), _gradients(step) if whole else None)
         )
 
-    def _match(self, step: Step) -> targets.Match:
+    def _match(self, step: Step) -> targets.TargetMatch:
         if not isinstance(step, OwnStep):
             step.fit(dict(zip(self._skeleton.names, self._leaves, strict=True)))
         match = targets.match(
@@ -64,7 +64,7 @@ class Target:
         self._check_omissions(step, match.left_out)
         return match
 
-    def _build(self, step: Step, match: targets.Match) -> Any:
+    def _build(self, step: Step, match: targets.TargetMatch) -> Any:
         wanted = [slot for slot in match.slots if isinstance(slot, Slot)]
         placed = _values(wanted, step.read_state, cast=self._cast)
         values = [slot.value if isinstance(slot, Kept) else next(placed) for slot in match.slots]
@@ -84,6 +84,7 @@ class Target:
             raise targets.mismatch(step.label, [f"{show(name)} {lacking}" for name in left_out])
 
     def _let_go(self, slots: list[Slot | Kept]) -> None:
+        """Drops the references to the arrays that will be replaced, and deletes them if donated."""
         kept = {id(slot.value) for slot in slots if isinstance(slot, Kept)}
         for index, (leaf, slot) in enumerate(zip(self._leaves, slots, strict=True)):
             if isinstance(slot, Slot) and isinstance(leaf, jax.Array):
@@ -109,7 +110,7 @@ def as_saved(step: Step, processes: Processes) -> tuple[Any, Any]:
 
 
 def _warn(step: Step) -> None:
-    """It comes before anything is donated, as the caller may have made warnings errors."""
+    """Warns of the step's notes. Call it before donating, as warnings may have been made errors."""
     for note in step.notes:
         warn(note)
 
@@ -123,6 +124,7 @@ def _gradients(step: Step) -> Any:
 
 
 def _plain(tree: Tree, read: Read, *, on_host: bool) -> Any:
+    """Reads `tree` into plain containers. With `on_host`, JAX arrays come back as NumPy's."""
     leaves = [entry for entry in tree.entries if entry.is_leaf]
     slots = [Slot(e, "numpy" if on_host and e.kind == "jax" else e.kind) for e in leaves]
     values = dict(zip((e.path for e in leaves), _values(slots, read, cast=False), strict=True))
@@ -131,7 +133,9 @@ def _plain(tree: Tree, read: Read, *, on_host: bool) -> Any:
 
 def _values(slots: Sequence[Slot], read: Read, *, cast: bool) -> Iterator[Any]:
     """Yields the value for each slot. An array is on the host only until it is on its devices."""
-    requests = [Request(s.entry, placement.regions(s) if s.entry.has_bytes else []) for s in slots]
+    requests = [
+        ReadRequest(s.entry, placement.regions(s) if s.entry.has_bytes else []) for s in slots
+    ]
     stored = read([request for request in requests if request.regions])
     for slot, request in zip(slots, requests, strict=True):
         pieces = next(stored) if request.regions else {}

@@ -1,4 +1,4 @@
-"""Matching a target against a saved tree, before any array is read."""
+"""Matches a target against a saved tree, so that a mismatch is found before any array is read."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from jaxckpt.types import Value
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """What to make of one saved leaf.
+    """A saved leaf, and the form in which it is to be restored.
 
     Attributes:
         entry: The saved leaf.
@@ -40,7 +40,7 @@ class Kept:
 
 
 @dataclasses.dataclass(frozen=True)
-class Match:
+class TargetMatch:
     """A target's leaves paired with saved ones.
 
     Attributes:
@@ -58,8 +58,11 @@ class Match:
 
 def match(
     tree: Tree, skeleton: pytrees.Skeleton, leaves: Sequence[Any], *, cast: bool, source: str
-) -> Match:
-    """Pairs the target's leaves with the entries of `tree`, or says where they disagree."""
+) -> TargetMatch:
+    """Pairs the target's leaves with the entries of `tree`, or raises where they disagree.
+
+    `cast` lets dtypes differ, and `source` names the step in the error.
+    """
     saved = {entry.name: entry for entry in tree.entries if entry.is_leaf or entry.kind == BASE}
     omitted = {entry.name for entry in tree.entries if entry.kind == "omitted"}
     slots: list[Slot | Kept] = []
@@ -69,8 +72,8 @@ def match(
         if pytrees.is_function(leaf):
             slots.append(Kept(leaf))
         elif entry is not None and entry.kind == BASE:
-            if objection := bases.objection(entry, leaf):
-                problems.append(f"{show(name)} {objection}")
+            if reason := bases.reason_against(entry, leaf):
+                problems.append(f"{show(name)} {reason}")
             slots.append(Kept(leaf))
             in_base.append((entry, leaf))
         elif entry is not None:
@@ -93,10 +96,11 @@ def match(
         raise mismatch(source, problems)
     used = {slot.entry.name for slot in slots if isinstance(slot, Slot)} | skeleton.aliases
     used |= {entry.name for entry, _ in in_base}
-    return Match(slots, [name for name in saved if name not in used], kept_optimizer, in_base)
+    return TargetMatch(slots, [name for name in saved if name not in used], kept_optimizer, in_base)
 
 
 def mismatch(source: str, problems: Sequence[str]) -> CheckpointError:
+    """Returns the error for a target unlike the step `source`, with the first five `problems`."""
     more = [f"and {len(problems) - 5} more"] if len(problems) > 5 else []
     return CheckpointError(
         "\n  ".join([f"The target does not match {source}:", *problems[:5], *more])
@@ -104,12 +108,13 @@ def mismatch(source: str, problems: Sequence[str]) -> CheckpointError:
 
 
 def _find(saved: dict[Name, Entry], name: Name) -> Entry | None:
-    """An NNX variable keeps its array under "value", and a pure dict of the same model does not."""
+    """Looks up `name`, with or without the last key "value" that only an NNX variable has."""
     without = name[:-1] if name[-1:] == ("value",) else name
     return saved.get(name) or saved.get((*name, "value")) or saved.get(without)
 
 
 def _nearby(tree: Tree, name: Name) -> str:
+    """Says which keys the saved tree has at the deepest level that it shares with `name`."""
     for depth in reversed(range(len(name) + 1)):
         below = (e.name for e in tree.entries if len(e.path) == depth + 1)
         keys = [path[-1] for path in below if path[:-1] == name[:depth]]
@@ -120,7 +125,7 @@ def _nearby(tree: Tree, name: Name) -> str:
 
 
 def _slot(entry: Entry, leaf: Value, cast: bool) -> Slot | str:
-    """Returns how `entry` becomes a value like `leaf`, or why it cannot."""
+    """Returns the slot that restores `entry` as a value like `leaf`, or the reason why none can."""
     if isinstance(leaf, jax.core.Tracer):
         raise ConfigError("The target holds traced values. Restore outside of jax.jit.")
     if entry.kind == "literal" or isinstance(leaf, str):
@@ -155,7 +160,10 @@ def _slot(entry: Entry, leaf: Value, cast: bool) -> Slot | str:
 
 
 def _number_slot(entry: Entry, number: complex, cast: bool) -> Slot | str:
-    """A number stands for any scalar of its sort: linen's `step=0` turns into an array."""
+    """Returns the slot for a Python number in the target, or the reason why there is none.
+
+    A number stands for any scalar of its sort, since linen's `step=0` turns into an array.
+    """
     wanted = np.dtype(
         next(sort for sort in (bool, int, float, complex) if isinstance(number, sort))
     )
@@ -172,6 +180,7 @@ def _number_slot(entry: Entry, number: complex, cast: bool) -> Slot | str:
 
 
 def dtype_of(entry: Entry) -> np.dtype:
+    """Returns the dtype of a saved array, or raises if this version of JAX lacks it."""
     dtype = dtypes.from_name(entry.dtype)
     if dtype is None:
         raise CheckpointError(
@@ -182,18 +191,21 @@ def dtype_of(entry: Entry) -> np.dtype:
 
 
 def _family(dtype: Any) -> object:
+    """Returns the sort of `dtype`: boolean, integer, floating or complex, or else None."""
     families = (np.bool_, np.integer, np.floating, np.complexfloating)
     return next((family for family in families if jax.dtypes.issubdtype(dtype, family)), None)
 
 
 @functools.cache
 def _key_type(shape: tuple[int, ...], impl: str) -> tuple[tuple[int, ...], Any]:
+    """Returns the shape and dtype of the random keys whose data has `shape`."""
     wrap = functools.partial(jax.random.wrap_key_data, impl=impl)
     key = jax.eval_shape(wrap, jax.ShapeDtypeStruct(shape, np.uint32))
     return key.shape, key.dtype
 
 
 def _sharding(leaf: jax.Array | jax.ShapeDtypeStruct) -> Any:
+    """Returns the sharding to restore a target's `leaf` with, or None to leave it uncommitted."""
     if isinstance(leaf, jax.Array):
         # Committing what was uncommitted would make jitted functions compile again.
         return leaf.sharding if leaf.committed else None

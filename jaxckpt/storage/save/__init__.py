@@ -1,1 +1,1 @@
-"""In: a state on its devices. Out: a committed step, written from a copy on the host."""
+"""Saves a step: copies the state to the host, and writes and commits it from that copy."""

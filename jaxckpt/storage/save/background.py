@@ -1,4 +1,4 @@
-"""A save that runs on a thread, and whose failure cannot go unseen."""
+"""Runs a save on a thread, so that its failure cannot go unseen even if the program ends."""
 
 import atexit
 import logging
@@ -15,7 +15,7 @@ _unreported: set["BackgroundSave"] = set()
 
 
 class BackgroundSave:
-    """Runs `work`, which reports any failure as a `CheckpointError`.
+    """A save that is under way on a thread. `work` reports any failure as a `CheckpointError`.
 
     Python waits for the thread at exit. By then it may refuse new threads and has shut down its
     thread pools, so `work` must need neither.
@@ -43,6 +43,7 @@ class BackgroundSave:
             self._done.set()
 
     def done(self) -> bool:
+        """Returns whether the save has ended, well or not, without waiting for it."""
         return self._done.is_set()
 
     def wait(self) -> str | None:

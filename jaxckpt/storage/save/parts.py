@@ -1,4 +1,4 @@
-"""One tree of a step: each process writes its own part, and the first joins them."""
+"""Writes one tree of a step: each process writes its own part, and the first joins them."""
 
 import dataclasses
 import posixpath
@@ -23,8 +23,8 @@ _ONE_VALUE = (
 )
 
 
-class Part(TypedDict):
-    """What one process did. No array data passes between processes, only this.
+class WrittenPart(TypedDict):
+    """The record of what one process wrote. Only this passes between processes, and no array data.
 
     Attributes:
         folder: Where it wrote, in the tree's folder.
@@ -44,14 +44,18 @@ class Part(TypedDict):
 
 
 def describe(snapshot: Snapshot) -> Tree:
+    """Returns the tree that `snapshot` will be saved as, still without checksums."""
     entries = snapshot.entries
     return Tree(tuple(entries), layout.needs_escaping(entries), tuple(snapshot.ties))
 
 
 def write(
     root: Store, place: str, snapshot: Snapshot, *, folder: str, is_first: bool, compress: bool
-) -> Part:
-    """Writes and syncs what this process holds of a tree, in `folder` in the tree's `place`."""
+) -> WrittenPart:
+    """Writes and syncs this process's shards of a tree, and returns the record of that.
+
+    `place` is the tree's folder in `root`, and `folder` is this process's own folder in it.
+    """
     tree = describe(snapshot)
     compared = [] if is_first else array_writer.checksum_unshared(tree, snapshot)
     own = f"{place}/{folder}"
@@ -61,7 +65,7 @@ def write(
             arrays, tree, snapshot, compress=compress, window=root.write_window
         )
     names = [f"{folder}/{file}" for file in root.files(own)]
-    return Part(
+    return WrittenPart(
         folder=folder,
         head=arrays.head().hex(),
         outline=checksums.of_bytes(ascii(tree).encode()),
@@ -72,7 +76,12 @@ def write(
 
 
 def join(
-    root: Store, place: str, snapshot: Snapshot, parts: Sequence[Part], *, items: Sequence[str]
+    root: Store,
+    place: str,
+    snapshot: Snapshot,
+    parts: Sequence[WrittenPart],
+    *,
+    items: Sequence[str],
 ) -> tuple[Tree, dict[str, FileRecord]]:
     """Makes `place` an Orbax checkpoint. Returns its tree, with checksums, and its files.
 
@@ -106,13 +115,17 @@ def join(
 
 
 def _seal(root: Store, place: str, names: list[str]) -> Files:
+    """Syncs the files `names` in `place`, and returns the size and checksum of each."""
     root.sync(place, names)
     sizes = [stat.size for stat in root.stat(place, names)]
     return dict(zip(names, zip(sizes, root.checksums(place, names), strict=True), strict=True))
 
 
-def _with_checksums(tree: Tree, parts: Sequence[Part]) -> Tree:
-    """Also makes sure that every block was written, and that no process holds another value."""
+def _with_checksums(tree: Tree, parts: Sequence[WrittenPart]) -> Tree:
+    """Returns `tree` with the checksums that the processes report for its blocks.
+
+    Raises if a block was not written, or if the processes differ in the tree or in a value.
+    """
     found = {(at, number): crc for part in parts for at, number, crc in part["written"]}
     for process, part in enumerate(parts):
         if part["outline"] != parts[0]["outline"]:
@@ -135,8 +148,8 @@ def _with_checksums(tree: Tree, parts: Sequence[Part]) -> Tree:
 
 
 def _read_one_block(root: Store, place: str, tree: Tree) -> None:
-    """The files' checksums would pass a checkpoint that was left without its index, so try it."""
+    """Reads one element back, since checksums would pass a checkpoint that lacks its index."""
     entry = next(entry for entry in reversed(tree.entries) if entry.has_bytes)
     source = orbax_io.Arrays(root.full(place)), layout.array_name(tree, entry)
     corner = blocks.whole((1,) * len(entry.shape))
-    list(array_reader.read([source], [array_reader.Request(entry, [corner])], root.read_window))
+    list(array_reader.read([source], [array_reader.ReadRequest(entry, [corner])], root.read_window))

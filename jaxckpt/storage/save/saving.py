@@ -1,4 +1,4 @@
-"""One save, from a snapshot in host memory to a committed step."""
+"""Carries out one save, from a snapshot in host memory to a committed step."""
 
 import dataclasses
 import posixpath
@@ -18,7 +18,7 @@ from jaxckpt.storage.steps import folder
 from jaxckpt.storage.steps.writer import Writer
 from jaxckpt.storage.stores.base import Store
 
-STATE = ""
+STATE = ""  # The state lies in the step's own folder, and the gradients in one below it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,8 @@ class Save:
             for snapshot in self.trees.values():
                 snapshot.shards.clear()
 
-    def _write(self, draft: str, process: int) -> dict[str, parts.Part]:
+    def _write(self, draft: str, process: int) -> dict[str, parts.WrittenPart]:
+        """Writes this process's part of each tree into the draft, and returns their records."""
         root, name = self.root, f"{PART}{process}"
         if not root.renames:
             # Here a draft has the step's own name, so a writer that was taken for dead may wake up
@@ -76,8 +77,9 @@ class Save:
         }
 
     def _commit(
-        self, writer: Writer | None, draft: str, written: list[dict[str, parts.Part]]
+        self, writer: Writer | None, draft: str, written: list[dict[str, parts.WrittenPart]]
     ) -> None:
+        """Joins the parts that all processes have `written`, and makes the draft a step."""
         assert writer is not None
         trees = {}
         files: dict[str, FileRecord] = {}

@@ -1,4 +1,4 @@
-"""Turning SIGTERM into a request that the training loop answers between two steps."""
+"""Turns SIGTERM into a request that the training loop answers between two steps."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ _polls = itertools.count()
 
 
 class SigtermWatch:
-    """Notes SIGTERM, from construction until `stop`.
+    """A record of whether SIGTERM has arrived, kept from construction until `stop`.
 
     With several processes JAX has its own handler, and tells all of them at the same `poll`.
     """
@@ -55,6 +55,7 @@ class SigtermWatch:
             signal.raise_signal(number)
 
     def stop(self) -> None:
+        """Gives SIGTERM back to the handler that had it before."""
         self._watching_pid = None
         on_main_thread = threading.current_thread() is threading.main_thread()
         if on_main_thread and signal.getsignal(signal.SIGTERM) == self._handle:

@@ -1,4 +1,4 @@
-"""Copying a tree to host memory: the only part of a save that the training loop waits for."""
+"""Copies a tree to host memory, which is the only part of a save that training waits for."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from jaxckpt.storage.format.blocks import Region, Shape
 from jaxckpt.storage.format.entries import Entry, Name, TreePath, show
 from jaxckpt.types import PyTree, Value
 
-_WORTH_A_THREAD = 2**20
+_WORTH_A_THREAD = 2**20  # Arrays of this many bytes or more are copied in parallel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +23,10 @@ class Snapshot:
     """A tree's entries, still without checksums, and this process's share of their values.
 
     Attributes:
+        entries: The nodes of the tree, parents first.
+        shards: The values that this process holds, by path and region.
         unshared: The arrays that do not reach into another process.
-        ties: As for `Tree`.
+        ties: Pairs each further name of a shared variable or module with its stored name.
     """
 
     entries: list[Entry]
@@ -33,8 +35,8 @@ class Snapshot:
     ties: list[tuple[Name, Name]]
 
 
-class _Form(NamedTuple):
-    """What all arrays of one shape, dtype and sharding have in common."""
+class _ArrayForm(NamedTuple):
+    """The facts that all arrays of one shape, dtype and sharding have in common."""
 
     dtype: str | None  # None if a checkpoint cannot hold it.
     block: Shape
@@ -85,7 +87,7 @@ def take(
     return Snapshot(entries, shards, {path for path, _, form in sources if form.unshared}, ties)
 
 
-def _describe(path: TreePath, leaf: Value) -> tuple[Entry, Any, _Form]:
+def _describe(path: TreePath, leaf: Value) -> tuple[Entry, Any, _ArrayForm]:
     """Returns a leaf's entry, and the array that holds its data."""
     weak, impl, sharding = False, "", None
     if isinstance(leaf, jax.core.Tracer):
@@ -125,12 +127,12 @@ def _describe(path: TreePath, leaf: Value) -> tuple[Entry, Any, _Form]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _form(shape: Shape, dtype: np.dtype, sharding: Any) -> _Form:
+def _form(shape: Shape, dtype: np.dtype, sharding: Any) -> _ArrayForm:
     name = dtypes.name_of(dtype)
     shard = shape if sharding is None else sharding.shard_shape(shape)
     block = blocks.choose(shape, shard, dtype.itemsize) if all(shape) and dtype.itemsize else shape
     unshared = sharding is None or sharding.is_fully_addressable
-    return _Form(
+    return _ArrayForm(
         dtype=None if dtypes.from_name(name) is None else name,
         block=() if block == shape else block,
         whole=blocks.whole(shape) if shard == shape and unshared else None,
@@ -145,6 +147,7 @@ def _is_key(dtype: Any) -> bool:
 
 
 def _key_impl(path: TreePath, key: jax.Array) -> str:
+    """Returns the name of a key's generator, or raises if it has none to be saved under."""
     impl = jax.random.key_impl(key)
     if not isinstance(impl, str):
         raise ConfigError(
@@ -154,7 +157,7 @@ def _key_impl(path: TreePath, key: jax.Array) -> str:
     return impl
 
 
-def _start_transfer(array: Any, form: _Form) -> dict[Region, Any]:
+def _start_transfer(array: Any, form: _ArrayForm) -> dict[Region, Any]:
     """Returns the shards whose first copy is in this process, on their way to host memory."""
     if form.whole is not None:
         shards = {form.whole: array}

@@ -1,1 +1,1 @@
-"""In: a `Store`. Out: the steps that it holds, checked, committed and rotated."""
+"""Manages the steps in a checkpoint folder: finds, checks, commits and rotates them."""

@@ -1,4 +1,4 @@
-"""Which step is meant, among jaxckpt's own and those of other programs."""
+"""Decides which step is meant, among jaxckpt's own and those of other programs."""
 
 import os
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxckpt.errors import CheckpointError, ConfigError
 from jaxckpt.storage.config import CheckpointConfig
 from jaxckpt.storage.steps import folder, others
-from jaxckpt.storage.steps.signs import Kind
+from jaxckpt.storage.steps.recognition import Kind
 from jaxckpt.storage.stores.base import Store
 from jaxckpt.storage.stores.opening import open_store
 
@@ -15,7 +15,7 @@ PLACE = "a checkpoint_dir, or one step's folder in it"
 
 
 class Found(NamedTuple):
-    """A step.
+    """A step that was found in a folder, and is not yet opened.
 
     Attributes:
         name: Its file or folder.
@@ -95,6 +95,7 @@ def verifiable(root: Store, step: int | str | None) -> list[int]:
 
 
 def no_such_step(root: Store, step: int | None) -> CheckpointError:
+    """Returns the error for a missing step, which says what `root` holds instead."""
     steps = listed_steps(root)
     if steps:
         return CheckpointError(f"There is no step {step} in {root}. It holds the steps {steps}.")
@@ -129,7 +130,10 @@ def locate(text: str | os.PathLike[str], step: int | None = None) -> tuple[Store
 
 
 def _holds_steps(root: Store) -> bool:
-    """Steps without metadata look much like the items of one step, but these have no numbers."""
+    """Returns whether `root` is a folder of steps, and so not itself a step.
+
+    Steps without metadata look much like the items of one step, but items have no numbers.
+    """
     try:
         root.children()
     except (FileNotFoundError, NotADirectoryError):
@@ -138,7 +142,7 @@ def _holds_steps(root: Store) -> bool:
 
 
 def _named(root: Store, name: str) -> Found | None:
-    """A checkpoint that is named outright need not have a number, and is then step 0."""
+    """Returns the step in the file or folder `name`, or None. One with no number is step 0."""
     if (step := folder.own_step_named(root, name)) is not None:
         return Found(step, name)
     other = others.describe(root, name)

@@ -1,4 +1,4 @@
-"""Listing jaxckpt's steps in a checkpoint folder and checking their files. Nothing here writes."""
+"""Lists jaxckpt's steps in a checkpoint folder and checks their files. Nothing here writes."""
 
 import errno
 import json
@@ -29,10 +29,11 @@ _MEANS_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, e
 
 
 class StepGoneError(CheckpointError):
-    """A writer removed the step while it was being read."""
+    """The error of a step that a writer removed while it was being read."""
 
 
 def step_name(step: int) -> str:
+    """Returns the name of a step's folder."""
     return f"step_{step}"
 
 
@@ -62,6 +63,7 @@ def own_steps(root: Store, first: int = 0) -> list[int]:
 
 
 def _is_ours(root: Store, step: int) -> bool:
+    """Returns whether jaxckpt wrote the step's folder, even if its manifest has been lost."""
     try:
         names = root.children(step_name(step))
     except (FileNotFoundError, NotADirectoryError):
@@ -82,6 +84,7 @@ def _is_ours(root: Store, step: int) -> bool:
 
 
 def _has_our_layout(root: Store, folder: str, names: list[str]) -> bool:
+    """Returns whether a folder's `names` are only those that a save of jaxckpt's writes."""
     if not all(name in _WRITTEN_BY_A_SAVE or name.startswith(PART) for name in names):
         return False
     # A `CheckpointManager` writes that item too, but no tree beside it.
@@ -90,20 +93,23 @@ def _has_our_layout(root: Store, folder: str, names: list[str]) -> bool:
 
 
 def own_step_named(root: Store, name: str) -> int | None:
+    """Returns the number of the step in the folder `name`, or None unless jaxckpt saved it."""
     match = _STEP.fullmatch(name)
     return int(match[1]) if match and _is_ours(root, int(match[1])) else None
 
 
 def set_aside(root: Store, reason: str = "damaged|rewound") -> list[str]:
-    """Returns the names of the steps that a writer set aside."""
+    """Returns the names of the steps that a writer set aside, for a `reason` that is a regex."""
     return [name for name in children(root) if re.fullmatch(rf"step_\d+\.({reason})(-\d+)?", name)]
 
 
 def every_file(name: str) -> bool:
+    """Chooses every file, for `check` to compare with its checksum."""
     return True
 
 
 def no_file(name: str) -> bool:
+    """Chooses no file, so that `check` compares only sizes."""
     return False
 
 
@@ -149,6 +155,7 @@ def check(root: Store, step: int, read: Callable[[str], bool] = every_file) -> M
 
 
 def damaged(root: Store, step: int, cause: object) -> CorruptCheckpointError:
+    """Returns the error that says that `step` is damaged, and gives `cause` as the reason."""
     if isinstance(cause, FileNotFoundError):
         cause = f"{cause.filename} is missing"
     return CorruptCheckpointError(f"Step {step} in {root} is damaged: {cause}.")

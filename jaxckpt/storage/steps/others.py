@@ -1,4 +1,8 @@
-"""What other programs saved in a checkpoint folder, and which of it is the newest step."""
+"""Surveys what other programs saved in a checkpoint folder, and picks the newest step of it.
+
+A run must not start afresh, or from an old step, without a word while a later checkpoint lies in
+its folder. So what only looks like a checkpoint is reported too.
+"""
 
 import dataclasses
 import math
@@ -7,8 +11,8 @@ from typing import NamedTuple
 
 from jaxckpt.errors import CheckpointError
 from jaxckpt.storage.format.names import INDEX, STEP_METADATA, TREE_METADATA
-from jaxckpt.storage.steps import folder, signs
-from jaxckpt.storage.steps.signs import Kind
+from jaxckpt.storage.steps import folder, recognition
+from jaxckpt.storage.steps.recognition import Kind
 from jaxckpt.storage.stores.base import Store
 
 _OURS = re.compile(r"\.jaxckpt-.*|step_\d+\.(damaged|rewound)(-\d+)?")
@@ -16,7 +20,15 @@ _MOST_NAMED = 5
 
 
 class Other(NamedTuple):
-    """A file or folder that is not a step of jaxckpt's. `number` is None if its name has none."""
+    """A file or folder that looks like a checkpoint, and is not a step of jaxckpt's.
+
+    Attributes:
+        name: Its name in the folder.
+        kind: What it was recognized as, a `Kind`.
+        what: A description of it, for messages.
+        prefix: The part of its name before the number.
+        number: The number in its name, or None.
+    """
 
     name: str
     kind: str
@@ -26,11 +38,12 @@ class Other(NamedTuple):
 
     @property
     def rank(self) -> float:
+        """The key that sorts by age: the number, with names that have none first."""
         return -math.inf if self.number is None else self.number
 
     @property
     def step(self) -> int:
-        """Flax also numbers checkpoints by a metric, such as 1.5 or -0.2."""
+        """The number as a step. Flax also numbers checkpoints by a metric, such as 1.5 or -0.2."""
         return math.floor(max(self.rank, 0))
 
 
@@ -75,6 +88,7 @@ class Survey:
         return chosen, notes
 
     def refuse(self, others: list[Other]) -> None:
+        """Raises an error that names `others`, which cannot be read as steps, if there are any."""
         if others:
             raise CheckpointError(
                 f"{self.root} holds what looks like a checkpoint and cannot be read as a step: "
@@ -84,6 +98,7 @@ class Survey:
             )
 
     def _only(self, steps: list[Other]) -> tuple[Other, list[str]]:
+        """Returns the last of `steps` with notes on its number, or raises if two share that."""
         chosen = steps[-1]
         if len(tied := [other.name for other in steps if other.number == chosen.number]) > 1:
             raise CheckpointError(
@@ -104,7 +119,7 @@ def survey(root: Store, *, after: int | None = None) -> Survey:
         what = "so the folder is itself one checkpoint; give the folder above it"
         return Survey(root, [], [Other(marks[0], Kind.UNREADABLE, what)], [])
     if after is not None:
-        names = [name for name in names if (signs.numbered(name) or ("", after))[1] > after]
+        names = [name for name in names if (recognition.numbered(name) or ("", after))[1] > after]
     own = set(map(folder.step_name, folder.own_steps(root))) if names else set()
     found = [other for name in names if name not in own and (other := describe(root, name))]
     found.sort(key=lambda other: other.rank)
@@ -120,20 +135,23 @@ def survey(root: Store, *, after: int | None = None) -> Survey:
 
 
 def describe(root: Store, name: str) -> Other | None:
+    """Returns what the file or folder `name` is, or None if it is nothing like a checkpoint."""
     try:
-        sighting = signs.look(root, name)
+        recognized = recognition.recognize(root, name)
     except OSError as error:
         raise CheckpointError(f"Cannot look at {root.full(name)}: {error}.") from error
-    if sighting is None:
+    if recognized is None:
         return None
-    return Other(name, sighting.kind, sighting.what, *(signs.numbered(name) or ()))
+    return Other(name, recognized.kind, recognized.what, *(recognition.numbered(name) or ()))
 
 
 def is_step(other: Other) -> bool:
+    """Returns whether `other` is a step: Orbax or Flax wrote it, and its name has a number."""
     return other.kind in (Kind.ORBAX, Kind.FLAX) and other.number is not None
 
 
 def listed(others: list[Other]) -> str:
+    """Names the last few of `others` for a message, and counts the rest."""
     more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
     return ", ".join(f"{x.name!r} ({x.what})" for x in others[-_MOST_NAMED:]) + more
 

@@ -1,4 +1,4 @@
-"""Which steps to keep."""
+"""Decides which steps to keep when old ones are rotated out."""
 
 import math
 from collections.abc import Mapping

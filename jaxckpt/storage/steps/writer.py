@@ -1,4 +1,4 @@
-"""Every change to a checkpoint folder: committing, rotating and setting aside.
+"""Makes every change to a checkpoint folder: commits steps, rotates them and sets them aside.
 
 A step appears and vanishes all at once, so at any moment each `step_<N>` is whole.
 """
@@ -26,6 +26,7 @@ class Writer:
         root.lock()
 
     def close(self) -> None:
+        """Releases the folder's lock, for the next writer."""
         self._root.unlock()
 
     def distrust_all(self) -> None:
@@ -71,6 +72,7 @@ class Writer:
         return later
 
     def _rotate(self) -> None:
+        """Removes the sound steps that are neither among the newest nor among the best."""
         if self._config.max_checkpoints == 0:
             return
         # A link is the user's, and removing what it points to would reach outside the folder.
@@ -105,9 +107,11 @@ class Writer:
         return found
 
     def _versions(self, found: Manifest) -> object:
+        """Returns a value that changes whenever one of the step's files is written."""
         return self._root.stat(folder.step_name(found.step), list(found.files))
 
     def _set_aside(self, step: int, reason: str) -> str:
+        """Renames a step's folder to end in `reason`, and returns the new name."""
         old, taken = folder.step_name(step), folder.children(self._root)
         endings = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
         names = (f"{old}.{reason}{ending}" for ending in endings)

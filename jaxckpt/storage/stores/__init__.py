@@ -1,1 +1,1 @@
-"""In: a folder's path or a bucket's URL. Out: a `Store` of files, with one writer."""
+"""Gives a local folder and a cloud bucket one interface: a `Store` of files with one writer."""

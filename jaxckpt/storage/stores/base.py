@@ -1,4 +1,4 @@
-"""What a place for checkpoints has to offer: a folder has renames and locks, a bucket neither.
+"""Defines what a place for checkpoints must offer. A folder has renames and locks, a bucket none.
 
 Names are relative to the place, with "/" between their parts. Failures are `OSError`s,
 except that a link that leads nowhere is a `BrokenLinkError`.
@@ -14,6 +14,8 @@ TEMPORARY = ".jaxckpt-tmp-"
 
 
 class Stat(NamedTuple):
+    """A file's size in bytes, and a token of its current contents."""
+
     size: int
     version: object  # Changes when the file is written.
 
@@ -40,6 +42,7 @@ class Store(abc.ABC):
         return self.location
 
     def full(self, name: str) -> str:
+        """Returns the absolute path or the URL of `name`."""
         return f"{self.location.rstrip('/')}/{name}"
 
     @abc.abstractmethod
@@ -48,9 +51,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def exists(self, name: str) -> bool:
-        """Whether `name` is there. A folder that is being written or removed is not."""
+        """Returns whether `name` is there. A folder that is being written or removed is not."""
 
     def is_link(self, name: str) -> bool:
+        """Returns whether `name` is a symbolic link, which only a disk can have."""
         return False
 
     @abc.abstractmethod
@@ -70,7 +74,10 @@ class Store(abc.ABC):
         """Returns the CRC-32C of each of these files in `folder`."""
 
     def following(self, folder: str) -> contextlib.AbstractContextManager[None]:
-        """May begin the `checksums` of files that are meanwhile written in `folder`, each once."""
+        """Returns a context in which the store may checksum files as they appear in `folder`.
+
+        A later call of `checksums` then need not read them. Each file must be written only once.
+        """
         return contextlib.nullcontext()
 
     @abc.abstractmethod

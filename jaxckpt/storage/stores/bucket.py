@@ -1,4 +1,4 @@
-"""A folder in Google Cloud Storage, which has no rename.
+"""Keeps checkpoints in a folder of Google Cloud Storage, which has no rename.
 
 A step appears when its manifest is created, and vanishes when that is deleted. A marker, the
 object `.jaxckpt-tmp-<name>`, is there from before until after, and tells such a folder from a step
@@ -35,10 +35,12 @@ logger = logging.getLogger("jaxckpt.storage")
 
 
 class BucketError(CheckpointError, OSError):
-    """A request failed, which says nothing about the state of a step."""
+    """The error of a request that failed, which says nothing about the state of a step."""
 
 
 class Bucket(Store):
+    """A folder in a bucket, at a gs:// URL."""
+
     # A request takes long, so many are under way at once.
     read_window = 256 * 2**20
     write_window = 1024 * 2**20
@@ -78,7 +80,7 @@ class Bucket(Store):
         return [Stat(info["size"], info.get("generation")) for info in self._infos(folder, names)]
 
     def checksums(self, folder: str, names: Sequence[str]) -> list[str]:
-        """The bucket keeps each object's checksum, and checks its own copies against it."""
+        """Returns the checksums that the bucket keeps, and checks its own copies against."""
         return [
             base64.b64decode(info["crc32c"]).hex()
             if info.get("crc32c")
@@ -118,7 +120,7 @@ class Bucket(Store):
                     raise
 
     def sync(self, folder: str, names: Sequence[str]) -> None:
-        """An object is durable once it is written, unless another writer has cleared it away."""
+        """Only confirms the lease: a written object is durable, unless a rival has cleared it."""
         if self._lease is not None:
             self._lease.confirm()
 
@@ -152,6 +154,7 @@ class Bucket(Store):
         self._lease.confirm()
 
     def _mark(self, name: str) -> None:
+        """Writes the marker that hides the folder `name` for as long as it has no manifest."""
         self._confirm_lock()
         with _request(self.full(TEMPORARY + name)):
             self._fs.pipe_file(self.full(TEMPORARY + name), b"Being written or removed.\n")
@@ -171,13 +174,14 @@ class Bucket(Store):
             self._delete(marker)
 
     def _delete(self, info: dict[str, Any]) -> None:
+        """Deletes the object that `info` lists, provided that it has not been written since."""
         self._confirm_lock()
         bucket, _, key = info["name"].partition("/")
         with contextlib.suppress(FileNotFoundError), _request(f"gs://{info['name']}"):
             self._fs.call("DELETE", "b/{}/o/{}", bucket, key, ifGenerationMatch=info["generation"])
 
     def _delete_folders(self, name: str) -> None:
-        """A hierarchical namespace keeps emptied folders, and refuses to delete any other."""
+        """Deletes the empty folders that a hierarchical namespace keeps. It refuses any other."""
         try:
             with _request(self.full(name)):
                 found = self._fs.find(self.full(name), withdirs=True, detail=True)
@@ -205,7 +209,7 @@ class Bucket(Store):
         return dict.fromkeys(sorted(names - {""}))
 
     def _require_bucket(self) -> None:
-        """Otherwise a misspelt bucket would pass for a new run, until its first save."""
+        """Raises if the bucket does not exist, or a misspelt one would pass for a new run."""
         bucket = self._key("").partition("/")[0]
         try:
             with _request(self.location):  # Who may write objects need not see the bucket itself.
@@ -237,6 +241,7 @@ class Bucket(Store):
             )
 
     def _find(self, folder: str) -> dict[str, dict[str, Any]]:
+        """Returns the metadata of each object at any depth in `folder`, by its relative name."""
         inside = self._key(folder)
         with _request(self.full(folder)):
             found = self._fs.find(self.full(folder), detail=True)
@@ -254,11 +259,12 @@ class Bucket(Store):
             return checksums.of_stream(file)
 
     def _key(self, folder: str) -> str:
+        """Returns the prefix, with the bucket's name, that gcsfs lists the folder's objects by."""
         return self.full(folder).removeprefix("gs://").rstrip("/") + "/"
 
 
 class _LockObject:
-    """A `lease.Cell`."""
+    """The object in a bucket that holds the lease. It implements `lease.Cell`."""
 
     def __init__(self, fs: Any, url: str) -> None:
         self._fs, self._url = fs, url
@@ -272,7 +278,7 @@ class _LockObject:
             return b"", 0
 
     def swap(self, contents: bytes, generation: int) -> int | None:
-        """gcsfs has no method for a write on this condition, so this is the JSON API's request."""
+        """Writes the object if it has `generation`, by the JSON API, as gcsfs has no such call."""
         bucket, _, name = self._url.removeprefix("gs://").partition("/")
         boundary = uuid.uuid4().hex
         parts = {"application/json": json.dumps({"name": name}), "text/plain": contents.decode()}
@@ -299,6 +305,7 @@ def _missing(url: str) -> FileNotFoundError:
 
 @contextlib.contextmanager
 def _request(url: str) -> Iterator[None]:
+    """Turns the client's errors into `FileNotFoundError` or a `BucketError` that names `url`."""
     try:
         yield
     except Damage:

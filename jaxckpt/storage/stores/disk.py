@@ -1,4 +1,4 @@
-"""A local or mounted folder. A step enters and leaves it by one rename."""
+"""Keeps checkpoints in a local or mounted folder. A step enters and leaves it by one rename."""
 
 import contextlib
 import errno
@@ -22,6 +22,8 @@ _CANNOT_RENAME = (errno.EMFILE, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, err
 
 
 class Disk(Store):
+    """A folder on a local or mounted file system."""
+
     read_window = 32 * 2**20
     write_window = 96 * 2**20
     file_bytes = 8 * 2**20  # One is synced while the next is written.
@@ -149,6 +151,7 @@ class Disk(Store):
 
 @contextlib.contextmanager
 def _through_links(path: Path) -> Iterator[None]:
+    """Reports a missing `path` as a `BrokenLinkError` if a link that leads nowhere is why."""
     try:
         yield
     except FileNotFoundError:
@@ -157,6 +160,7 @@ def _through_links(path: Path) -> Iterator[None]:
 
 
 def _plain_file(path: Path, name: str) -> Stat:
+    """Returns the size and version of a file, or raises `Damage` unless it is a regular one."""
     with _through_links(path):
         status = path.stat()
     if not stat.S_ISREG(status.st_mode):

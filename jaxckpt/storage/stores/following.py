@@ -1,4 +1,4 @@
-"""Checksumming the files of a save as they appear, while others still wait for the disk."""
+"""Checksums the files of a save as they appear, while others still wait for the disk."""
 
 import contextlib
 import os
@@ -15,7 +15,10 @@ _UNFINISHED = ".__lock"
 
 @contextlib.contextmanager
 def follow(folder: Path, found: dict[Path, str]) -> Iterator[None]:
-    """Puts the checksums of the files in `folder` into `found`, as far as it gets meanwhile."""
+    """Checksums new files in `folder` into `found`, on a thread, for the length of the context.
+
+    Files that the thread has not reached by then are left out.
+    """
     ended = threading.Event()
     thread = threading.Thread(target=_read, args=(folder, found, ended), name="jaxckpt-follow")
     with contextlib.suppress(RuntimeError):  # No thread to be had, as while Python exits.

@@ -1,4 +1,4 @@
-"""One writer to a bucket, which has no lock that ends with its process.
+"""Keeps a bucket to one writer, although it has no lock that ends with its process.
 
 The holder rewrites one object every few seconds, each time on condition that nobody else has. A
 rival watches that object: if it changes the holder is alive, and if it does not, the rival takes
@@ -23,17 +23,24 @@ EXPIRE_SECONDS = 30.0
 
 
 class Cell(Protocol):
-    """The object. Each write gives it a new generation, which is 0 while it does not exist."""
+    """An object that can be written conditionally.
+
+    Each write gives it a new generation, which is 0 while it does not exist.
+    """
 
     def peek(self) -> tuple[bytes, int]:
-        """Returns its contents, and its generation just before."""
+        """Returns the object's contents, and its generation from just before they were read."""
 
     def swap(self, contents: bytes, generation: int) -> int | None:
-        """Writes it if it has `generation`, and then returns the new one."""
+        """Writes the object if it has `generation`. Returns the new generation, or else None."""
 
 
 class Lease:
-    """Held from construction until `release`, garbage collection or exit, or until taken over."""
+    """The right to write to a folder in a bucket.
+
+    It is held from construction until `release`, garbage collection or exit, or until a rival takes
+    it over. `confirm` raises if it has been lost.
+    """
 
     def __init__(self, cell: Cell, location: str) -> None:
         claim = _Claim(cell, location)
@@ -55,6 +62,7 @@ class _Claim:
         self._generation, self._renewed = 0, 0.0
 
     def acquire(self) -> None:
+        """Takes the lease once a silent holder's has expired. Raises if the holder is alive."""
         holder, self._generation = self._cell.peek()
         if holder:
             logger.warning(
@@ -86,6 +94,7 @@ class _Claim:
         )
 
     def keep(self) -> None:
+        """Renews the lease every few seconds until it ends."""
         while not self._ended.wait(RENEW_SECONDS):
             try:
                 self.confirm()
@@ -93,6 +102,7 @@ class _Claim:
                 logger.debug("The lease on %s was not renewed: %s", self._location, error)
 
     def release(self) -> None:
+        """Empties the object, so that the next writer need not wait for the lease to expire."""
         if os.getpid() != self._pid:  # A forked data loader is exiting.
             return
         with self._mutex:

@@ -1,4 +1,7 @@
-"""Symbolic links that lead nowhere, as to a volume that is not mounted."""
+"""Recognizes symbolic links that lead nowhere, as to a volume that is not mounted.
+
+Such a link must not pass for an empty folder, or the run would start afresh.
+"""
 
 import os
 from pathlib import Path
@@ -7,7 +10,7 @@ from jaxckpt.errors import CheckpointError
 
 
 class BrokenLinkError(CheckpointError):
-    """What a link stands for is out of reach. That is neither damage nor a new run."""
+    """The error of a link whose target is out of reach. That is neither damage nor a new run."""
 
 
 def broken(path: Path) -> Path | None:
@@ -24,6 +27,7 @@ def broken(path: Path) -> Path | None:
 
 
 def require_unbroken(path: Path) -> None:
+    """Raises a `BrokenLinkError` if `path` or a folder above it is a link that leads nowhere."""
     if (link := broken(path)) is not None:
         raise BrokenLinkError(
             f"{link} is a link to {os.readlink(link)}, which is not there. Mount or fetch that. "

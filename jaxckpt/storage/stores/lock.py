@@ -1,4 +1,4 @@
-"""One writer to a folder. The kernel holds the lock, so it ends with its process."""
+"""Keeps a folder to one writer. The kernel holds the lock, so it ends with its process."""
 
 import errno
 import fcntl
@@ -13,7 +13,7 @@ _held: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 
 
 class WriterLock:
-    """Held from construction until `release`, garbage collection or the end of the process."""
+    """An exclusive lock on a file, held until `release`, garbage collection or the process ends."""
 
     def __init__(self, path: Path) -> None:
         root = path.parent

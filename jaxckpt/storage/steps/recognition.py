@@ -1,4 +1,4 @@
-"""Telling other programs' checkpoints from notes and logs, by their names and first bytes."""
+"""Tells other programs' checkpoints from notes and logs, by their names and first bytes."""
 
 import codecs
 import enum
@@ -31,6 +31,7 @@ _OF_A_STEP = re.compile(r"ckpt|che?c?kpo?i?n?t|step|epoch|iter|snapshot", re.IGN
 _OF_WEIGHTS = re.compile(
     rf"{_OF_A_STEP.pattern}|model|weight|param|state|best|last|latest|final", re.IGNORECASE
 )
+# Extensions that only weights have, and those that any arrays or archives may have.
 _ONLY_WEIGHTS = re.compile(r".*\.(safetensors|msgpack|flax|ckpt|eqx|pth?|keras|data-\d+-of-\d+)")
 _ANY_ARRAYS = re.compile(r".*\.(np[yz]|pkl|pickle|joblib|h5|hdf5|bin|tar|zip|gz|zst)")
 _LOGS = re.compile(
@@ -43,20 +44,25 @@ _MSGPACK = re.compile(
 )
 _SHORT_STRING = 0xA0  # Plus its length, msgpack's first byte of a string of up to 31 bytes.
 _HEAD_BYTES = 64
+# The errors of a path that exists and is out of reach.
 _SHUT = (errno.EACCES, errno.EPERM, errno.ELOOP)
 # How many entries of a folder are looked into. It may be a data set.
 _MOST_ITEMS, _MOST_ARRAYS = 64, 4
 
 
 class Kind(enum.StrEnum):
+    """The sort of thing that a file or folder in a checkpoint folder is taken for."""
+
     ORBAX = "Orbax"
     FLAX = "Flax"
-    UNREADABLE = "unreadable"  # A checkpoint, by all signs.
-    BLANK = "blank"  # Nothing says what it is, except maybe the steps beside it.
-    NEARBY = "nearby"  # No checkpoint of this run, but worth a word if there is none.
+    UNREADABLE = "unreadable"  # It looks like a checkpoint, in a form that cannot be read.
+    BLANK = "blank"  # Its contents say nothing. It counts only if it is named like the steps.
+    NEARBY = "nearby"  # No checkpoint of this run, but worth a warning if the run has none.
 
 
-class Sighting(NamedTuple):
+class Recognized(NamedTuple):
+    """What a file or folder was recognized as, with a description for messages."""
+
     kind: Kind
     what: str = ""
 
@@ -69,16 +75,16 @@ def numbered(name: str) -> tuple[str, float] | None:
     return match[1], int(match[2]) if match[2].isdecimal() else float(match[2])
 
 
-def look(root: Store, name: str) -> Sighting | None:
+def recognize(root: Store, name: str) -> Recognized | None:
     """Returns what `name` is, or None if it is nothing like a checkpoint."""
     if _UNFINISHED.fullmatch(name):
-        return Sighting(Kind.NEARBY, "a save that never finished")
+        return Recognized(Kind.NEARBY, "a save that never finished")
     try:
         try:
             inside = root.children(name)
         except (FileNotFoundError, NotADirectoryError):
-            return _look_at_file(root, name)
-        return _look_at_folder(root, name, inside)
+            return _recognize_file(root, name)
+        return _recognize_folder(root, name, inside)
     except (FileNotFoundError, Damage):  # Gone meanwhile, or a pipe.
         return None
     except (BrokenLinkError, OSError) as error:
@@ -86,8 +92,8 @@ def look(root: Store, name: str) -> Sighting | None:
             raise
         what = f"out of reach ({str(error).rstrip('.')})"
         if _is_step_name(name) or _OF_WEIGHTS.search(name):
-            return Sighting(Kind.UNREADABLE, what)
-        return Sighting(Kind.NEARBY, what) if numbered(name) else None
+            return Recognized(Kind.UNREADABLE, what)
+        return Recognized(Kind.NEARBY, what) if numbered(name) else None
 
 
 def entries(root: Store, name: str) -> list[str]:
@@ -99,7 +105,10 @@ def entries(root: Store, name: str) -> list[str]:
 
 
 def is_tree(root: Store, name: str, inside: list[str]) -> bool:
-    """Whether the folder `name` holds one pytree of Orbax's, with its metadata or without."""
+    """Returns whether the folder `name`, which lists `inside`, is one pytree of Orbax's.
+
+    The tree need not have its metadata.
+    """
     if any(x in (TREE_METADATA, INDEX, SHARDING) or x.startswith(PART) for x in inside):
         return True
     if has_aggregate(root, name, inside):
@@ -111,7 +120,7 @@ def is_tree(root: Store, name: str, inside: list[str]) -> bool:
 
 
 def has_aggregate(root: Store, name: str, inside: list[str]) -> bool:
-    """Whether a tree has the msgpack file in which Orbax used to keep its structure."""
+    """Returns whether a tree has the msgpack file in which old releases of Orbax describe it."""
     path = f"{name}/{AGGREGATE}"
     try:
         return AGGREGATE in inside and bool(_MSGPACK.match(root.head(path, _HEAD_BYTES)))
@@ -119,26 +128,26 @@ def has_aggregate(root: Store, name: str, inside: list[str]) -> bool:
         return False
 
 
-def _look_at_file(root: Store, name: str) -> Sighting | None:
+def _recognize_file(root: Store, name: str) -> Recognized | None:
     if not numbered(name) and "." in name:
         if _is_weights(name):
-            return Sighting(Kind.UNREADABLE, "a file of weights")
-        return Sighting(Kind.FLAX, "a msgpack file") if _has_keys(_head(root, name)) else None
+            return Recognized(Kind.UNREADABLE, "a file of weights")
+        return Recognized(Kind.FLAX, "a msgpack file") if _has_keys(_head(root, name)) else None
     head = root.head(name, _HEAD_BYTES)
     if _MSGPACK.match(head):
-        return Sighting(Kind.FLAX, "a msgpack file")
+        return Recognized(Kind.FLAX, "a msgpack file")
     if _is_weights(name):
-        return Sighting(Kind.UNREADABLE, "a file of weights")
+        return Recognized(Kind.UNREADABLE, "a file of weights")
     if not numbered(name) or _is_text(head):
         return None
     return _blank(name, "a file in no known format" if head else "an empty file")
 
 
-def _look_at_folder(root: Store, name: str, inside: list[str]) -> Sighting | None:
+def _recognize_folder(root: Store, name: str, inside: list[str]) -> Recognized | None:
     if not inside:
         return _blank(name, "an empty folder") if numbered(name) and root.renames else None
     if FILE_NAME in inside:
-        return Sighting(Kind.UNREADABLE, "a step of jaxckpt's that was renamed from step_<N>")
+        return Recognized(Kind.UNREADABLE, "a step of jaxckpt's that was renamed from step_<N>")
     if STEP_METADATA in inside or is_tree(root, name, inside):
         return _orbax(root, inside)
     nearby = None
@@ -146,7 +155,7 @@ def _look_at_folder(root: Store, name: str, inside: list[str]) -> Sighting | Non
         below = _peek(root, f"{name}/{item}")
         is_whole = FILE_NAME in below or STEP_METADATA in below
         if _is_step_name(item) and (is_whole or _is_checkpoint(root, f"{name}/{item}", below)):
-            return Sighting(Kind.NEARBY, f"a folder of steps, such as {item}")
+            return Recognized(Kind.NEARBY, f"a folder of steps, such as {item}")
         if FILE_NAME not in below and is_tree(root, f"{name}/{item}", below):
             # An item that is a checkpoint by itself may be in a step, or in a run like "seed_1".
             if not is_whole or _is_step_name(name):
@@ -157,10 +166,11 @@ def _look_at_folder(root: Store, name: str, inside: list[str]) -> Sighting | Non
     if nearby is None:
         return None
     kind = Kind.UNREADABLE if _is_step_name(name) or _OF_WEIGHTS.search(name) else Kind.NEARBY
-    return Sighting(kind, f"a folder that holds {nearby}")
+    return Recognized(kind, f"a folder that holds {nearby}")
 
 
 def _is_checkpoint(root: Store, name: str, inside: list[str]) -> bool:
+    """Returns whether `name` is a msgpack file, or a folder that is or holds a tree of Orbax's."""
     if inside:
         items = (f"{name}/{item}" for item in inside[:_MOST_ARRAYS])
         return is_tree(root, name, inside) or any(is_tree(root, x, _peek(root, x)) for x in items)
@@ -168,7 +178,7 @@ def _is_checkpoint(root: Store, name: str, inside: list[str]) -> bool:
 
 
 def _is_left_of_a_step(root: Store, name: str, item: str) -> bool:
-    """Whether `item` is what Orbax puts in each step, or data that nothing else explains."""
+    """Returns whether `item` is what Orbax puts in each step, or data that nothing explains."""
     if not _is_step_name(name):
         return False
     if item in (DEFAULT_ITEM, COMMITTED):
@@ -191,7 +201,7 @@ def _head(root: Store, name: str) -> bytes:
 
 
 def _has_keys(head: bytes) -> bool:
-    """Whether a msgpack map begins with a legible key, which raw data hardly ever seems to."""
+    """Returns whether `head` is a msgpack map with a legible first key, as raw data rarely is."""
     match = _MSGPACK.match(head)
     if match is None or match[1] is None:
         return False
@@ -199,18 +209,21 @@ def _has_keys(head: bytes) -> bool:
     return bool(key) and key.isascii() and key.decode().isprintable()
 
 
-def _orbax(root: Store, inside: list[str]) -> Sighting:
+def _orbax(root: Store, inside: list[str]) -> Recognized:
+    """Classifies a folder of Orbax's. In a bucket, only its commit file shows that it is whole."""
     if root.renames or COMMITTED in inside:
-        return Sighting(Kind.ORBAX, "a checkpoint of Orbax's")
-    return Sighting(Kind.NEARBY, f"a checkpoint of Orbax's without {COMMITTED}")
+        return Recognized(Kind.ORBAX, "a checkpoint of Orbax's")
+    return Recognized(Kind.NEARBY, f"a checkpoint of Orbax's without {COMMITTED}")
 
 
-def _blank(name: str, what: str) -> Sighting:
+def _blank(name: str, what: str) -> Recognized:
+    """Classifies a numbered name with no telling contents, by whether it suggests weights."""
     is_telling = _OF_WEIGHTS.search(name) and not _LOGS.search(name)
-    return Sighting(Kind.UNREADABLE if is_telling else Kind.BLANK, what)
+    return Recognized(Kind.UNREADABLE if is_telling else Kind.BLANK, what)
 
 
 def _peek(root: Store, name: str) -> list[str]:
+    """Returns the names in the folder `name`, or none if it is a file or out of reach."""
     try:
         return entries(root, name)
     except BrokenLinkError:
@@ -230,11 +243,13 @@ def _is_text(head: bytes) -> bool:
 
 
 def _is_step_name(name: str) -> bool:
+    """Returns whether `name` is a bare number, or a number after a word such as "step"."""
     found = numbered(name)
     return found is not None and (not found[0] or bool(_OF_A_STEP.search(found[0])))
 
 
 def _is_weights(name: str) -> bool:
+    """Returns whether a file's name suggests weights, and not logs or other arrays."""
     if _ONLY_WEIGHTS.fullmatch(name):
         return True
     telling = _OF_WEIGHTS.search(name) or name.partition(".")[0].isdecimal()
