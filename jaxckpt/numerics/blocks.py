@@ -1,4 +1,8 @@
-"""What the codecs share: an array's blocks, their scales, and the thresholds for rounding."""
+"""Cuts an array into blocks with one scale each, and makes the thresholds for rounding it.
+
+Both codecs store each element as a fraction of its block's scale, so that an outlier costs only its
+own block accuracy. An argument named `blocks` is the shape of the array of scales.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,16 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jaxckpt.types import Value
 
 Shape = tuple[int, ...]
-_GOLDEN = np.uint32(0x9E3779B9)
+_GOLDEN = np.uint32(0x9E3779B9)  # 2³² divided by the golden ratio.
 
 
 def scales_shape(shape: Shape, axes: Sequence[int] | None = None) -> Shape:
-    """Cuts one of `axes` into blocks of about 128: the last that divides evenly, if any does."""
+    """Returns the shape of the scales when one of `axes` is cut into blocks of about 128.
+
+    It cuts the last axis that divides evenly, or the longest if none does.
+    """
     axes = range(len(shape)) if axes is None else axes
     for shortest in (96, 32):
         for axis in reversed(axes):
@@ -30,7 +36,7 @@ def scales_shape(shape: Shape, axes: Sequence[int] | None = None) -> Shape:
 
 
 def blocking(shape: Shape, blocks: Shape) -> tuple[int, int]:
-    """The axis that is cut, and the length of a block."""
+    """Returns the axis of an array of `shape` that is cut into blocks, and a block's length."""
     axis = next(i for i in range(len(shape)) if shape[i] != blocks[i])
     return axis, math.ceil(shape[axis] / blocks[axis])
 
@@ -65,18 +71,23 @@ def _extremes(high: jax.Array, low: jax.Array, axis: int) -> tuple[jax.Array, ja
     return lax.reduce((high, low), (np.float32(0), np.float32(np.inf)), wider, (axis,))
 
 
-def spread(scales: jax.Array, shape: Shape) -> jax.Array:
+def per_element(scales: jax.Array, shape: Shape) -> jax.Array:
+    """Repeats each block's scale for all of its elements, to give an array of `shape`."""
     axis, length = blocking(shape, scales.shape)
     return lax.slice_in_dim(jnp.repeat(scales, length, axis), 0, shape[axis], axis=axis)
 
 
 def inverse(scales: jax.Array, shape: Shape) -> jax.Array:
-    """XLA would store the result of a division, as large as the array, for its two readers."""
-    return spread(1 / jnp.where(scales > 0, scales, 1), shape)
+    """Returns one over its block's scale for each element, or 1 where the scale is 0.
+
+    Callers multiply by this. XLA would store the result of a division, which is as large as the
+    array, for its two readers.
+    """
+    return per_element(1 / jnp.where(scales > 0, scales, 1), shape)
 
 
 def dither_bits(shape: Shape, step: jax.Array) -> jax.Array:
-    """Fractions of 2³² that depend on position and step alone, and so on no sharding.
+    """Returns pseudo-random fractions of 2³² that depend on position and `step`, not on sharding.
 
     Each element starts at a hash of its index and advances by the golden ratio, which covers the
     interval more evenly than random draws, at a small part of their cost.
@@ -95,22 +106,27 @@ def dither(shape: Shape, step: jax.Array) -> jax.Array:
     return ((bits >> 18).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-14
 
 
-def placed_encoder(
-    fn: Callable[..., Any], x: jax.Array, axis: int, stored: Callable[[Any, Any], Any]
-) -> Callable[..., Any]:
-    """`placed`, for codes that are sharded as `x` is, and scales that are whole along `axis`."""
-    sharding = jax.typeof(x).sharding
+def sharded_encoder(fn: Callable, x: jax.Array, blocks: Shape, stored: type) -> Callable:
+    """Applies `with_auto_axes` to a function that encodes `x` as a `stored` pair in `blocks`.
+
+    The codes are sharded as `x` is. So are the scales, except along the axis that is cut.
+    """
+    sharding, (axis, _) = jax.typeof(x).sharding, blocking(x.shape, blocks)
     spec = [None if i == axis else name for i, name in enumerate(sharding.spec)]
-    return placed(fn, sharding, stored(sharding, sharding.update(spec=PartitionSpec(*spec))))
+    return with_auto_axes(fn, x, stored(sharding, sharding.update(spec=jax.P(*spec))))
 
 
-def placed(fn: Callable[..., Any], sharding: Any, results: Any) -> Callable[..., Any]:
-    """Leaves the inside of `fn` to the compiler: explicit mesh axes refuse to cut across shards."""
+def with_auto_axes(fn: Callable, like: jax.Array, results: Any = None) -> Callable:
+    """Lets XLA shard the inside of `fn`, as explicit mesh axes refuse to cut across shards.
+
+    The result is sharded as `like` is, unless `results` gives its shardings.
+    """
+    sharding = jax.typeof(like).sharding
     if not sharding.mesh.explicit_axes:
         return fn
 
     def inside(*args: Any) -> Any:
         with jax.sharding.use_abstract_mesh(sharding.mesh):
-            return jax.sharding.auto_axes(fn, out_sharding=results)(*args)
+            return jax.sharding.auto_axes(fn, out_sharding=results or sharding)(*args)
 
     return inside

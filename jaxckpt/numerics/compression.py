@@ -1,4 +1,8 @@
-"""`compress_state`: an optax optimizer with its moments in 8 or 4 bits."""
+"""Wraps an optax optimizer to keep its moments in 8 or 4 bits.
+
+Adam's two moments take twice the memory of the weights. The wrapper decodes them, runs the
+unchanged optimizer, and encodes each new moment as soon as it is computed.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,7 +15,7 @@ from jaxckpt.callers import warn
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.program import byte_size
 from jaxckpt.numerics import blocks, moments, packing, quantization, variables
-from jaxckpt.numerics.inplace import Leaf, update_and_store
+from jaxckpt.numerics.inplace import UpdatedLeaf, update_and_store
 from jaxckpt.numerics.moments import Rounded, is_stored
 from jaxckpt.numerics.packing import Packed
 from jaxckpt.optimizers import with_extra_args
@@ -97,27 +101,23 @@ def compress_state(
             )
         like, step = updates if params is None else params, state.rounding_step
         typed = variables.with_types(state.inner_state, lambda: _compress(inner.init(like), bits))
-        structure: Any
         old, structure = jax.tree.flatten(typed, is_stored)
         pairs = _pairs(structure, old)
         groups: dict[int, tuple[int, ...]] = {i: (i,) for i, x in enumerate(old) if is_stored(x)}
         groups |= {i: pair for pair in pairs for i in pair}
         seconds = {first: old[second] for first, second in pairs}
 
-        def store(new: list[Leaf]) -> list[Rounded]:
+        def store(new: list[UpdatedLeaf]) -> list[Rounded]:
             if len(new) == 1:
                 return [moments.round_alone(new[0], old[new[0].position], step)]
-            mu, nu = new
-            count = pairs[mu.position, nu.position]
-            return moments.round_pair((mu, nu), (old[mu.position], old[nu.position]), step, count)
+            i, j = (leaf.position for leaf in new)
+            return moments.round_pair(new, (old[i], old[j]), step, count=pairs[i, j])
 
         def run(plain: PyTree) -> tuple[Any, Any]:
             return inner.update(updates, plain, params, **extra)
 
-        decoded = [
-            moments.decode(x, seconds.get(i)) if is_stored(x) else x for i, x in enumerate(old)
-        ]
-        updates, after = update_and_store(run, decoded, structure, groups, store)
+        full = [moments.decode(x, seconds.get(i)) if is_stored(x) else x for i, x in enumerate(old)]
+        updates, after = update_and_store(run, full, structure, groups, store)
         after = jax.tree.unflatten(jax.tree.structure(state.inner_state), jax.tree.leaves(after))
         return updates, CompressedState(step + 1, after)
 
@@ -125,19 +125,17 @@ def compress_state(
 
 
 def compressed(state: PyTree, bits: int) -> CompressedState:
-    """The state of `compress_state` that goes on from a plain optimizer's."""
+    """Converts a plain optimizer's state to the state of `compress_state` that goes on from it."""
     return CompressedState(jnp.zeros((), jnp.uint32), _compress(state, bits))
 
 
 def saved_bytes(optimizer: optax.GradientTransformation, params: PyTree, bits: int) -> int:
-    """How much smaller `compress_state` makes the moments for `params`, which may be abstract."""
+    """Returns the bytes that `compress_state` saves for `params`, which may be abstract."""
     plain = jax.eval_shape(with_extra_args(optimizer).init, params)
     if any(map(_is_compressed, jax.tree.leaves(plain, _is_compressed))):
         return 0
-    before, after = (
-        sum(map(byte_size, jax.tree.leaves(state)))
-        for state in (plain, jax.eval_shape(lambda x: _compress(x, bits), plain))
-    )
+    small = jax.eval_shape(lambda x: _compress(x, bits), plain)
+    before, after = (sum(map(byte_size, jax.tree.leaves(state))) for state in (plain, small))
     return before - after
 
 
@@ -166,7 +164,7 @@ def _compress(state: PyTree, bits: int) -> Any:
     def quantize(x: Value, second: Any = None, *, signed: bool) -> Any:
         if jnp.size(x) < _SMALLEST or x.dtype not in _DTYPES:
             return x
-        # Of a constant, XLA would work out the codes itself, which takes seconds an array.
+        # Without the barrier XLA would fold the codes of a constant, which takes seconds an array.
         x = x * jax.lax.optimization_barrier(jnp.ones((), x.dtype))
         if isinstance(second, Packed):
             return packing.encode_relative(x, 0, second)
@@ -191,6 +189,4 @@ def _compress(state: PyTree, bits: int) -> Any:
         [(name, signed)] = _MOMENTS[type(node)].items()
         return node._replace(**{name: quantize_all(getattr(node, name), signed=signed)})
 
-    return jax.tree.map(
-        visit, state, is_leaf=lambda node: type(node) in (*_MOMENTS, CompressedState)
-    )
+    return jax.tree.map(visit, state, is_leaf=lambda x: type(x) in _MOMENTS or _is_compressed(x))

@@ -12,15 +12,17 @@ import jax
 
 from jaxckpt.ir.evaluate import Values, run_node
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import Node, Program, is_float, trace
+from jaxckpt.ir.program import Node, Program, is_float, read
 
 
-class Leaf(NamedTuple):
-    """A leaf of the new state.
+class UpdatedLeaf(NamedTuple):
+    """A leaf of an optimizer's new state, with what the trace of the update shows about it.
 
     Attributes:
+        position: Its index among the leaves of the state.
+        value: Its new value.
         old: Its value before the update.
-        decay: The factor by which its old value decayed, if that is known.
+        decay: The factor by which its old value decayed, or None if that is not known.
         readers: The kinds of operation that read its old value, or a multiple of that.
         is_read: Whether the updates are computed from it. Inside a branch they are not.
     """
@@ -33,8 +35,8 @@ class Leaf(NamedTuple):
     is_read: bool
 
 
-# For each leaf it returns what is stored, and what the optimizer goes on to read in its place.
-Store = Callable[[list[Leaf]], Sequence[tuple[Any, Any]]]
+# Returns, for each leaf of a group, what is stored and what the update reads in its place.
+Store = Callable[[list[UpdatedLeaf]], Sequence[tuple[Any, Any]]]
 
 
 def update_and_store(
@@ -53,15 +55,13 @@ def update_and_store(
         groups: Maps the position of each leaf to alter to those of all that are stored with it,
             its own included. `store` gets them as soon as the last one is computed.
     """
-    forms = []
 
-    def flat(*leaves: Any) -> Sequence[Any]:
+    def state_first(*leaves: Any) -> tuple[Any, Any]:
         updates, state = update(structure.unflatten(leaves))
-        results, form = jax.tree.flatten(updates)
-        forms.append(form)
-        return [*structure.flatten_up_to(state), *results]
+        return structure.flatten_up_to(state), updates
 
-    program = trace(flat, *old)
+    jaxpr, (_, like_updates) = jax.make_jaxpr(state_first, return_shape=True)(*old)
+    program = read(jaxpr)
     values = Values(program, zip(program.inputs, old, strict=True))
     outputs = program.outputs[: len(old)]
     # A moment that is stored in a narrower type is complete before its last cast.
@@ -69,14 +69,15 @@ def update_and_store(
     complete = {i: casts.get(outputs[i], outputs[i]) for i in groups}
     position_of = {v: i for i, v in complete.items()}
     factors, readers = _factors(program), _readers(program)
-    read = {v for node in program.nodes for v in node.inputs}
+    used = {v for node in program.nodes for v in node.inputs}
     stored: dict[int, Any] = {}
 
-    def leaf(i: int) -> Leaf:
+    def leaf(i: int) -> UpdatedLeaf:
         before, after = program.inputs[i], complete[i]
         owner, factor = factors.get(before, (None, -1))
+        # Of a factor inside a branch, only a literal can be known out here.
         decay = values[factor] if owner is program else owner and owner.literals.get(factor)
-        return Leaf(i, values[after], old[i], decay, readers[before], after in read)
+        return UpdatedLeaf(i, values[after], old[i], decay, readers[before], is_read=after in used)
 
     def store_group(group: Sequence[int]) -> None:
         for i, (kept, seen) in zip(group, store([leaf(i) for i in group]), strict=True):
@@ -93,7 +94,7 @@ def update_and_store(
             store_group(group)
     state = [stored[i] if i in stored else values[v] for i, v in enumerate(outputs)]
     updates = [jax.numpy.asarray(values[v]) for v in program.outputs[len(old) :]]
-    return jax.tree.unflatten(forms[0], updates), structure.unflatten(state)
+    return jax.tree.unflatten(jax.tree.structure(like_updates), updates), structure.unflatten(state)
 
 
 def _narrows(node: Node, program: Program) -> bool:
@@ -104,7 +105,7 @@ def _narrows(node: Node, program: Program) -> bool:
 
 
 def _factors(program: Program) -> dict[int, tuple[Program, int]]:
-    """The scalar by which each array is first multiplied, and the program that holds it."""
+    """Maps each array to the scalar that first multiplies it, and the program which holds that."""
     found: dict[int, tuple[Program, int]] = {}
     for node in reversed(program.nodes):
         if node.is_a(Op.MUL):

@@ -2,7 +2,8 @@
 
 An optimizer divides by its second moment, and the smallest codes of a block are coarse. A second
 moment that is rounded far down, or a first moment that is rounded far up, would throw its weight
-many steps away. Each second moment therefore has a floor, which depends on how it is used.
+many steps away. Each second moment therefore has a lower bound, its floor, which depends on how the
+optimizer uses it.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.versions import drops_barriers
 from jaxckpt.numerics import packing, quantization
-from jaxckpt.numerics.inplace import Leaf
+from jaxckpt.numerics.inplace import UpdatedLeaf
 from jaxckpt.numerics.packing import Packed
 from jaxckpt.numerics.quantization import Quantized
 from jaxckpt.types import PyTree, Value
@@ -26,11 +27,12 @@ Rounded = tuple[Stored, jax.Array]
 _LONGEST_STEP = 1.5
 # Float32 Adam's step on a sudden gradient is twice that, so its second moment stays above this.
 _STORED_PART_OF_FLOOR = 1 / 8
-# Each has `encode`, `decode` and `at_least`.
+# The module for each stored form. Each has `encode`, `decode` and `at_least`.
 _CODECS: dict[type, Any] = {Quantized: quantization, Packed: packing}
 
 
 def is_stored(node: PyTree) -> bool:
+    """Returns whether a node of a pytree is a moment in 8 or 4 bits."""
     return isinstance(node, Stored)
 
 
@@ -41,8 +43,8 @@ def decode(stored: Stored, second: Stored | None = None) -> jax.Array:
     return _CODECS[type(stored)].decode(stored)
 
 
-def round_alone(new: Leaf, old: Stored, step: jax.Array) -> Rounded:
-    """Rounds a moment that has no partner, such as momentum or RMSProp's mean square."""
+def round_alone(new: UpdatedLeaf, old: Stored, step: jax.Array) -> Rounded:
+    """Rounds a moment that is not one of a pair, such as momentum or RMSProp's mean square."""
     # A second moment loses no more than half, unless the squared gradient is smaller still.
     # Without that exception it could never fall from one coarse code to the next.
     value, before = (x.astype(jnp.float32) for x in (new.value, new.old))
@@ -53,7 +55,7 @@ def round_alone(new: Leaf, old: Stored, step: jax.Array) -> Rounded:
 
 
 def round_pair(
-    new: tuple[Leaf, Leaf], old: tuple[Stored, Stored], step: jax.Array, count: jax.Array
+    new: list[UpdatedLeaf], old: tuple[Stored, Stored], step: jax.Array, count: jax.Array
 ) -> list[Rounded]:
     """Rounds a first moment and its second. `count` is the number of updates before this one."""
     (mu, nu), (old_mu, old_nu) = new, old
@@ -87,11 +89,11 @@ def round_pair(
     return [(first, seen.astype(mu.value.dtype)), (second, raised.astype(nu.value.dtype))]
 
 
-def _decay(moment: Leaf, usual: float) -> jax.Array:
+def _decay(moment: UpdatedLeaf, usual: float) -> jax.Array:
     return jnp.float32(usual if moment.decay is None else moment.decay)
 
 
-def _encode(new: Leaf, old: Stored, step: jax.Array, floor: Value = 0.0) -> Any:
+def _encode(new: UpdatedLeaf, old: Stored, step: jax.Array, floor: Value = 0.0) -> Any:
     """Encodes a moment's new value in the form of its old one."""
     value, signed = new.value.astype(old.scales.dtype), old.codes.dtype == jnp.int8
     stored = _CODECS[type(old)].encode(value, step, floor, signed=signed, blocks=old.scales.shape)

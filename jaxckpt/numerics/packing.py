@@ -1,8 +1,8 @@
-"""One array in blockwise 4 bits. The meaning of the codes is a stored format: it cannot change.
+"""Encodes an array in blockwise 4 bits. Checkpoints hold the codes, so their meaning is fixed.
 
-Sixteen codes cover a narrow range, so one outlier would flatten the rest of its block, and those
+Sixteen codes cover a small range, so one outlier would flatten the rest of its block, and those
 weights would stop moving. Two things prevent that. A block of second moments that outgrows the fine
-codes takes coarse ones with a wide range. A first moment is stored relative to the square root of
+codes takes coarse ones with a large range. A first moment is stored relative to the square root of
 its second, a ratio that does not depend on the size of the gradient. A negative scale marks both.
 """
 
@@ -18,6 +18,7 @@ from jaxckpt.numerics.blocks import Shape
 from jaxckpt.types import Value
 
 _SHORTEST_AXIS = 32
+# The bits of a float32's mantissa, and the bias of its exponent.
 _MANTISSA = 23
 _BIAS = 127
 # The smallest fine code is 2⁻¹⁴ of the scale. The margin allows for the rounding of a quotient.
@@ -42,7 +43,10 @@ class Packed(NamedTuple):
 
 
 def scales_shape(x: jax.Array) -> Shape | None:
-    """None if no axis is long, and of even length on each device."""
+    """Returns the shape of the scales for `x`, or None if it cannot be stored in 4 bits.
+
+    Two elements share a byte, so it needs a long axis whose length is even on each device.
+    """
     sharding = jax.typeof(x).sharding
     own = sharding.shard_shape(x.shape) if sharding.mesh.explicit_axes else x.shape
     axes = [i for i, n in enumerate(x.shape) if n >= _SHORTEST_AXIS and own[i] % 2 == 0]
@@ -69,14 +73,13 @@ def encode(x: jax.Array, step: Any, floor: Value = 0.0, *, signed: bool, blocks:
         codes = (low | high << 4).astype(jnp.int8 if signed else jnp.uint8)
         return Packed(codes, scales.astype(x.dtype))
 
-    return block.placed_encoder(run, x, axis, Packed)(x, step, floor)
+    return block.sharded_encoder(run, x, blocks, Packed)(x, step, floor)
 
 
 @jax.jit
 def encode_relative(x: jax.Array, step: Any, second: Packed) -> Packed:
     """Encodes a first moment relative to its second moment, which `decode` then needs too."""
-    sharding = jax.typeof(second.codes).sharding
-    factor = block.placed(lambda second: _power(_half_depth(second)), sharding, sharding)(second)
+    factor = block.with_auto_axes(lambda second: _power(_half_depth(second)), second.codes)(second)
     # The factor may depend on `x` through a floor. See `_round_unsigned` for why that needs `abs`.
     size = (jnp.abs(x).astype(jnp.float32) * factor).astype(x.dtype)
     relative = jnp.where(x < 0, -size, size)
@@ -99,12 +102,11 @@ def decode(stored: Packed, second: Packed | None = None) -> jax.Array:
                 fraction *= _power(jnp.where(scale < 0, -_half_depth(second), 0))
         return (fraction * jnp.abs(scale)).astype(stored.scales.dtype)
 
-    sharding = jax.typeof(stored.codes).sharding
-    return block.placed(run, sharding, sharding)(stored, second)
+    return block.with_auto_axes(run, stored.codes)(stored, second)
 
 
 def at_least(stored: Packed, floor: jax.Array) -> jax.Array:
-    """A second moment, raised to `floor`. All its codes are coarse."""
+    """Decodes a second moment, and raises it to `floor` everywhere, as all codes are coarse."""
     return jnp.maximum(decode(stored), floor.astype(stored.scales.dtype))
 
 
@@ -121,17 +123,17 @@ def _round_signed(x: jax.Array, step: jax.Array, blocks: Shape) -> tuple[jax.Arr
 def _round_unsigned(
     x: jax.Array, step: jax.Array, floor: jax.Array, blocks: Shape
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns each element's code and each block's scale, which is negative for a wide range."""
+    """Returns each element's code and each block's scale, which is negative for a large range."""
     largest, smallest = block.positive_range(x, blocks)
     scales = jnp.where(smallest < largest * _FINE_RANGE, -largest, largest)
-    is_wide, inverse = block.spread(scales, x.shape) < 0, block.inverse(largest, x.shape)
+    is_coarse, inverse = block.per_element(scales, x.shape) < 0, block.inverse(largest, x.shape)
     least = floor * inverse
     # XLA stores `x` in full if one operation reads both it and a reduction of it, hence the `abs`.
     ratio = jnp.maximum(jnp.abs(x) * inverse, least)
     # The float's exponent gives the power of 2 below it. The next line inverts `_depth`.
     depth = _BIAS - (lax.bitcast_convert_type(ratio, jnp.int32) >> _MANTISSA)
-    code = jnp.clip(15 - jnp.where(is_wide, jnp.minimum(depth, (depth + 12) >> 2), depth), 1, 14)
-    below, above = (_power(-_depth(c, is_wide)) for c in (code, code + 1))
+    code = jnp.clip(15 - jnp.where(is_coarse, jnp.minimum(depth, (depth + 12) >> 2), depth), 1, 14)
+    below, above = (_power(-_depth(c, is_coarse)) for c in (code, code + 1))
     # A slow average moves by a tiny part of the gap, so it needs finer thresholds than `dither`.
     bits = (block.dither_bits(x.shape, step) >> (32 - _MANTISSA)).astype(jnp.int32)
     threshold = (2**_MANTISSA - bits).astype(jnp.float32) * 2.0**-_MANTISSA
@@ -144,16 +146,16 @@ def _unpack(stored: Packed) -> tuple[jax.Array, jax.Array]:
     axis, _ = block.blocking(stored.codes.shape, stored.scales.shape)
     both = jnp.repeat(stored.codes, 2, axis).astype(jnp.int32)
     code = (both >> 4 * (lax.broadcasted_iota(jnp.int32, both.shape, axis) & 1)) & 15
-    return code, block.spread(stored.scales.astype(jnp.float32), code.shape)
+    return code, block.per_element(stored.scales.astype(jnp.float32), code.shape)
 
 
-def _depth(code: jax.Array, is_wide: jax.Array) -> jax.Array:
+def _depth(code: jax.Array, is_coarse: jax.Array) -> jax.Array:
     """Counts the factors of 2 between an unsigned code and its scale.
 
-    A wide block keeps the four largest fine codes, so that a dead unit's vanishing moment costs
+    A coarse block keeps the four largest fine codes, so that a dead unit's vanishing moment costs
     its largest neighbours no accuracy. The codes below those are a factor of 16 apart.
     """
-    return jnp.where(is_wide, jnp.maximum(15 - code, 51 - 4 * code), 15 - code)
+    return jnp.where(is_coarse, jnp.maximum(15 - code, 51 - 4 * code), 15 - code)
 
 
 def _half_depth(second: Packed) -> jax.Array:

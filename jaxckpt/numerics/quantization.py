@@ -1,4 +1,7 @@
-"""One array in blockwise 8 bits. The meaning of the codes is a stored format: it cannot change."""
+"""Encodes an array in blockwise 8 bits. Checkpoints hold the codes, so their meaning is fixed.
+
+A code is a root of the element's share of its block's scale, so small elements keep some digits.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -29,7 +32,7 @@ class Quantized(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames=("signed", "blocks"))
 def encode(
-    x: jax.Array, step: Any, floor: Value = 0.0, *, signed: bool, blocks: tuple[int, ...]
+    x: jax.Array, step: Any, floor: Value = 0.0, *, signed: bool, blocks: block.Shape
 ) -> Quantized:
     """Rounds `x` up or down so that it is right on average over consecutive values of `step`.
 
@@ -37,7 +40,6 @@ def encode(
     for a slow average. Zero stays zero. Unless `signed`, nothing else becomes zero, as an
     optimizer divides by it, and where the codes are coarse nothing ends below `floor`.
     """
-    axis, _ = block.blocking(x.shape, blocks)
     top, squarings = _scale_of(signed)
 
     def run(x: jax.Array, step: jax.Array, floor: jax.Array) -> Quantized:
@@ -61,35 +63,38 @@ def encode(
             codes = jnp.where(x > 0, jnp.maximum(code, 1), 0).astype(jnp.uint8)
         return Quantized(codes, scales.astype(x.dtype))
 
-    return block.placed_encoder(run, x, axis, Quantized)(x, step, floor)
+    return block.sharded_encoder(run, x, blocks, Quantized)(x, step, floor)
 
 
 @jax.jit
 def decode(stored: Quantized) -> jax.Array:
-    """The array that `stored` stands for."""
+    """Returns the array that `stored` stands for."""
 
     def run(codes: jax.Array, scales: jax.Array) -> jax.Array:
         code = codes.astype(jnp.float32)
         fraction = _fraction(code, signed=codes.dtype == jnp.int8)
-        spread = block.spread(scales.astype(jnp.float32), codes.shape)
-        return (jnp.where(code < 0, -fraction, fraction) * spread).astype(scales.dtype)
+        scale = block.per_element(scales.astype(jnp.float32), codes.shape)
+        return (jnp.where(code < 0, -fraction, fraction) * scale).astype(scales.dtype)
 
-    sharding = jax.typeof(stored.codes).sharding
-    return block.placed(run, sharding, sharding)(*stored)
+    return block.with_auto_axes(run, stored.codes)(*stored)
 
 
 def at_least(stored: Quantized, floor: jax.Array) -> jax.Array:
-    """A second moment, raised to `floor` where its codes are coarse."""
+    """Decodes a second moment, and raises it to `floor` where its codes are coarse."""
     limit = decode(stored._replace(codes=jnp.full_like(stored.codes, _FINE_CODE)))
     return jnp.maximum(decode(stored), jnp.minimum(floor.astype(limit.dtype), limit))
 
 
 def _scale_of(signed: bool) -> tuple[int, int]:
-    """The largest code, and how often a code is squared. A second moment spans twice the digits."""
+    """Returns the largest code, and how often a code is squared to decode it.
+
+    An unsigned array is a second moment, which spans twice the digits of a first.
+    """
     return (127, 2) if signed else (255, 3)
 
 
 def _fraction(code: jax.Array, signed: bool) -> jax.Array:
+    """Returns the share of its block's scale that a code stands for, without its sign."""
     top, squarings = _scale_of(signed)
     fraction = code * (1 / top)
     for _ in range(squarings):

@@ -1,4 +1,8 @@
-"""Dynamic loss scaling, which keeps gradients inside float16's range."""
+"""Scales the loss dynamically, which keeps gradients inside float16's range.
+
+Small gradients underflow in float16. So the backward pass starts from a large scale, and the
+optimizer divides by it. A step that overflows is skipped, and halves the scale.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxckpt import checks
-from jaxckpt.numerics.inplace import Leaf, update_and_store
+from jaxckpt.numerics.inplace import UpdatedLeaf, update_and_store
 from jaxckpt.optimizers import with_extra_args
 from jaxckpt.types import PyTree
 
@@ -17,6 +21,7 @@ from jaxckpt.types import PyTree
 MIN_SCALE, INITIAL_SCALE, MAX_SCALE = 2.0**-14, 2.0**15, 2.0**24
 # More overflows in a row than there are halvings from the largest scale to the smallest.
 HOPELESS_OVERFLOWS = 50
+Objective = Callable[..., tuple[jax.Array, Any]]
 
 
 class LossScaleState(NamedTuple):
@@ -60,7 +65,7 @@ def with_loss_scaling(
         def run(inner_state: PyTree) -> tuple[Any, Any]:
             return inner.update(unscale(updates, state), inner_state, params, **extra)
 
-        def store(group: list[Leaf]) -> list[tuple[Any, Any]]:
+        def store(group: list[UpdatedLeaf]) -> list[tuple[Any, Any]]:
             [new] = group
             kept = jnp.where(finite, new.value, jnp.asarray(new.old, jax.typeof(new.value).dtype))
             return [(kept, kept)]
@@ -83,16 +88,15 @@ def with_loss_scaling(
 
 
 def first_scale(inner_state: PyTree) -> LossScaleState:
+    """Returns the initial state of `with_loss_scaling` around an optimizer's state."""
     # Separate arrays, as one buffer cannot be donated twice.
     good_steps, overflows, skipped = (jnp.zeros((), jnp.int32) for _ in range(3))
     scale = jnp.asarray(INITIAL_SCALE, jnp.float32)
     return LossScaleState(scale, good_steps, overflows, skipped, inner_state)
 
 
-def scale_gradient(
-    objective: Callable[..., tuple[jax.Array, Any]], scale: jax.Array
-) -> Callable[..., tuple[jax.Array, Any]]:
-    """An `objective` that gives the same `(value, extras)`, and `scale` times the gradient."""
+def scale_gradient(objective: Objective, scale: jax.Array) -> Objective:
+    """Wraps `objective` to return the same `(value, extras)`, with `scale` times the gradient."""
 
     def scaled(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
         value, extras = objective(*args, **kwargs)
@@ -104,7 +108,7 @@ def scale_gradient(
 
 @jax.custom_jvp
 def _steeper(value: jax.Array, scale: jax.Array) -> jax.Array:
-    """As `optax.scale_gradient`, which takes no traced scale."""
+    """Returns `value` and scales its gradient. `optax.scale_gradient` takes no traced scale."""
     return value
 
 
@@ -112,13 +116,13 @@ _steeper.defjvps(lambda tangent, _, value, scale: tangent * scale, None)
 
 
 def unscale(grads: PyTree, state: LossScaleState) -> Any:
-    """The true gradients, from those that were scaled for the next update of `state`."""
+    """Returns the true gradients, from those that were scaled for the next update of `state`."""
     inverse = 1 / state.loss_scale
     return jax.tree.map(lambda g: (g * inverse).astype(g.dtype), grads)
 
 
 def _all_finite(grads: PyTree, scale: jax.Array) -> jax.Array:
-    """Tests sums, which any infinity or NaN spoils, and so needs no array of flags."""
+    """Returns whether all gradients are finite. It tests their sums, to need no array of flags."""
     sums = (g.sum(dtype=jnp.promote_types(g.dtype, scale.dtype)) for g in jax.tree.leaves(grads))
     flags = (jnp.isfinite(total / scale) for total in sums)
     return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
