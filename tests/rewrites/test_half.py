@@ -152,7 +152,7 @@ NESTED = {
     "checkpoint": lambda w, x: jax.checkpoint(layer)(w, x @ w) @ w,
     "custom_vjp": lambda w, x: reversed_gradient(w, x @ w, 2),
     "custom_jvp": lambda w, x: tripled_gradient(w, x @ w)[0],
-    "rule without products": lambda w, x: optax.scale_gradient(jax.nn.relu(x @ w), -2.0) @ w,
+    "rule without matmuls": lambda w, x: optax.scale_gradient(jax.nn.relu(x @ w), -2.0) @ w,
     "rule in a scan": lambda w, x: lax.fori_loop(0, 2, lambda _, h: reversed_gradient(w, h, 1), x),
     "placed jit": placed,
     "vmap": lambda w, x: jax.vmap(layer, (None, 0))(w, x),
@@ -326,8 +326,8 @@ def scanned_angles(x):
 
 
 ANGLES = {
-    "a product": lambda x: jnp.sin(x @ W),
-    "two products": lambda x: jnp.cos(2 * (x @ W) @ W + 1),
+    "a matmul": lambda x: jnp.sin(x @ W),
+    "two matmuls": lambda x: jnp.cos(2 * (x @ W) @ W + 1),
     "complex": lambda x: jnp.exp(1j * (x @ W)).real,
     "into a checkpoint": lambda x: jax.checkpoint(lambda a: jnp.sin(a) @ W)(x @ W),
     "out of a checkpoint": lambda x: jnp.sin(jax.checkpoint(lambda x: x @ W)(x)),

@@ -1,6 +1,8 @@
 """Finds attention's softmaxes, and keeps only their rounded result for the backward pass.
 
-The next product keeps that array anyway, so a softmax then costs no memory of its own.
+A softmax needs float32, and JAX would keep its float32 result for the gradient. The next matmul
+keeps a half-precision copy anyway. With a derivative that reads this copy, a softmax costs no
+memory of its own.
 """
 
 import functools
@@ -22,14 +24,18 @@ from jaxckpt.ir.versions import transposes_checkpoints
 from jaxckpt.rewrites.half import rules
 from jaxckpt.types import PyTree
 
-# What dropout and changes of layout are made of.
+# The operations that dropout and changes of layout are made of.
 _ON_THE_WAY = (Op.SELECTION, Op.MUL, Op.DIV, Op.CAST)
 
 
 class Softmax(NamedTuple):
-    """`terms` is the array that is summed, and `logits` the one that the derivative is for.
+    """The values of one softmax in a program.
 
-    Under `vmap`, `transposes` are what brings that into the layout of the result.
+    Attributes:
+        logits: The value that its derivative is taken with respect to.
+        terms: The array that it sums.
+        axes: The axes that it sums over.
+        transposes: The nodes that bring the logits into the result's layout, as under `vmap`.
     """
 
     logits: int
@@ -39,17 +45,20 @@ class Softmax(NamedTuple):
 
 
 def find_softmaxes(program: Program) -> dict[int, Softmax]:
-    """The float32 softmaxes that nothing but products read in the end, by their result."""
-    found = {v: x for v, x in softmaxes_in(program).items() if rules.is_single(program.avals[v])}
+    """Returns the float32 softmaxes that only matmuls read in the end, keyed by their result."""
+    found = {v: x for v, x in softmaxes_in(program).items() if rules.is_float32(program.avals[v])}
     escaping = _escaping(program) if found else set()
     return {v: softmax for v, softmax in found.items() if v not in escaping}
 
 
 def softmaxes_in(program: Program) -> dict[int, Softmax]:
-    """All of them, by their result. One that is `rounded` comes after the one that it rounds."""
+    """Returns all of a program's softmaxes, keyed by their result.
+
+    The result of `rounded` counts as a softmax too, and comes after the one that it rounds.
+    """
     found = dict(_written_out(program))
     for node in (node for node in program.nodes if node.is_a(Op.CUSTOM_JVP)):
-        # In a tile of rows, each such function takes the tile's start first.
+        # In a tile of the batch, each such function takes the tile's start first.
         given = [v for v in node.inputs if program.shape(v) or is_float(program.avals[v])]
         if params.defining_file(node) == pathlib.Path(__file__):
             sources = (v for n in reversed(leading_to(program.nodes, given[1:])) for v in n.outputs)
@@ -82,7 +91,7 @@ def unshifted(program: Program, softmax: Softmax) -> int:
 def rounded(
     logits: jax.Array, result: jax.Array, axes: tuple[int, ...], half: np.dtype
 ) -> jax.Array:
-    """`result`, which is the softmax of `logits`, in half precision."""
+    """Casts `result`, the softmax of `logits`, to `half`, with a derivative that reads the cast."""
     return _softmax(axes, logits, lax.stop_gradient(result).astype(half))
 
 
@@ -92,22 +101,19 @@ def _softmax(axes: tuple[int, ...], logits: jax.Array, result: jax.Array) -> jax
 
 
 @_softmax.defjvp
-def _softmax_jvp(
-    axes: tuple[int, ...], primals: PyTree, tangents: PyTree
-) -> tuple[jax.Array, jax.Array]:
+def _softmax_jvp(axes: tuple[int, ...], primals: PyTree, tangents: PyTree) -> PyTree:
     def change(result: jax.Array, tangent: jax.Array) -> jax.Array:
         wide = result.astype(jnp.float32)
         return (wide * (tangent - (wide * tangent).sum(axes, keepdims=True))).astype(result.dtype)
 
     result = _softmax(axes, *primals)
     # The checkpoint keeps JAX, and the compiler, from storing the widened copy.
-    return result, (jax.checkpoint(change) if transposes_checkpoints() else change)(
-        result, tangents[0]
-    )
+    rule = jax.checkpoint(change) if transposes_checkpoints() else change
+    return result, rule(result, tangents[0])
 
 
 def _transposes_to(v: int, body: Program) -> tuple[Node, ...] | None:
-    """Those between the body's input and `v`, or None if more than a shift lies there too."""
+    """Returns the transposes from a body's input to `v`, or None if more than a shift is there."""
     found: tuple[Node, ...] = ()
     for node in reversed(body.nodes):
         if v in node.outputs:
@@ -118,14 +124,14 @@ def _transposes_to(v: int, body: Program) -> tuple[Node, ...] | None:
 
 
 def _written_out(program: Program) -> Iterator[tuple[int, Softmax]]:
-    """Each `exp(z) / exp(z).sum(axes, keepdims=True)`."""
+    """Yields each `exp(z) / exp(z).sum(axes, keepdims=True)`, with the value that is its result."""
     makers = {v: node for node in program.nodes for v in node.outputs}
 
     def made_by(op: Op, v: int) -> Node | None:
         return makers[v] if v in makers and makers[v].is_a(op) else None
 
     def before_casts(v: int) -> int:
-        """JAX sums half precision in float32."""
+        """Looks through casts between floats, since JAX sums half precision in float32."""
         cast = made_by(Op.CAST, v)
         return before_casts(cast.inputs[0]) if cast and is_float(program.avals[v]) else v
 
@@ -144,10 +150,10 @@ def _written_out(program: Program) -> Iterator[tuple[int, Softmax]]:
 
 
 def _escaping(program: Program) -> set[int]:
-    """The values with a use that does not end in a half-precision product."""
+    """Returns the values with a use that does not end in a half-precision matmul."""
 
     def operands(node: Node, found: set[int]) -> tuple[int, ...]:
         passes = node.is_a(*_ON_THE_WAY) and found.isdisjoint(node.outputs)
-        return () if passes or rules.is_matmul(node, program) else node.inputs
+        return () if passes or rules.is_castable_matmul(node, program) else node.inputs
 
     return upstream(program.nodes, program.outputs, operands)

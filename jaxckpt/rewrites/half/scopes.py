@@ -1,30 +1,34 @@
-"""Divides a flat program into the scopes that it was written in, and the stretches between."""
+"""Splits a flat program into the scopes that it was written in, and the stretches between them.
+
+The half-precision rewrite enters those scopes again, so that the planner still finds the model's
+layers in its result. It may also put a stretch of cheap nodes under a checkpoint.
+"""
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Frame, Node, Program
 from jaxckpt.rewrites.half import rules
 
 
-def divide(
+def split_by_scope(
     program: Program, start: int, stop: int, depth: int
 ) -> Iterator[tuple[Frame | None, int, int]]:
-    """Cuts nodes that share `depth` frames into ranges: `(frame, start, stop)`.
+    """Yields `(frame, start, stop)` for the ranges within nodes that share `depth` frames.
 
-    A range is either one further frame, or has none. Without one, it is a single costly node or
-    a stretch of cheap ones.
+    A range is either one further named scope or jitted function, or has None for its frame. Such a
+    range is a single costly node, or a stretch of cheap ones.
     """
     nodes = program.nodes[start:stop]
-    products = Counter(f for node in nodes if rules.multiplies(node, program) for f in node.frames)
+    matmuls = Counter(f for node in nodes if rules.has_matmul(node, program) for f in node.frames)
     scoped = {f for node in nodes if _ends_in_scope(node, depth) for f in node.frames}
 
     def owner(node: Node) -> Frame | Node | None:
         frame = node.frames[depth] if depth < len(node.frames) else None
         # A jitted function may be a layer, unless it is one of JAX's own small ones.
-        if frame is not None and (frame in scoped or products[frame] > 1):
+        if frame is not None and (frame in scoped or matmuls[frame] > 1):
             return frame
         return None if _is_cheap(node) else node
 
@@ -34,12 +38,13 @@ def divide(
         start = stop
 
 
-def normalizes(program: Program, start: int, stop: int, exempt: Collection[int]) -> bool:
-    """Whether a stretch sums an array that is not `exempt`, and hands on one as large."""
+def normalizes(program: Program, start: int, stop: int, exempt: set[int]) -> bool:
+    """Returns whether a range of nodes sums a float32 array, and hands on one as large.
+
+    That is the mark of a normalization layer. Sums of the values in `exempt` do not count.
+    """
     sums = {node.inputs[0] for node in program.nodes[start:stop] if node.is_a(Op.SUM)}
-    summed = [
-        program.sizes[v] for v in sums.difference(exempt) if rules.is_single(program.avals[v])
-    ]
+    summed = [program.sizes[v] for v in sums - exempt if rules.is_float32(program.avals[v])]
     given = program.boundary(start, stop)[1]
     return bool(summed) and any(program.sizes[v] >= max(summed) for v in given)
 
@@ -49,7 +54,7 @@ def _ends_in_scope(node: Node, depth: int) -> bool:
 
 
 def _is_cheap(node: Node) -> bool:
-    """Whether the backward pass may run the node again, unasked."""
+    """Returns whether the backward pass may recompute a node without the user's asking."""
     if node.has_effects or node.is_a(Op.NAME, Op.RANDOM, Op.LIBRARY):
         return False
     return not node.bodies or (node.is_a(Op.CUSTOM_DERIVATIVE) and not rules.holds_matmuls(node))
