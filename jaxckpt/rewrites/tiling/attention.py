@@ -1,5 +1,12 @@
-"""Parts a region at a softmax, where all that follows it is a sum over the softmax's own axis."""
+"""Recognises attention in a traced region, however the model's author wrote it.
 
+Attention's scores grow with the square of the length, and a loop over one axis cannot cut the keys,
+because the softmax mixes them. This module looks for a softmax after which the region only takes a
+weighted sum over the softmax's own axis. It splits the region there into the `scores` before the
+softmax and the `mix` after it, and both of those can be cut along queries and keys at once.
+"""
+
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,30 +22,38 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, trace
 from jaxckpt.rewrites.half.softmax import softmaxes_in, unshifted
 from jaxckpt.rewrites.tiling.cuts import Obstacle, Slots, follow, input_states
-from jaxckpt.rewrites.tiling.masks.path import Path, path_of
+from jaxckpt.rewrites.tiling.masks.score_ops import ScoreOps
 from jaxckpt.rewrites.tiling.masks.terms import KEYS
 from jaxckpt.rewrites.tiling.masks.visibility import Visibility
 from jaxckpt.rewrites.tiling.regions import Region
 from jaxckpt.types import Value
 
-# From a tile of queries, one of keys and the inputs, cut to both, to the one result.
+# Takes a tile of queries, a tile of keys and the inputs cut to both, and returns the one result.
 Block = Callable[[Tile, Tile, Sequence[Value]], Value]
 
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """A program that can be cut along the queries and along the keys."""
+    """A program with its analyses along the queries and along the keys, to cut it along both."""
 
     queries: Axes
     keys: Axes
 
     @property
+    def program(self) -> Program:
+        return self.queries.program
+
+    @property
     def states(self) -> list[tuple[State, State]]:
+        """Returns how each input is cut along the queries and along the keys."""
         return list(zip(input_states(self.queries), input_states(self.keys), strict=True))
 
     def block(self, size: int) -> Block:
-        """For tiles of `size` queries. Their program is cut again, along the keys."""
-        program, length = self.queries.program, self.queries.length
+        """Returns a function that runs the program on one block of `size` queries and some keys.
+
+        It traces the program for a tile of queries, and analyses that trace again along the keys.
+        """
+        program, length = self.program, self.queries.length
 
         def of_queries(start: Value, *parts: Value) -> list[Value]:
             return run_tile(self.queries, Tile(length, size, 1, start), parts)
@@ -56,12 +71,16 @@ class Grid:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Attention:
-    """The region is `mix(softmax(scores(...)), ...)`, and `mix` is linear in its first input.
+    """A region that computes `mix(softmax(scores(...)), ...)`, with `mix` linear in the weights.
 
     Attributes:
-        dims: Those of the queries and of the keys, in the scores.
-        rows: For each other long dimension of the scores, its place in the result.
-        sources: The values behind the inputs of `scores`, and then the other inputs of `mix`.
+        scores: The program before the softmax.
+        mix: The program after the softmax, whose first input is the weights.
+        dims: The dimensions of the scores that run along the queries and along the keys.
+        rows: Maps each dimension of the scores that is longer than 1, other than the keys', to its
+            dimension in the result.
+        sources: The region's values behind the inputs of `scores`, followed by those behind the
+            other inputs of `mix`.
         needs_grad: The values in `scores` that a gradient flows through.
     """
 
@@ -73,62 +92,73 @@ class Attention:
     needs_grad: Collection[int]
 
     @functools.cached_property
-    def path(self) -> Path:
-        return path_of((self.scores.queries, self.scores.keys), self.dims, self.needs_grad)
+    def score_ops(self) -> ScoreOps:
+        """Returns the scale, soft cap, biases and masks that are applied to the scores."""
+        return ScoreOps((self.scores.queries, self.scores.keys), self.dims, self.needs_grad)
 
     @functools.cached_property
     def visibility(self) -> Visibility:
-        """What is sure to hide keys, so that blocks can be skipped."""
-        return Visibility.of([x for x in self.path.hiding if KEYS in x.term.axes], self.lengths)
+        """Returns the conditions that are sure to hide keys, which let blocks be skipped."""
+        hiding = [factor for factor in self.score_ops.hiding if KEYS in factor.term.axes]
+        return Visibility.of(hiding, self.lengths)
 
     @property
     def skips(self) -> bool:
-        return any(KEYS in factor.term.axes for factor in self.path.hiding)
+        """Returns whether some mask is sure to hide keys, so that blocks may be skipped."""
+        return any(KEYS in factor.term.axes for factor in self.score_ops.hiding)
 
     def with_mix(self, mix: Program) -> "Attention":
         """Returns the same attention with another program of the same inputs after the softmax."""
         grid = Grid(*(follow(mix, mix.inputs[0], dim) for dim in self.dims))
         other = dataclasses.replace(self, mix=grid, rows=dict(_rows(mix, self.dims[1])))
-        vars(other).update(path=self.path, visibility=self.visibility)
+        vars(other).update(score_ops=self.score_ops, visibility=self.visibility)
         return other
 
     @functools.cached_property
     def drops_weights(self) -> bool:
-        """Whether it may discard the NaN of a row that sees no key."""
-        return any(node.is_a(Op.SELECT) for node in _weighing(self.mix.queries.program))
+        """Returns whether the mix selects among the weights, and so may discard NaN ones."""
+        return any(node.is_a(Op.SELECT) for node in _weighing(self.mix.program))
 
     @property
     def may_score_minus_infinity(self) -> bool:
-        """Whether a mask or a bias could leave a query with no finite score."""
-        fills = (mask.fills or {-np.inf} for mask in self.path.masks)
-        return any(-np.inf in x for x in fills) or bool(self.path.biases or self.path.obstacle)
+        """Returns whether a mask or a bias could leave a query with no finite score."""
+        ops = self.score_ops
+        fills = (mask.fills or {-np.inf} for mask in ops.masks)
+        return any(-np.inf in x for x in fills) or bool(ops.biases or ops.unsupported)
 
     @functools.cached_property
     def slots(self) -> Slots:
+        """Groups the inputs that are one array, cut in one way, so that it is passed once."""
         return Slots.of(list(zip(self.sources, self._states, strict=True)))
 
     @property
     def operands(self) -> list[int]:
+        """Returns the region's value for each slot."""
         return [self.sources[i] for i in self.slots.first]
 
     @property
     def states(self) -> list[tuple[State, State]]:
-        """How each slot is cut along the queries, and along the keys."""
+        """Returns how each operand is cut along the queries and along the keys."""
         return [self._states[i] for i in self.slots.first]
 
     @property
     def lengths(self) -> tuple[int, int]:
+        """Returns the numbers of queries and of keys."""
         return self.scores.queries.length, self.scores.keys.length
 
     @property
     def result_rows(self) -> Mapped:
-        """How the result carries the queries."""
+        """Returns where the queries' axis lies in the result."""
         return Mapped(self.rows[self.dims[0]])
 
     def inputs(self, slots: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        """Those of `scores`, and those of `mix` but its first."""
+        """Maps the operands to the inputs of `scores`, and to those of `mix` after the weights."""
         given, count = [slots[i] for i in self.slots.of_input], len(self.scores.states)
         return given[:count], given[count:]
+
+    def cut(self, tile: Tile, operands: Sequence[Value], axis: int) -> list[Value]:
+        """Cuts each of the operands to a tile along `axis`, which is `QUERIES` or `KEYS`."""
+        return [tile.cut(x, s[axis]) for x, s in zip(operands, self.states, strict=True)]
 
     @functools.cached_property
     def _states(self) -> list[tuple[State, State]]:
@@ -136,36 +166,46 @@ class Attention:
 
 
 def attention_in(region: Region) -> Attention | None:
+    """Returns the region as attention around its last suitable softmax, or None if it has none."""
     whole = region.excerpt().program
     if len(region.outputs) != 1 or not all(map(has_linear_rule, whole.walk())):
         return None
-    for logits, weights, keys in _softmaxes(whole):
-        scores, mix = region.excerpt([logits]), region.excerpt(first=[weights])
-        try:
-            rows = dict(_rows(mix.program, keys))
-            over_keys = follow(scores.program, logits, keys), follow(mix.program, weights, keys)
-            if list(over_keys[1].wanted) != [SUM] or not is_linear(mix.program, [0]):
-                continue
-            if not all(map(_is_plain, _weighing(mix.program))):
-                continue
-            queries = _queries(scores.program, rows, over_keys[0])
-            first, second = (
-                Grid(follow(axes.program, v, queries), axes)
-                for axes, v in zip(over_keys, (logits, weights), strict=True)
-            )
-            sources = (*scores.operands, *mix.operands[1:])
-            given = zip(scores.program.inputs, scores.operands, strict=True)
-            needs_grad = region.graph.needs_grad | {
-                v for v, outer in given if outer in region.graph.needs_grad
-            }
-            return Attention(first, second, (queries, keys), rows, sources, needs_grad)
-        except Obstacle:
-            continue
+    for weights, softmax in reversed(softmaxes_in(whole).items()):
+        if len(softmax.axes) == 1 and not softmax.transposes:
+            logits = unshifted(whole, softmax)
+            if any(logits in node.outputs for node in whole.nodes):
+                with contextlib.suppress(Obstacle):
+                    return _split_at_softmax(region, logits, weights, *softmax.axes)
     return None
 
 
+def _split_at_softmax(region: Region, logits: int, weights: int, keys: int) -> Attention:
+    """Splits a region at the softmax from `logits` to `weights` over the dimension `keys`.
+
+    Raises:
+        Obstacle: The two halves cannot run in blocks.
+    """
+    scores, mix = region.excerpt([logits]), region.excerpt(first=[weights])
+    rows = dict(_rows(mix.program, keys))
+    scores_by_key = follow(scores.program, logits, keys)
+    mix_by_key = follow(mix.program, weights, keys)
+    is_sum = list(mix_by_key.wanted) == [SUM] and is_linear(mix.program, [0])
+    if not (is_sum and all(map(_is_plain, _weighing(mix.program)))):
+        raise Obstacle("its result is no plain weighted sum over the keys")
+    queries = _queries(scores.program, rows, scores_by_key)
+    first = Grid(follow(scores.program, logits, queries), scores_by_key)
+    second = Grid(follow(mix.program, weights, queries), mix_by_key)
+    sources, outer = (*scores.operands, *mix.operands[1:]), region.graph.needs_grad
+    given = zip(scores.program.inputs, scores.operands, strict=True)
+    needs_grad = outer | {v for v, source in given if source in outer}
+    return Attention(first, second, (queries, keys), rows, sources, needs_grad)
+
+
 def resembles_attention(region: Region) -> bool:
-    """Whether exponentials of a matmul's result are summed and read by another, in whatever way."""
+    """Returns whether exponentials of a matmul's result are summed, and read by another matmul.
+
+    The test is loose. It only decides whether the plan explains why no fused kernel runs a region.
+    """
 
     def doing(op: Op, nodes: Sequence[Node]) -> list[Node]:
         return [node for node in nodes if any(inner.is_a(op) for inner in node.walk())]
@@ -180,28 +220,23 @@ def resembles_attention(region: Region) -> bool:
 
 
 def _weighing(mix: Program) -> list[Node]:
-    """The nodes that the weights pass through, with those that they hold."""
+    """Returns the nodes that the weights pass through, including nested ones."""
     reached = downstream(mix.nodes, mix.inputs[:1])
     return [inner for node in mix.nodes if reached & {*node.inputs} for inner in node.walk()]
 
 
 def _is_plain(node: Node) -> bool:
-    """Whether its gradient is its true one, and it does the same to weights of any scale."""
+    """Returns whether a node has its true gradient, and treats weights of any scale alike.
+
+    Blocks need both, as they mix the weights before dividing them by their sum.
+    """
     if node.is_a(Op.CUSTOM_DERIVATIVE):
         return params.is_jax_function(node) or params.is_our_function(node)
     return not (node.is_a(Op.MARK) or params.casts_below_16_bits(node))
 
 
-def _softmaxes(program: Program) -> Iterator[tuple[int, int, int]]:
-    """Yields the logits, the result and the axis of each softmax over one axis."""
-    for result, softmax in reversed(softmaxes_in(program).items()):
-        if len(softmax.axes) == 1 and not softmax.transposes:
-            logits = unshifted(program, softmax)
-            if any(logits in node.outputs for node in program.nodes):
-                yield logits, result, softmax.axes[0]
-
-
 def _rows(mix: Program, keys: int) -> Iterator[tuple[int, int]]:
+    """Yields the items of `Attention.rows`, for weights whose dimension `keys` is summed."""
     others: list[State] = [None] * (len(mix.inputs) - 1)
     for dim, length in enumerate(mix.shape(mix.inputs[0])):
         if dim != keys and length > 1:
@@ -214,7 +249,7 @@ def _rows(mix: Program, keys: int) -> Iterator[tuple[int, int]]:
 
 
 def _queries(scores: Program, rows: dict[int, int], keys: Axes) -> int:
-    """The longest axis that the keys lack, or else the longest of all."""
+    """Picks the queries' dimension: the longest that the keys lack, or else the longest of all."""
     logits = scores.outputs[0]
 
     def merit(dim: int) -> tuple[bool, int, int]:

@@ -1,12 +1,14 @@
-"""Runs attention on blocks of queries and keys, and skips those that a mask hides wholly.
+"""Runs attention on blocks of queries and keys, so that the square of scores is never in memory.
 
-The softmax is taken online (Milakov and Gimelshein, 2018), and the backward pass works from each
-row's maximum and sum, as in FlashAttention (Dao et al., 2022).
+The softmax is taken online (Milakov and Gimelshein, 2018), and the backward pass recomputes each
+block from its rows' maximum and sum, as in FlashAttention (Dao et al., 2022). Blocks that a mask
+hides wholly are skipped. A query that sees no key is called blind. It gets the result that plain
+attention gives it, at the cost of more blocks.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -22,17 +24,21 @@ from jaxckpt.ir.opaque import for_any_example
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import is_float
 from jaxckpt.rewrites.tiling.attention import Attention
-from jaxckpt.rewrites.tiling.block_order import Axis, Sweep, is_known_ahead, live_blocks
+from jaxckpt.rewrites.tiling.block_order import BlockRow, TiledAxis, live_blocks, sweep
 from jaxckpt.rewrites.tiling.loops import repeat, wide, zero_after, zeros
-from jaxckpt.rewrites.tiling.passes import Passes
+from jaxckpt.rewrites.tiling.masks.score_ops import computes_in_float16
+from jaxckpt.rewrites.tiling.masks.terms import KEYS, QUERIES
+from jaxckpt.rewrites.tiling.passes import AttentionPasses, replaced
 from jaxckpt.types import PyTree, Value
 
 
-class _Rows(NamedTuple):
-    """What the forward pass makes for each query.
+class _Totals(NamedTuple):
+    """What the forward pass computes for each query.
 
     Attributes:
-        peaks: Its largest score. Its sum stays apart, as a mask's fill would swallow that.
+        peaks: The query's largest score.
+        sums: The sum of its exponentials, after the peak is taken off. One log-sum-exp would not do
+            for both, as a peak as low as a mask's fill would round the sum away.
     """
 
     result: Value
@@ -41,192 +47,191 @@ class _Rows(NamedTuple):
 
 
 def share_visited(attention: Attention, sizes: Sequence[int]) -> float:
-    """An estimate of the share of the blocks that run."""
+    """Estimates the share of all blocks that run, if each has `sizes` queries and keys."""
     if not attention.skips:
         return 1.0
     return min(attention.visibility.share + sum(sizes) / (2 * attention.lengths[1]), 1.0)
 
 
 def waits_for_host(attention: Attention, sizes: Sequence[int]) -> bool:
-    """Whether the number of blocks is known only at run time."""
-    return sizes[1] < attention.lengths[1] and not is_known_ahead(attention.visibility)
+    """Returns whether the number of blocks is known only at run time, which stalls a GPU."""
+    return sizes[1] < attention.lengths[1] and not attention.visibility.is_known_ahead
 
 
 def sums_rows_apart(attention: Attention) -> bool:
-    """Whether the backward pass goes over the blocks twice, as it does in half precision."""
-    mix = attention.mix.queries.program
+    """Returns whether the backward pass goes over the blocks twice, as in half precision."""
+    mix = attention.mix.program
     made = (mix.avals[v] for node in mix.nodes for v in (*node.inputs, *node.outputs))
     return any(is_float(aval) and aval.dtype.itemsize < 4 for aval in made)
 
 
 class Blocks:
-    """A function of the attention's operands, with `sizes` queries and keys in a block."""
+    """A differentiable function of an attention's operands that runs it block by block.
+
+    A block has `sizes[0]` queries and `sizes[1]` keys.
+    """
 
     def __init__(self, attention: Attention, sizes: Sequence[int]) -> None:
         self._attention = attention
-        self._queries, self._keys = map(Axis, attention.lengths, sizes)
+        self._queries, self._keys = map(TiledAxis, attention.lengths, sizes)
         self._scores, self._mix = attention.scores.block(sizes[0]), attention.mix.block(sizes[0])
         self._all = np.ones((self._queries.count, self._keys.count), bool)
         self._expected = math.ceil(share_visited(attention, sizes) * self._all.size)
         # The blocks that run, or None if they depend on an input.
         self._live = None if waits_for_host(attention, sizes) else self._all
         if self._live is not None and attention.skips and self._keys.count > 1:
-            self._live = live_blocks(attention.visibility, self._queries, self._keys, ())
-        mix = attention.mix.queries.program
+            self._live = live_blocks(attention.visibility, self._queries, self._keys)
+        mix = attention.mix.program
         self._weights, self._result = mix.avals[mix.inputs[0]], mix.avals[mix.outputs[0]]
         self._dtype = wide(self._weights.dtype)
-        # The rows of the scores, and of the result, as the queries cut them.
-        self._in_scores, self._in_result = Mapped(attention.dims[0]), attention.result_rows
+        # Where the queries' axis lies in the scores, and in the result.
+        self._in_scores, self._in_result = Mapped(attention.dims[QUERIES]), attention.result_rows
         # A block's weights are not yet divided by their sum, which float16 has no room for.
-        is_short = any(mix.avals[v].dtype == np.float16 for n in mix.nodes for v in n.outputs)
-        self._headroom = 2.0 ** math.ceil(math.log2(sizes[1])) if is_short else 1.0
+        self._headroom = 2.0 ** math.ceil(math.log2(sizes[1])) if computes_in_float16(mix) else 1.0
 
     def __call__(self, *args: Value) -> list[Value]:
-        return Passes(self._attention, self.forward, self.backward, self._queries.size)(*args)[:1]
+        passes = AttentionPasses(self._attention, self.forward, self.backward, self._queries.size)
+        return passes(*args)[:1]
 
     def forward(self, args: Sequence[Value]) -> list[Value]:
-        """Returns the result, each row's peak and sum, and if needed which blocks ran."""
-        result, peaks, sums, *ran = self._swept(args)
+        """Returns the result, each row's peak and sum, and, if that can vary, which blocks ran."""
+        result, peaks, sums, *ran = self._online_softmax(args)
         if self._attention.drops_weights and self._attention.may_score_minus_infinity:
-            result = self._with_blind_rows(args, _Rows(result, peaks, sums))
-        return [result + self._spoilt(args) if self._attention.skips else result, peaks, sums, *ran]
+            again = partial(sweep, partial(self._nan_row, args, sums), self._all)
+            result = _rarely(for_any_example((sums == 0).any()), again, lambda x: x, result)
+        if self._attention.skips:
+            result += self._nan_from_values(args)
+        return [result, peaks, sums, *ran]
 
-    def _spoilt(self, args: Sequence[Value]) -> Value:
-        """Returns zeros, or the NaN that a weight of 0 makes of a value which is not finite."""
-        attention, length = self._attention, self._keys.length
-        tile = Tile(self._queries.length, 1, 1, np.int32(0))
-        for_mix = attention.inputs(self._rows_of(tile, args))[1]
+    def _nan_from_values(self, args: Sequence[Value]) -> Value:
+        """Returns zeros, with NaN where plain attention would multiply 0 by a non-finite value.
+
+        Plain attention does that for hidden keys too, whose blocks are skipped here.
+        """
+        attention, tile = self._attention, Tile(self._queries.length, 1, 1, np.int32(0))
+        for_mix = attention.inputs(attention.cut(tile, args, QUERIES))[1]
         row = self._weights.update(shape=tile.shape(self._weights.shape, self._in_scores))
-        weights = zeros_of(row) + 1 / length
+        weights = zeros_of(row) + 1 / self._keys.length
         return 0 * run_tile(attention.mix.queries, tile, [weights, *for_mix])[0]
 
-    def _with_blind_rows(self, args: Sequence[Value], rows: _Rows) -> Value:
-        """Mixes NaN weights for queries whose scores are all -inf. The model may drop those."""
+    def _nan_row(self, args: Sequence[Value], sums: Value, index: Value, result: Value) -> BlockRow:
+        """Mixes NaN weights for queries whose scores are all -inf, as the model may drop those."""
+        tile = self._queries.tile(index)
+        initial = jnp.zeros_like(tile.cut(result, self._in_result))
+        parts = self._attention.cut(tile, args, QUERIES)
 
-        def enter(index: Value, result: Value) -> PyTree:
-            tile = self._queries.tile(index)
-            total = jnp.zeros_like(tile.cut(result, self._in_result))
-            return (tile, self._rows_of(tile, args)), total
+        def block(column: Value, total: Value, result: Value) -> PyTree:
+            operands = self._cut_keys(parts, column)
+            weights = jnp.full_like(self._scored(tile, column, operands), np.nan)
+            return total + self._mixed(tile, column, weights, operands), result
 
-        def block(given: PyTree, place: Value, total: Value, result: Value) -> PyTree:
-            for_scores, for_mix = self._attention.inputs(self._cut(given[1], place))
-            weights = jnp.full_like(self._scored(given[0], place, for_scores), np.nan)
-            return total + self._mixed(given[0], place, weights, for_mix), result
+        def finish(total: Value, result: Value) -> Value:
+            is_blind = self._as_result(tile.cut(sums, self._in_scores) == 0, total) != 0
+            merged = jnp.where(is_blind, total, tile.cut(result, self._in_result))
+            return tile.paste(result, merged, self._in_result)
 
-        def leave(given: PyTree, total: Value, result: Value) -> Value:
-            is_blind = self._as_result(given[0].cut(rows.sums, self._in_scores) == 0, total) != 0
-            seeing = given[0].cut(result, self._in_result)
-            return given[0].paste(result, jnp.where(is_blind, total, seeing), self._in_result)
+        return BlockRow(initial, block, finish)
 
-        again = functools.partial(Sweep(enter, block, leave).over, self._all)
-        return _rarely(for_any_example((rows.sums == 0).any()), again, lambda x: x, rows.result)
+    def _online_softmax(self, args: Sequence[Value]) -> list[Value]:
+        """Runs the live blocks, and then the rest for each query that has met only hidden keys.
 
-    def _swept(self, args: Sequence[Value]) -> list[Value]:
-        """A query that has met only hidden keys weighs them all alike, so it needs every block."""
-        sweep, zero = self._forward_sweep(args), zero_after(args)
-        each_row = lax.slice_in_dim(zeros_of(self._weights), 0, 1, axis=self._attention.dims[1])
+        Such a query weighs all keys alike under a finite fill, so it needs every block.
+        """
+        run = partial(sweep, partial(self._forward_row, args))
+        zero = zero_after(args)
+        each_row = lax.slice_in_dim(zeros_of(self._weights), 0, 1, axis=self._attention.dims[KEYS])
         sums = jnp.zeros_like(each_row, self._dtype) + zero.astype(self._dtype)
         lowest = sums + jnp.finfo(self._dtype).min
-        rows = _Rows(zeros(self._result, self._result.dtype, zero), lowest, sums)
+        rows = _Totals(zeros(self._result, self._result.dtype, zero), lowest, sums)
         if self._live is None:
             inputs = self._attention.inputs(args)[0]
             live = live_blocks(self._attention.visibility, self._queries, self._keys, inputs)
 
             def once(_: Value, carry: PyTree) -> PyTree:
                 rows, waiting, done = carry
-                rows = sweep.over(waiting, rows, math.ceil(self._expected / 2))
+                rows = run(waiting, rows, math.ceil(self._expected / 2))
                 done |= waiting
                 return rows, jnp.broadcast_to(self._missed(rows, done)[:, None], done.shape), done
 
             rows, _, done = repeat(2, once, (rows, for_any_example(live), ~self._all))
             return [*rows, done]
-        rows = sweep.over(self._live, rows)
+        rows = run(self._live, rows)
         if not self._may_miss:
             return list(rows)
         missed = self._missed(rows, self._live).any()
-        return [*_rarely(missed, lambda x: sweep.over(self._all, x), lambda x: x, rows), missed]
+        return [*_rarely(missed, lambda x: run(self._all, x), lambda x: x, rows), missed]
 
     def backward(
-        self, args: Sequence[Value], kept: Sequence[Value], cotangent: Value, moving: Sequence[int]
+        self, args: Sequence[Value], kept: Sequence[Value], cotangent: Value, wrt: Sequence[int]
     ) -> list[Value]:
-        """Returns the gradients of the operands at the positions `moving`."""
-        rows = _Rows(*kept[:3])
+        """Returns the gradients of the operands at positions `wrt`. `kept` is from `forward`."""
+        rows = _Totals(*kept[:3])
         zero, states = zero_after([cotangent]), self._attention.states
-        avals = {i: jax.typeof(args[i]) for i in moving}
-        grads = {
-            i: zeros(x, x.dtype if states[i][0] else wide(x.dtype), zero) for i, x in avals.items()
-        }
+        avals = {i: jax.typeof(args[i]) for i in wrt}
+        # Sums over blocks need float32. A gradient that the queries cut is summed in its own tile.
+        dtypes = {i: x.dtype if states[i][QUERIES] else wide(x.dtype) for i, x in avals.items()}
+        grads = {i: zeros(x, dtypes[i], zero) for i, x in avals.items()}
 
         def over(live: Value, grads: PyTree) -> PyTree:
-            means = self._means(args, rows, cotangent, live)
-            sweep = self._backward_sweep(args, rows, means, cotangent, moving)
-            return sweep.over(live, grads, self._expected)
+            stats = rows.peaks, rows.sums, self._means(args, rows, cotangent, live)
+            start_row = partial(self._backward_row, args, stats, cotangent)
+            return sweep(start_row, live, grads, self._expected)
 
         if self._live is None:
             grads = over(for_any_example(kept[3]), grads)
         elif self._may_miss:
-            every, few = (functools.partial(over, live) for live in (self._all, self._live))
+            every, few = (partial(over, live) for live in (self._all, self._live))
             grads = _rarely(for_any_example(kept[3]), every, few, grads)
         else:
             grads = over(self._live, grads)
-        return [grads[i].astype(avals[i].dtype) for i in moving]
+        return [grads[i].astype(avals[i].dtype) for i in wrt]
 
     @property
     def _may_miss(self) -> bool:
-        """Whether blocks that are known ahead may leave some query with hidden keys alone."""
-        path, visibility = self._attention.path, self._attention.visibility
+        """Returns whether the blocks listed while planning may show some query only hidden keys."""
+        ops, visibility = self._attention.score_ops, self._attention.visibility
         # Every query sees some key of a band, unless something else hides that.
-        is_band = not (visibility.others or path.biases or path.obstacle) and all(
-            factor.term.is_static and factor.term.is_pairwise and factor in path.hiding
-            for mask in path.masks
+        is_band = not (visibility.others or ops.biases or ops.unsupported) and all(
+            factor.term.is_static and factor.term.is_pairwise and factor in ops.hiding
+            for mask in ops.masks
             for factor in mask.factors
         )
         return not (is_band or self._live is None or self._live.all())
 
-    def _missed(self, rows: _Rows, done: Value) -> Value:
+    def _missed(self, rows: _Totals, done: Value) -> Value:
         """Returns whether each tile of queries has one that needs a block which has not run."""
-        is_blind = rows.peaks < self._attention.path.hidden / 2
+        is_blind = rows.peaks < self._attention.score_ops.hidden / 2
         others = [dim for dim in range(is_blind.ndim) if dim != self._in_scores.dim]
         flags, queries = is_blind.any(others), self._queries
         # The last tile writes its overlap too, so it counts those queries as its own.
         tiles = queries.any_in_tiles(flags).at[-1].set(flags[-queries.size :].any())
         return for_any_example(tiles & ~done.all(axis=1))
 
-    def _forward_sweep(self, args: Sequence[Value]) -> Sweep:
-        attention, axis = self._attention, self._attention.dims[1]
+    def _forward_row(self, args: Sequence[Value], index: Value, rows: _Totals) -> BlockRow:
+        """Keeps a running result, maximum and sum, and rescales them as the maximum grows."""
+        tile, axis = self._queries.tile(index), self._attention.dims[KEYS]
+        empty = jnp.zeros_like(tile.cut(rows.sums, self._in_scores))
+        total = jnp.zeros_like(tile.cut(rows.result, self._in_result), wide(self._result.dtype))
+        parts = self._attention.cut(tile, args, QUERIES)
 
-        def enter(index: Value, rows: _Rows) -> PyTree:
-            tile = self._queries.tile(index)
-            empty = jnp.zeros_like(tile.cut(rows.sums, self._in_scores))
-            total = jnp.zeros_like(tile.cut(rows.result, self._in_result), wide(self._result.dtype))
-            return (tile, self._rows_of(tile, args)), (
-                total,
-                empty + jnp.finfo(self._dtype).min,
-                empty,
-            )
+        def block(column: Value, own: _Totals, rows: _Totals) -> PyTree:
+            operands = self._cut_keys(parts, column)
+            scores = self._scored(tile, column, operands)
+            peaks = jnp.maximum(own.peaks, scores.max(axis, keepdims=True))
+            terms, fading = jnp.exp(scores - peaks), jnp.exp(own.peaks - peaks)
+            part = self._mixed(tile, column, terms / self._headroom, operands)
+            total = own.result * self._as_result(fading, own.result) + part.astype(own.result.dtype)
+            return _Totals(total, peaks, own.sums * fading + terms.sum(axis, keepdims=True)), rows
 
-        def block(given: PyTree, place: Value, state: PyTree, rows: _Rows) -> PyTree:
-            (tile, parts), (total, peak, weight) = given, state
-            for_scores, for_mix = attention.inputs(self._cut(parts, place))
-            scores = self._scored(tile, place, for_scores)
-            new = jnp.maximum(peak, scores.max(axis, keepdims=True))
-            terms, fading = jnp.exp(scores - new), jnp.exp(peak - new)
-            part = self._mixed(tile, place, terms / self._headroom, for_mix)
-            total = total * self._as_result(fading, total) + part.astype(total.dtype)
-            return (total, new, weight * fading + terms.sum(axis, keepdims=True)), rows
+        def finish(own: _Totals, rows: _Totals) -> _Totals:
+            result = own.result * self._as_result(self._headroom / own.sums, own.result)
+            own = own._replace(result=result.astype(rows.result.dtype))
+            states = self._in_result, self._in_scores, self._in_scores
+            return _Totals(*map(tile.paste, rows, own, states))
 
-        def leave(given: PyTree, state: PyTree, rows: _Rows) -> _Rows:
-            (tile, _), (total, peak, weight) = given, state
-            result = total * self._as_result(self._headroom / weight, total)
-            return _Rows(
-                tile.paste(rows.result, result.astype(rows.result.dtype), self._in_result),
-                tile.paste(rows.peaks, peak, self._in_scores),
-                tile.paste(rows.sums, weight, self._in_scores),
-            )
+        return BlockRow(_Totals(total, empty + jnp.finfo(self._dtype).min, empty), block, finish)
 
-        return Sweep(enter, block, leave)
-
-    def _means(self, args: Sequence[Value], rows: _Rows, cotangent: Value, live: Value) -> Value:
+    def _means(self, args: Sequence[Value], rows: _Totals, cotangent: Value, live: Value) -> Value:
         """Returns each row's sum of its weights times their cotangents.
 
         As the mix is linear, that is also the result times its cotangent. But in half precision the
@@ -234,136 +239,110 @@ class Blocks:
         queries' gradient. So there it takes a sweep of its own.
         """
         if not sums_rows_apart(self._attention):
-            products = rows.result.astype(self._dtype) * cotangent.astype(self._dtype)
-            return self._as_scores(products, rows.peaks)
+            terms = rows.result.astype(self._dtype) * cotangent.astype(self._dtype)
+            return self._as_scores(terms, rows.peaks)
 
-        def enter(index: Value, means: Value) -> PyTree:
+        def start_row(index: Value, means: Value) -> BlockRow:
             tile = self._queries.tile(index)
-            peak, weight = (tile.cut(x, self._in_scores) for x in rows[1:])
-            given = self._rows_of(tile, args), tile.cut(cotangent, self._in_result)
-            return (tile, *given, peak, 1 / weight), jnp.zeros_like(weight)
+            peaks, sums = (tile.cut(x, self._in_scores) for x in rows[1:])
+            parts = self._attention.cut(tile, args, QUERIES)
+            of_result, inverse = tile.cut(cotangent, self._in_result), 1 / sums
 
-        def block(given: PyTree, place: Value, total: Value, means: Value) -> PyTree:
-            tile, parts, seed, peak, inverse = given
-            for_scores, for_mix = self._attention.inputs(self._cut(parts, place))
-            weights = jnp.exp(self._scored(tile, place, for_scores) - peak) * inverse
-            (of_weights,) = jax.vjp(lambda w: self._mixed(tile, place, w, for_mix), weights)[1](
-                seed
-            )
-            terms = weights * self._rounded(of_weights)
-            return total + terms.sum(self._attention.dims[1], keepdims=True), means
+            def block(column: Value, total: Value, means: Value) -> PyTree:
+                operands = self._cut_keys(parts, column)
+                weights = jnp.exp(self._scored(tile, column, operands) - peaks) * inverse
+                _, to_mix = jax.vjp(lambda w: self._mixed(tile, column, w, operands), weights)
+                terms = weights * self._rounded(*to_mix(of_result))
+                return total + terms.sum(self._attention.dims[KEYS], keepdims=True), means
 
-        def leave(given: PyTree, total: Value, means: Value) -> Value:
-            return given[0].paste(means, total, self._in_scores)
+            initial = jnp.zeros_like(sums)
+            return BlockRow(initial, block, lambda own, x: tile.paste(x, own, self._in_scores))
 
-        return Sweep(enter, block, leave).over(live, jnp.zeros_like(rows.sums), self._expected)
+        return sweep(start_row, live, jnp.zeros_like(rows.sums), self._expected)
 
-    def _backward_sweep(
-        self,
-        args: Sequence[Value],
-        rows: _Rows,
-        means: Value,
-        cotangent: Value,
-        moving: Sequence[int],
-    ) -> Sweep:
-        attention, states = self._attention, self._attention.states
-        overlaps = self._queries.length % self._queries.size > 0
+    def _backward_row(
+        self, args: Sequence[Value], stats: PyTree, cotangent: Value, index: Value, grads: PyTree
+    ) -> BlockRow:
+        """Recomputes each block's weights, and adds its share to `grads`, a dict by operand.
 
-        def enter(index: Value, grads: dict[int, Value]) -> PyTree:
-            tile = self._queries.tile(index)
-            parts = self._rows_of(tile, args)
-            peak, weight, mean = (tile.cut(x, self._in_scores) for x in (*rows[1:], means))
-            seed = tile.cut(cotangent, self._in_result)
-            seed = self._queries.without_overlap(seed, index, self._in_result.dim, 0)
-            mean = self._queries.without_overlap(mean, index, self._in_scores.dim, 0)
+        `stats` are each query's peak and sum, and what `_means` gives for it.
+        """
+        tile, states = self._queries.tile(index), self._attention.states
+        parts = self._attention.cut(tile, args, QUERIES)
+        peaks, sums, mean = (tile.cut(x, self._in_scores) for x in stats)
+        of_result = tile.cut(cotangent, self._in_result)
+        of_result = self._queries.without_overlap(of_result, index, self._in_result.dim, 0)
+        mean = self._queries.without_overlap(mean, index, self._in_scores.dim, 0)
+        cuts = {i: states[i][QUERIES] for i in grads if states[i][QUERIES]}
+        if self._queries.length % self._queries.size:
             # An overlap's cotangent is zero, so it keeps what the tile before has written there.
-            own = {
-                i: tile.cut(grads[i], states[i][0]) if overlaps else jnp.zeros_like(parts[i])
-                for i in moving
-                if states[i][0]
-            }
-            own = {i: x.astype(wide(x.dtype)) for i, x in own.items()}
-            return (tile, parts, seed, peak, 1 / weight, mean), own
+            initial = {i: tile.cut(grads[i], state) for i, state in cuts.items()}
+        else:
+            initial = {i: jnp.zeros_like(parts[i]) for i in cuts}
+        initial, inverse = {i: x.astype(wide(x.dtype)) for i, x in initial.items()}, 1 / sums
 
-        def block(given: PyTree, place: Value, own: PyTree, grads: PyTree) -> PyTree:
-            tile, parts, seed, peak, inverse, mean = given
-            parts = self._cut(parts, place)
-
-            def inputs(needs_grad: dict[int, Value]) -> tuple[list[Value], list[Value]]:
-                return attention.inputs([needs_grad.get(i, x) for i, x in enumerate(parts)])
-
-            needs_grad = {i: parts[i] for i in moving}
-            scores, to_scores = jax.vjp(
-                lambda x: self._scored(tile, place, inputs(x)[0]), needs_grad
-            )
-            weights = jnp.exp(scores - peak) * inverse
-            _, to_mix = jax.vjp(
-                lambda w, x: self._mixed(tile, place, w, inputs(x)[1]), weights, needs_grad
-            )
-            of_weights, from_mix = to_mix(seed)
+        def block(column: Value, own: PyTree, grads: PyTree) -> PyTree:
+            operands = self._cut_keys(parts, column)
+            wrt, merged = {i: operands[i] for i in grads}, partial(replaced, operands)
+            scores, to_scores = jax.vjp(lambda x: self._scored(tile, column, merged(x)), wrt)
+            weights = jnp.exp(scores - peaks) * inverse
+            _, to_mix = jax.vjp(lambda w, x: self._mixed(tile, column, w, merged(x)), weights, wrt)
+            of_weights, from_mix = to_mix(of_result)
             (from_scores,) = to_scores(weights * (self._rounded(of_weights) - mean))
-            keys, totals = self._keys.tile(place), grads | own
-            totals = {
-                i: _added(keys, totals[i], from_scores[i] + from_mix[i], states[i][1])
-                for i in moving
-            }
+            keys, totals = self._keys.tile(column), grads | own
+            for i in grads:
+                totals[i] = _added(keys, totals[i], from_scores[i] + from_mix[i], states[i][KEYS])
             return {i: totals[i] for i in own}, totals | {i: grads[i] for i in own}
 
-        def leave(given: PyTree, own: PyTree, grads: PyTree) -> PyTree:
-            return grads | {
-                i: given[0].paste(grads[i], x.astype(grads[i].dtype), states[i][0])
-                for i, x in own.items()
-            }
+        def finish(own: PyTree, grads: PyTree) -> PyTree:
+            new = {i: tile.paste(grads[i], own[i].astype(grads[i].dtype), cuts[i]) for i in own}
+            return grads | new
 
-        return Sweep(enter, block, leave)
+        return BlockRow(initial, block, finish)
 
     def _rounded(self, of_weights: Value) -> Value:
         """Rounds the weights' cotangent as its matmul does. XLA may skip that in only one sweep."""
-        mix = self._attention.mix.queries.program
+        mix = self._attention.mix.program
         read = [mix.avals[v].dtype for n in mix.nodes if n.is_a(Op.MATMUL) for v in n.inputs]
         info = jnp.finfo(jnp.result_type(*read) if read else of_weights.dtype)
         return lax.reduce_precision(of_weights, 8, info.nmant) if info.bits < 32 else of_weights
 
-    def _rows_of(self, tile: Tile, args: Sequence[Value]) -> list[Value]:
-        return [tile.cut(x, s) for x, (s, _) in zip(args, self._attention.states, strict=True)]
+    def _cut_keys(self, parts: Sequence[Value], column: Value) -> list[Value]:
+        return self._attention.cut(self._keys.tile(column), parts, KEYS)
 
-    def _cut(self, parts: Sequence[Value], place: Value) -> list[Value]:
-        tile = self._keys.tile(place)
-        return [tile.cut(x, s) for x, (_, s) in zip(parts, self._attention.states, strict=True)]
+    def _scored(self, tile: Tile, column: Value, operands: Sequence[Value]) -> Value:
+        """Returns one block's scores, with -inf for the keys that the block before has covered."""
+        inputs = self._attention.inputs(operands)[0]
+        scores = self._scores(tile, self._keys.tile(column), inputs).astype(self._dtype)
+        return self._keys.without_overlap(scores, column, self._attention.dims[KEYS], -np.inf)
 
-    def _scored(self, tile: Tile, place: Value, inputs: Sequence[Value]) -> Value:
-        scores = self._scores(tile, self._keys.tile(place), inputs).astype(self._dtype)
-        return self._keys.without_overlap(scores, place, self._attention.dims[1], -np.inf)
-
-    def _mixed(self, tile: Tile, place: Value, weights: Value, inputs: Sequence[Value]) -> Value:
-        return self._mix(
-            tile, self._keys.tile(place), [weights.astype(self._weights.dtype), *inputs]
-        )
+    def _mixed(self, tile: Tile, column: Value, weights: Value, operands: Sequence[Value]) -> Value:
+        """Returns what one block with these weights adds to the result."""
+        keys, inputs = self._keys.tile(column), self._attention.inputs(operands)[1]
+        return self._mix(tile, keys, [weights.astype(self._weights.dtype), *inputs])
 
     def _as_result(self, each_row: Value, like: Value) -> Value:
-        """A number for each row of the scores, laid out to multiply the result."""
-        rows = sorted(self._attention.rows.items(), key=lambda pair: pair[1])
-        order = [dim for dim, _ in rows]
-        order += [dim for dim in range(each_row.ndim) if dim not in order]
-        shape = [
-            n if dim in self._attention.rows.values() else 1 for dim, n in enumerate(like.shape)
-        ]
+        """Lays out one number for each row of the scores so that it can multiply the result."""
+        rows = self._attention.rows
+        order = sorted(rows, key=rows.__getitem__)
+        order += [dim for dim in range(each_row.ndim) if dim not in rows]
+        shape = [n if dim in rows.values() else 1 for dim, n in enumerate(like.shape)]
         return each_row.transpose(order).reshape(shape).astype(like.dtype)
 
     def _as_scores(self, x: Value, like: Value) -> Value:
-        """The sum of what each row of the scores has in an array like the result."""
+        """Sums an array in the result's layout to one number for each row of the scores."""
         places = [self._attention.rows[dim] for dim in sorted(self._attention.rows)]
         others = [dim for dim in range(x.ndim) if dim not in places]
         return x.sum(others, keepdims=True).transpose([*places, *others]).reshape(like.shape)
 
 
-def _rarely(
-    condition: Value, rare: Callable[..., PyTree], usual: Callable[..., PyTree], x: PyTree
-) -> PyTree:
+def _rarely(condition: Value, rare: Callable, usual: Callable, x: PyTree) -> PyTree:
+    """Runs `lax.cond`, in a scope which tells cost estimates that `rare` seldom runs."""
     with jax.named_scope(params.RARE_BRANCH):
         return lax.cond(condition, rare, usual, x)
 
 
 def _added(tile: Tile, total: Value, part: Value, state: State) -> Value:
+    """Adds `part` to one tile of `total`, or to all of it if `state` does not cut it."""
     new = tile.cut(total, state) + part.astype(total.dtype)
     return tile.paste(total, new, state) if isinstance(state, Mapped) else new

@@ -17,21 +17,23 @@ from jaxckpt.ir.axes.tiles import run_tile
 from jaxckpt.ir.derivatives import as_residuals, from_residuals, perturbed, zeros_of
 from jaxckpt.ir.opaque import KernelCost
 from jaxckpt.rewrites.tiling.attention import Attention
-from jaxckpt.rewrites.tiling.block_order import Axis
+from jaxckpt.rewrites.tiling.block_order import TiledAxis
 from jaxckpt.rewrites.tiling.loops import repeat, wide
+from jaxckpt.rewrites.tiling.masks.terms import KEYS, QUERIES
 from jaxckpt.types import PyTree, Value
 
 
-class Passes(NamedTuple):
-    """Both take the attention's operands first.
+class AttentionPasses(NamedTuple):
+    """A differentiable function of an attention's operands, made of two hand-written passes.
 
     Attributes:
-        forward: Returns a list: the result, and then whatever else the backward pass needs.
-        backward: Takes that list, the cotangent and the positions of some operands, and returns
-            their gradients.
+        forward: Takes the operands, and returns a list of the result and whatever else the backward
+            pass needs.
+        backward: Takes the operands, that list, the cotangent and the positions of some operands,
+            and returns the gradients of those.
         tile: The number of queries that a second derivative works on at once.
-        costs: Those of the two passes, if they are a kernel's on `device`.
-        arrange: Lays out the attention's result as the passes have it.
+        costs: The cost of each pass, if they call a fused kernel on `device`.
+        arrange: Converts plain attention's result to the layout in which `forward` returns it.
     """
 
     attention: Attention
@@ -43,7 +45,7 @@ class Passes(NamedTuple):
     arrange: Callable[[Value], Value] = lambda result: result
 
     def __call__(self, *args: Value) -> list[Value]:
-        """Returns what `forward` does. A gradient flows from the result alone."""
+        """Returns the list from `forward`. A gradient flows from its first item alone."""
         count = len(args)
 
         def exact(args: Sequence[Value]) -> Value:
@@ -51,31 +53,29 @@ class Passes(NamedTuple):
 
         def keep(*primals: PyTree) -> tuple[Value, PyTree]:
             values = [x.value for x in primals]
-            # The result came from constants, and gets its own derivative back here.
+            # The result was computed under `stop_gradient`, so second derivatives need `exact`.
             (values[count],) = opaque.call(
                 lambda *xs: [xs[count]], values[: count + 1], exact=lambda *xs: [exact(xs[:count])]
             )
             return values[count], (values, as_residuals(perturbed(primals), count))
 
         def pull_back(residuals: PyTree, cotangent: Value) -> tuple[Value, ...]:
-            values, moving = residuals[0], list(from_residuals(residuals[1]))
-            if not moving or isinstance(cotangent, SymbolicZero):
+            values, wrt = residuals[0], list(from_residuals(residuals[1]))
+            if not wrt or isinstance(cotangent, SymbolicZero):
                 return (None,) * len(values)
 
             def fast(*xs: Value) -> list[Value]:
-                return self.backward(xs[:count], xs[count:-1], xs[-1], moving)
+                return self.backward(xs[:count], xs[count:-1], xs[-1], wrt)
 
             def slow(*xs: Value) -> list[Value]:
-                def of_moving(*needs_grad: Value) -> Value:
-                    given = dict(zip(moving, needs_grad, strict=True))
-                    return exact([given.get(i, x) for i, x in enumerate(xs[:count])])
-
-                return list(jax.vjp(of_moving, *(xs[i] for i in moving))[1](xs[-1]))
+                chosen = {i: xs[i] for i in wrt}
+                _, pullback = jax.vjp(lambda new: exact(replaced(xs[:count], new)), chosen)
+                return jax.tree.leaves(pullback(xs[-1]))
 
             grads = opaque.call(
                 fast, [*values, cotangent], exact=slow, cost=self.costs[1], device=self.device
             )
-            return tuple(map(dict(zip(moving, grads, strict=True)).get, range(len(values))))
+            return tuple(map(dict(zip(wrt, grads, strict=True)).get, range(len(values))))
 
         constants = lax.stop_gradient(args)
         kept = opaque.call(
@@ -86,18 +86,22 @@ class Passes(NamedTuple):
         return [attached(*args, *kept), *kept[1:]]
 
 
+def replaced(args: Sequence[Value], new: dict[int, Value]) -> list[Value]:
+    """Returns `args` with `new` values at some positions, to take gradients for only those."""
+    return [new.get(i, x) for i, x in enumerate(args)]
+
+
 def _in_tiles_of_queries(attention: Attention, size: int, args: Sequence[Value]) -> Value:
     """Runs attention as it was written, so that JAX can differentiate it to any order."""
-    queries, mix = Axis(attention.lengths[0], size), attention.mix.queries
+    queries, mix = TiledAxis(attention.lengths[0], size), attention.mix.queries
     weights, result = (mix.program.avals[v[0]] for v in (mix.program.inputs, mix.program.outputs))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def rows(index: Value, args: Sequence[Value]) -> Value:
         tile = queries.tile(index)
-        parts = [tile.cut(x, s) for x, (s, _) in zip(args, attention.states, strict=True)]
-        for_scores, for_mix = attention.inputs(parts)
+        for_scores, for_mix = attention.inputs(attention.cut(tile, args, QUERIES))
         (scores,) = run_tile(attention.scores.queries, tile, for_scores)
-        normalised = jax.nn.softmax(scores.astype(wide(weights.dtype)), attention.dims[1])
+        normalised = jax.nn.softmax(scores.astype(wide(weights.dtype)), attention.dims[KEYS])
         return run_tile(mix, tile, [normalised.astype(weights.dtype), *for_mix])[0]
 
     def step(index: Value, whole: Value) -> Value:

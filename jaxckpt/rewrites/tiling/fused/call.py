@@ -16,31 +16,36 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxckpt.rewrites.tiling.fused.problem import MAX_BATCH, Kernel, Operands, Problem, Seen
+from jaxckpt.rewrites.tiling.fused.problem import MAX_BATCH, BatchMask, Kernel, Operands, Problem
 from jaxckpt.types import PyTree, Value
 
 # How the user's mask treats a query that sees no key. With "selected" every score is the same fill.
 # With "added" the fill swallows the scores in the sum, but their gradient still flows.
 Blind = Literal["selected", "added"]
+# The result less the values' offset, the offsets of keys and values, and the kernel's statistics.
+Saved = tuple[Value, Value, Sequence[Value]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """Both passes on one device. Equal calls are traced once, as a model's layers make them."""
+class CorrectedKernel:
+    """A kernel bound to one device's problem, with both passes corrected to match plain attention.
+
+    It is the static argument of its jitted methods, so that a model's equal layers are traced once.
+    """
 
     kernel: Kernel
     problem: Problem
     blind: Blind = "selected"
 
     @functools.partial(jax.jit, static_argnums=0)
-    def forward(self, x: Operands, seen: Seen) -> tuple[Value, Value, list[Value]]:
+    def forward(self, x: Operands, seen: BatchMask) -> Saved:
         """Returns the result less the values' offset, both offsets, and the kernel's statistics."""
         of_keys = _offset(x.k, seen.keys)
         # A softmax ignores an offset of the keys, but a soft cap does not.
         of_keys = jnp.zeros_like(of_keys) if self.problem.cap else of_keys
         # A hidden key's weight of 0 makes NaN of a value that is not finite, which kernels skip.
-        spoilt = (0 * x.v.astype(np.float32).sum(axis=1, keepdims=True)).astype(x.v.dtype)
-        centre = jnp.concatenate([of_keys, _offset(x.v, seen.keys) + spoilt], axis=-1)
+        nans = (0 * x.v.astype(np.float32).sum(axis=1, keepdims=True)).astype(x.v.dtype)
+        centre = jnp.concatenate([of_keys, _offset(x.v, seen.keys) + nans], axis=-1)
         given = self._prepared(x, centre)
         result, stats = self._in_batches(self.kernel.forward, given, seen)
         if seen.blind is not None:
@@ -50,19 +55,13 @@ class Call:
         return result, centre, stats
 
     @functools.partial(jax.jit, static_argnums=0)
-    def backward(
-        self,
-        x: Operands,
-        seen: Seen,
-        saved: tuple[Value, Value, Sequence[Value]],
-        cotangent: Value,
-    ) -> Operands:
-        """Returns the gradients, from what `forward` gave."""
+    def backward(self, x: Operands, seen: BatchMask, saved: Saved, cotangent: Value) -> Operands:
+        """Returns the gradients of the operands `x`, given what `forward` returned."""
         result, centre, stats = saved
         given, seeing = self._prepared(x, centre), cotangent
         if seen.blind is not None:
             seeing = jnp.where(seen.blind[:, :, None, None], 0, cotangent)
-        grads = self._in_batches(self.kernel.backward, given, seen, result, stats, seeing)
+        grads = self._in_batches(self.kernel.backward, given, seen, (result, stats), seeing)
         if seen.blind is None:
             return grads
         _, pullback = jax.vjp(self._evenly, x.q, x.k, x.v)
@@ -71,7 +70,7 @@ class Call:
         return Operands(dq, dk, dv, grads.bias)
 
     def _evenly(self, q: Value, k: Value, v: Value) -> Value:
-        """Has the gradient of attention whose weights are all equal."""
+        """Returns a value that has the gradient of attention whose weights are all equal."""
         problem, mean = self.problem, v.astype(np.float32).mean(axis=1, keepdims=True)
         result = jnp.broadcast_to(jnp.repeat(mean, problem.groups, axis=2), problem.shapes[3])
         if self.blind == "selected":
@@ -86,6 +85,7 @@ class Call:
         return result + jnp.einsum("bqhgd,bhdw->bqhgw", grouped, moments).reshape(result.shape)
 
     def _prepared(self, x: Operands, centre: Value) -> Operands:
+        """Takes the offsets in `centre` off the keys and values, and bounds the bias from below."""
         if x.bias is not None:
             # Kernels make NaN of infinite entries and of sums that overflow. These weigh as little.
             lowest = max(-(2.0**30), float(jnp.finfo(x.bias.dtype).min) / 2)
@@ -112,7 +112,7 @@ class Call:
         parts = [on_part(*jax.tree.map(functools.partial(part, i), args)) for i in starts]
 
         def joined(*xs: Value) -> Value:
-            """Only the gradient of a bias that all rows share has no batch to be joined along."""
+            """Concatenates the parts, or adds them if they are gradients of a shared bias."""
             has_batch = sum(map(len, xs)) == total
             return jnp.concatenate(xs) if has_batch else functools.reduce(jnp.add, xs)
 
@@ -120,7 +120,7 @@ class Call:
 
 
 def uncentred(result: Value, centre: Value) -> Value:
-    """Adds the values' offset back to what `Call.forward` gave."""
+    """Adds the values' offset back to what `CorrectedKernel.forward` gave."""
     batch, _, heads, width = result.shape
     # Before JAX 0.12, `jnp.repeat` refuses an axis that is sharded on an explicit mesh.
     grouped = (batch, 1, centre.shape[2], heads // centre.shape[2], width)
@@ -134,7 +134,8 @@ def _offset(array: Value, shown: Value) -> Value:
     where = None if shown is None else shown[:, :, None, None]
     average = functools.partial(jnp.mean, axis=1, keepdims=True, where=where)
     mean = average(wide)
-    # A slight offset does no harm, and taking it out would only round the array once more.
+    # A slight offset does no harm, and taking it out would only round the array once more. This
+    # asks for a mean of more than a quarter of the standard deviation.
     is_offset = (17 * mean**2 > average(wide**2)) & (info.bits < 32)
     centre = lax.reduce_precision(jnp.where(is_offset, mean, 0), info.nexp, info.nmant)
     # Small vectors among large ones lose digits. A few may, as a first token's often is small.

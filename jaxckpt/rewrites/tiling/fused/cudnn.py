@@ -6,7 +6,8 @@ left are rotated until they are padded on the right. Any other mask becomes a de
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +16,18 @@ import numpy as np
 from jaxckpt.devices.cudnn import absent_obstacle
 from jaxckpt.devices.targets import compute_capability
 from jaxckpt.ir.opaque import KernelCost
-from jaxckpt.rewrites.tiling.fused.problem import (
-    Kernel,
-    Operands,
-    Problem,
-    Seen,
-    from_statistics,
-    with_statistics,
-)
+from jaxckpt.rewrites.tiling.fused.problem import BatchMask, Kernel, KernelOutput, Operands, Problem
+from jaxckpt.rewrites.tiling.fused.residuals import from_statistics, with_statistics
 from jaxckpt.rewrites.tiling.masks.bands import CAUSAL, Band
 from jaxckpt.types import Value
 
-# Its rate beside a plain matmul's, as it also takes the softmax, and with a bias to read as well.
+# Its rate as a share of a plain matmul's, without and with a square bias or mask to read.
 _EFFICIENCY, _EFFICIENCY_WITH_BIAS = 0.6, 0.35
 
 
 @dataclasses.dataclass(frozen=True)
 class Cudnn(Kernel):
-    """`attend` has the signature of `jax.nn.dot_product_attention`."""
+    """The cuDNN kernel. `attend` has the signature of `jax.nn.dot_product_attention`."""
 
     name = "cuDNN"
     takes_any_padding = False
@@ -63,10 +58,10 @@ class Cudnn(Kernel):
         rows, heads = problem.bias_shape[:2] if problem.bias else (1, 1)
         if self.is_dense(problem) and (problem.pairs or problem.padding):
             rows = problem.batch
-        arrays = 2 if problem.bias else self.is_dense(problem)  # A bias has a gradient too.
+        arrays = 2 if problem.bias else int(self.is_dense(problem))  # A bias has a gradient too.
         return arrays * rows * heads * problem.queries * problem.keys * problem.dtype.itemsize
 
-    def variants(self, problem: Problem, seen: Seen) -> list[tuple[Value, Problem]]:
+    def variants(self, problem: Problem, seen: BatchMask) -> list[tuple[Value, Problem]]:
         if self.is_dense(problem) or not problem.padding:
             return [(True, problem)]
         first, count = _run_of(seen.keys)
@@ -74,25 +69,18 @@ class Cudnn(Kernel):
         on_right = is_one_run & jnp.all(first == 0)
         return [(on_right, problem._replace(padding="right")), (is_one_run, problem)]
 
-    def forward(self, problem: Problem, x: Operands, seen: Seen) -> tuple[Value, list[Value]]:
-        call = _Call(self, problem, seen)
+    def forward(self, problem: Problem, x: Operands, seen: BatchMask) -> KernelOutput:
+        call = _CudnnArguments(self, problem, seen)
         result, stats = with_statistics(call.attend, *call.arguments(x))
         return call.queries.back(result), [stats]
 
     def backward(
-        self,
-        problem: Problem,
-        x: Operands,
-        seen: Seen,
-        result: Value,
-        stats: Sequence[Value],
-        cotangent: Value,
+        self, problem: Problem, x: Operands, seen: BatchMask, output: KernelOutput, cotangent: Value
     ) -> Operands:
-        call = _Call(self, problem, seen)
+        call, (result, (stats,)) = _CudnnArguments(self, problem, seen), output
         result, cotangent = map(call.queries.there, (result, cotangent))
-        dq, dk, dv, *dbias = from_statistics(
-            call.attend, call.arguments(x), result, stats[0], cotangent
-        )
+        args = call.arguments(x)
+        dq, dk, dv, *dbias = from_statistics(call.attend, args, result, stats, cotangent)
         dq = call.queries.back(call.queries.cleared(dq))
         dk, dv = (call.keys.back(call.keys.cleared(grad)) for grad in (dk, dv))
         if not dbias:
@@ -101,22 +89,18 @@ class Cudnn(Kernel):
 
     def costs(self, problem: Problem) -> tuple[KernelCost, KernelCost]:
         is_dense, squares = self.is_dense(problem), self.square_bytes(problem)
-        flops = problem.matmul_flops(
-            Band(high=_own_band(problem).high) if is_dense else problem.band
-        )
+        band = Band(high=_own_band(problem).high) if is_dense else problem.band
+        flops = problem.matmul_flops(band)
         efficiency = _EFFICIENCY_WITH_BIAS if squares else _EFFICIENCY
         copies = 2 * problem.query_bytes if problem.padding and not is_dense else 0
         # Its workspace has the queries' gradient in float32, and each group's other two gradients.
         workspace = (4 if problem.groups > 1 else 2) * problem.query_bytes
-        return (
-            KernelCost(2 * flops, efficiency, squares + copies),
-            KernelCost(5 * flops, efficiency, squares + 2 * copies + workspace),
-        )
+        forward = KernelCost(2 * flops, efficiency, squares + copies)
+        return forward, KernelCost(5 * flops, efficiency, squares + 2 * copies + workspace)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Axis:
-    """Takes the queries or the keys to where cuDNN wants them, and back.
+class _CudnnAxis(NamedTuple):
+    """The rotation and padding that bring the queries or the keys into the form cuDNN takes.
 
     Attributes:
         shift: For each row, the position that becomes the first, or None.
@@ -129,7 +113,7 @@ class _Axis:
 
     @property
     def extra(self) -> int:
-        """JAX refuses odd lengths for training, such as a ViT's 197."""
+        """Returns the padding to an even length. JAX trains on no odd one, such as a ViT's 197."""
         return self.length % 2
 
     def there(self, x: Value) -> Value:
@@ -148,10 +132,10 @@ class _Axis:
         return jnp.where(inside[:, :, None, None], gradient, 0)
 
 
-class _Call:
-    """Works out the arguments for one batch."""
+class _CudnnArguments:
+    """The arguments with which cuDNN is called for one batch."""
 
-    def __init__(self, kernel: Cudnn, problem: Problem, seen: Seen) -> None:
+    def __init__(self, kernel: Cudnn, problem: Problem, seen: BatchMask) -> None:
         self._kernel, self._problem, self._seen = kernel, problem, seen
         self._is_dense, band = kernel.is_dense(problem), _own_band(problem)
         self._band = Band(high=band.high) if self._is_dense else band
@@ -164,26 +148,23 @@ class _Call:
                 query_counts = jnp.minimum(key_counts - band.low, problem.queries)
         elif problem.keys % 2:
             key_counts = jnp.full(problem.batch, problem.keys, np.int32)
-        self.keys = _Axis(problem.keys, shift, key_counts)
-        self.queries = _Axis(problem.queries, shift if band != Band() else None, query_counts)
+        self.keys = _CudnnAxis(problem.keys, shift, key_counts)
+        self.queries = _CudnnAxis(problem.queries, shift if band != Band() else None, query_counts)
+        self._to_even = (0, 0), (0, self.queries.extra), (0, self.keys.extra)
 
     def arguments(self, x: Operands) -> list[Value]:
         arrays = [self.queries.there(x.q), self.keys.there(x.k), self.keys.there(x.v)]
         return arrays if x.bias is None else [*arrays, self.dense_bias(x.bias)]
 
     def dense_bias(self, bias: Value) -> Value:
+        """Broadcasts a bias to every query and key, as cuDNN requires."""
         shape = (*bias.shape[:2], self._problem.queries, self._problem.keys)
-        extra = (0, 0), (0, 0), (0, self.queries.extra), (0, self.keys.extra)
-        return jnp.pad(jnp.broadcast_to(bias, shape), extra)
+        return jnp.pad(jnp.broadcast_to(bias, shape), ((0, 0), *self._to_even))
 
     def attend(self, q: Value, k: Value, v: Value, bias: Value = None) -> Value:
         band = self._band
-        return self._kernel.attend(
-            q,
-            k,
-            v,
-            bias,
-            self._mask if self._is_dense else None,
+        attend = functools.partial(
+            self._kernel.attend,
             scale=self._problem.scale,
             is_causal=band.high is not None,
             query_seq_lengths=self.queries.counts,
@@ -191,21 +172,22 @@ class _Call:
             local_window_size=None if band.low is None else (-band.low, 0),
             implementation="cudnn",
         )
+        return attend(q, k, v, bias, self._mask if self._is_dense else None)
 
     @property
     def _mask(self) -> Value:
+        """Returns the whole mask as `[batch or 1, 1, queries, keys]`."""
         problem, seen = self._problem, self._seen
         parts = [problem.band.shown(jnp.arange(problem.queries), problem.keys)[None], seen.dense]
         parts.append(None if seen.keys is None else seen.keys[:, None])
         mask = functools.reduce(jnp.logical_and, (part for part in parts if part is not None))
         if seen.blind is not None:  # cuDNN's softmax is not right if every score is hidden.
             mask |= seen.blind[:, :, None]
-        extra = (0, 0), (0, self.queries.extra), (0, self.keys.extra)
-        return jnp.pad(mask, extra, constant_values=True)[:, None]
+        return jnp.pad(mask, self._to_even, constant_values=True)[:, None]
 
 
 def _own_band(problem: Problem) -> Band:
-    """Returns the narrowest band around the problem's that cuDNN has an option for."""
+    """Returns the smallest band around the problem's that cuDNN has an option for."""
     low, high = problem.band
     if high is None or high > 0 or problem.queries != problem.keys:
         return Band()
@@ -213,11 +195,12 @@ def _own_band(problem: Problem) -> Band:
 
 
 def _run_of(keys: Value) -> tuple[Value, Value]:
-    """Returns the first key of each row that is no padding, and how many are none."""
+    """Returns the position of each row's first real key, and the number of its real keys."""
     return jnp.argmax(keys, axis=1).astype(np.int32), keys.sum(axis=1, dtype=np.int32)
 
 
 def _within(first: Value, count: Value, length: int) -> Value:
+    """Returns `[batch, length]`, True at the `count` positions from `first` in each row."""
     places = jnp.arange(length, dtype=np.int32) - jnp.reshape(first, (-1, 1))
     return (places >= 0) & (places < count[:, None])
 

@@ -1,7 +1,8 @@
-"""Runs a backward kernel that skips nothing but the causal half on the keys near each query alone.
+"""Spares Tokamax's backward kernel the keys that lie outside a window or in other documents.
 
-With each row's softmax statistics known, the gradient is a sum over blocks of queries and keys. So
-the kernel can be handed any pieces that cover the visible pairs, and its results added up.
+That kernel skips nothing but the causal half of the scores. But once each row's softmax statistics
+are known, the gradient is a sum over blocks of queries and keys. So the kernel can be handed any
+pieces that cover the visible pairs, and its results added up.
 """
 
 import dataclasses
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxckpt.rewrites.tiling.block_order import Sweep
+from jaxckpt.rewrites.tiling.block_order import BlockRow, sweep
 from jaxckpt.rewrites.tiling.fused.problem import MAX_BATCH, Operands, Problem
 from jaxckpt.types import PyTree, Value
 
@@ -29,7 +30,10 @@ _WORTH_IT = 0.7
 
 
 class Queries(NamedTuple):
-    """Arrays of `[batch, queries, ...]`. A query sees the keys from `start` to before `end`."""
+    """The backward kernel's arguments that have the shape `[batch, queries, ...]`.
+
+    A query sees the keys from `start` to before `end`.
+    """
 
     q: Value
     result: Value
@@ -40,23 +44,28 @@ class Queries(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """Arrays of `[batch, keys, ...]`. `shown` is False for padding, or None."""
+    """The backward kernel's arguments that have the shape `[batch, keys, ...]`.
+
+    `shown` is False for padding, or None if there is none.
+    """
 
     k: Value
     v: Value
     shown: Value
 
 
-# Runs the kernel. Its last argument is the causal flag.
+# Runs the backward kernel on one piece. The last argument is the causal flag.
 Gradients = Callable[[Queries, Keys, bool], Operands]
 
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    """Makes each `size` queries a row of the batch, with the `span` chunks of keys that they see.
+    """A split of windowed attention in which each chunk of queries becomes a row of the batch.
 
     Attributes:
-        behind: How many of those chunks lie before the queries' own.
+        size: The number of queries or keys in a chunk.
+        behind: How many chunks of keys a chunk of queries sees before its own.
+        span: How many chunks of keys it sees in all.
     """
 
     problem: Problem
@@ -78,6 +87,7 @@ class Windows:
         return windows if is_worth_it and problem.batch * windows._count <= MAX_BATCH else None
 
     def backward(self, gradients: Gradients, queries: Queries, keys: Keys) -> Operands:
+        """Returns the gradients, from one call of `gradients` on all chunks."""
         length, reach = self.problem.queries, self.span * self.size
         firsts = (jnp.arange(length, dtype=np.int32) // self.size - self.behind) * self.size
         start, end = ((x - firsts).clip(0, reach) for x in (queries.start, queries.end))
@@ -93,9 +103,11 @@ class Windows:
         return -(-self.problem.queries // self.size)
 
     def _split(self, x: Value, fill: int = 0) -> Value:
+        """Pads an array of the queries to whole chunks, and makes each chunk a row."""
         return _chunked(self.size, _padded(x, 0, self._count * self.size - x.shape[1], fill))
 
     def _windows(self, x: Value) -> Value:
+        """Copies, for each chunk of queries, the part of an array of the keys that it sees."""
         before, length = self.behind * self.size, (self._count + self.span - 1) * self.size
         x = _padded(x, before, length - before - x.shape[1])
         x = x.reshape(len(x), -1, self.size, *x.shape[2:])
@@ -111,16 +123,19 @@ class Windows:
 
 @dataclasses.dataclass(frozen=True)
 class Documents:
-    """Runs causal attention in blocks of `size`, and leaves out those that no document reaches.
+    """A split of causal attention into blocks of `size`, without those that no document reaches.
 
-    The blocks on the diagonal run as one batch, and the others that are needed in a loop.
+    The blocks on the diagonal run as one batch, and the others that are needed run in a loop.
     """
 
     size: int
 
     @classmethod
     def of(cls, problem: Problem, is_trial: bool = False) -> Self | None:
-        """Returns blocks for a mask with runs of keys, if its rows hold several."""
+        """Returns blocks for a mask with runs of keys, if the sequence is long enough for four.
+
+        With `is_trial` the blocks are small, so that a short problem runs in them too.
+        """
         least = max(_SMALLEST_BLOCK, _TILE * _TILES_IN_A_BLOCK // problem.heads)
         least = _TILE if is_trial else least
         sizes = range(-(-least // _TILE) * _TILE, min(2 * least, problem.keys // 4) + 1, _TILE)
@@ -129,6 +144,7 @@ class Documents:
         return cls(size) if fits and problem.pairs and not problem.bias else None
 
     def backward(self, gradients: Gradients, queries: Queries, keys: Keys) -> Operands:
+        """Returns the gradients, in blocks if this batch's documents leave out enough of them."""
         batch, count = len(queries.q), queries.q.shape[1] // self.size
         places, first = jnp.arange(count), queries.start.reshape(batch, count, -1).min(axis=2)
         live = (places >= first[:, :, None] // self.size) & (places < places[:, None])
@@ -144,10 +160,8 @@ class Documents:
         queries, keys = jax.tree.map(functools.partial(_chunked, self.size), (whole, keys))
 
         def from_block(queries: Queries, column: Value) -> Queries:
+            """Counts the queries' first keys from the start of the block of keys `column`."""
             return queries._replace(start=(queries.start - column * self.size).clip(0, self.size))
-
-        def enter(row: Value, totals: list[Value]) -> PyTree:
-            return row, _chunk(row, totals[0]).astype(np.float32)
 
         def block(row: Value, column: Value, dq: Value, totals: list[Value]) -> PyTree:
             place = row - row % count + column
@@ -158,15 +172,18 @@ class Documents:
             )
             return dq + own.q, [totals[0], dk, dv]
 
-        def leave(row: Value, dq: Value, totals: list[Value]) -> list[Value]:
+        def finish(row: Value, dq: Value, totals: list[Value]) -> list[Value]:
             rounded = dq.astype(totals[0].dtype)
             return [lax.dynamic_update_slice_in_dim(totals[0], rounded, row, 0), *totals[1:]]
+
+        def start_row(row: Value, totals: list[Value]) -> BlockRow:
+            dq = _chunk(row, totals[0]).astype(np.float32)
+            return BlockRow(dq, functools.partial(block, row), functools.partial(finish, row))
 
         diagonal = jnp.arange(len(live), dtype=np.int32)[:, None] % count
         dq, dk, dv, _ = gradients(from_block(queries, diagonal), keys, True)
         totals = [dq, dk.astype(np.float32), dv.astype(np.float32)]
-        totals = Sweep(enter, block, leave).over(live, totals)
-        pairs = zip(totals, likes, strict=True)
+        pairs = zip(sweep(start_row, live, totals), likes, strict=True)
         return Operands(*(total.astype(x.dtype).reshape(x.shape) for total, x in pairs))
 
 

@@ -1,16 +1,16 @@
-"""The one form in which every fused kernel is handed attention, and what a kernel must provide."""
+"""Defines the one form in which all fused kernels are handed attention, and a kernel's interface.
+
+A `Problem` is what is known while planning. `Operands` and a `BatchMask` are the arrays of a batch.
+"""
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-import jax
 import numpy as np
 
-from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.opaque import KernelCost
-from jaxckpt.ir.program import trace
 from jaxckpt.rewrites.tiling.masks.bands import Band
 from jaxckpt.types import Value
 
@@ -20,23 +20,25 @@ MAX_BATCH = 2**16 - 1
 
 
 class BiasType(NamedTuple):
-    """`varies` says whether it does so along the batch, the heads and the queries."""
+    """A bias's dtype, and whether it varies along the batch, the heads and the queries."""
 
     dtype: np.dtype
     varies: tuple[bool, bool, bool]
 
 
 class Problem(NamedTuple):
-    """Describes attention on one device, as far as that is known while planning.
+    """The shapes and options of attention on one device, as far as they are known while planning.
 
     Attributes:
-        heads: Those of the keys. Each serves `groups` heads of the queries.
-        depth: The size of a query and a key, as `width` is that of a value.
+        heads: The number of heads of the keys. Each serves `groups` heads of the queries.
+        depth: The size of a query and of a key.
+        width: The size of a value.
         cap: The soft cap, or 0.
         band: The part of the mask that is the same in every batch.
-        padding: Whether some keys are hidden from all queries, and if so whether only the last.
-        pairs: Whether the rest of the mask depends on query and key together, and if so whether
-            each query may be expected to see one run of keys.
+        padding: Empty if no key is hidden from all queries, "right" if only the last ones are, and
+            otherwise "any".
+        pairs: Empty unless the rest of the mask depends on query and key together. It is "ranges"
+            if each query may be expected to see one run of consecutive keys, and otherwise "any".
     """
 
     dtype: np.dtype
@@ -56,7 +58,7 @@ class Problem(NamedTuple):
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape, Shape]:
-        """Those of the queries, the keys, the values and the result."""
+        """Returns the shapes of the queries, the keys, the values and the result."""
         rows = self.batch, self.queries, self.heads * self.groups
         keys = self.batch, self.keys, self.heads
         return (*rows, self.depth), (*keys, self.depth), (*keys, self.width), (*rows, self.width)
@@ -64,10 +66,8 @@ class Problem(NamedTuple):
     @property
     def bias_shape(self) -> Shape:
         assert self.bias is not None
-        sizes = self.batch, self.heads * self.groups, self.queries
-        return *(
-            n if varies else 1 for n, varies in zip(sizes, self.bias.varies, strict=True)
-        ), self.keys
+        sizes = self.batch, self.heads * self.groups, self.queries, self.keys
+        return tuple(np.where([*self.bias.varies, True], sizes, 1).tolist())
 
     @property
     def query_bytes(self) -> int:
@@ -79,15 +79,17 @@ class Problem(NamedTuple):
         return float(self.batch * self.heads * self.groups * pairs * (self.depth + self.width))
 
 
-class Seen(NamedTuple):
-    """What the batch shows each query, within the band. A part that hides nothing is None.
+class BatchMask(NamedTuple):
+    """The part of the mask that comes with a batch, and that applies on top of the band.
+
+    A field that hides nothing is None.
 
     Attributes:
         keys: `[batch, keys]`, False for padding.
         start: `[batch, queries]`, the first key of each query's run. `end` is one past its last.
         dense: `[batch or 1, queries, keys]`, for a kernel that takes no runs.
-        blind: `[batch, queries]`, the queries that see no key. Their results are never used and
-            their cotangents are zero, but a kernel must not make a NaN of them.
+        blind: `[batch, queries]`, True for the queries that see no key. Their results are never
+            used and their cotangents are zero, but a kernel must not make a NaN of them.
     """
 
     keys: Value = None
@@ -98,7 +100,7 @@ class Seen(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The arrays that have a gradient, in the `shapes` of their problem."""
+    """A kernel's differentiable arrays, in their problem's `shapes` and `bias_shape`."""
 
     q: Value
     k: Value
@@ -106,12 +108,18 @@ class Operands(NamedTuple):
     bias: Value = None
 
 
+# A kernel's result, and its softmax's statistics as arrays of `[batch, heads, n]`.
+KernelOutput = tuple[Value, Sequence[Value]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel(abc.ABC):
     """A vendor's attention kernel on one kind of device.
 
     Attributes:
-        unfit_pairs: A clause on the masks of query and key together that it cannot take.
+        name: What the plan's report calls it.
+        takes_any_padding: Whether padding may lie between tokens, and not only at the ends.
+        unfit_pairs: A clause for the report on the masks of query and key that it cannot take.
     """
 
     name: ClassVar[str]
@@ -121,10 +129,13 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def refusal(self, problem: Problem) -> str:
-        """Says why it cannot take a problem, as a clause with itself as the subject, or nothing."""
+        """Returns why the kernel cannot take a problem, as words to follow its name, or ""."""
 
     def missing(self, attached: bool) -> str:
-        """Says what this machine lacks for it, as a sentence with the remedy, or nothing."""
+        """Returns a sentence on what this machine lacks for the kernel, with the remedy, or "".
+
+        `attached` is False when planning for a device that this machine does not have.
+        """
         return ""
 
     def for_trial(self, problem: Problem) -> Self:
@@ -132,74 +143,31 @@ class Kernel(abc.ABC):
         return self
 
     def is_dense(self, problem: Problem) -> bool:
-        """Whether it needs the mask as an array with an entry for each query and key."""
+        """Returns whether the kernel needs the mask with an entry for each query and key."""
         return False
 
     def square_bytes(self, problem: Problem) -> int:
-        """Returns the bytes that it needs for arrays with an entry for each query and key."""
+        """Returns the bytes of the kernel's arrays that have an entry for each query and key."""
         return 0
 
     @abc.abstractmethod
-    def variants(self, problem: Problem, seen: Seen) -> list[tuple[Value, Problem]]:
-        """Lists the forms in which it can run, the fastest first, each with its condition.
+    def variants(self, problem: Problem, seen: BatchMask) -> list[tuple[Value, Problem]]:
+        """Lists the problems that the kernel may run in place of `problem`, the fastest first.
 
-        A condition is True or a traced scalar. The list must depend on the problem alone.
+        Each comes with the condition under which it is right for the mask `seen`, which is True or
+        a traced scalar. The problems in the list must depend on `problem` alone.
         """
 
     @abc.abstractmethod
-    def forward(self, problem: Problem, x: Operands, seen: Seen) -> tuple[Value, list[Value]]:
+    def forward(self, problem: Problem, x: Operands, seen: BatchMask) -> KernelOutput:
         """Returns the result, and the softmax's statistics as arrays of `[batch, heads, n]`."""
 
     @abc.abstractmethod
     def backward(
-        self,
-        problem: Problem,
-        x: Operands,
-        seen: Seen,
-        result: Value,
-        stats: Sequence[Value],
-        cotangent: Value,
+        self, problem: Problem, x: Operands, seen: BatchMask, output: KernelOutput, cotangent: Value
     ) -> Operands:
-        """Returns the gradients."""
+        """Returns the gradients of the operands `x`, given the `output` of `forward`."""
 
     @abc.abstractmethod
     def costs(self, problem: Problem) -> tuple[KernelCost, KernelCost]:
-        """Estimates the forward and the backward pass."""
-
-
-def with_statistics(attend: Callable[..., Value], *args: Value) -> tuple[Value, Value]:
-    """Runs a kernel that has its own gradient, and also returns the log-sum-exp that it saves."""
-    _, place = _saved_places(attend, args)
-    result, pullback = jax.vjp(attend, *args)
-    return result, jax.tree.leaves(pullback)[place]
-
-
-def from_statistics(
-    attend: Callable[..., Value],
-    args: Sequence[Value],
-    result: Value,
-    stats: Value,
-    cotangent: Value,
-) -> tuple[Value, ...]:
-    """Runs such a kernel's backward pass from what `with_statistics` gave."""
-    saved = dict(zip(_saved_places(attend, args), (result, stats), strict=True))
-    # Nothing reads this forward pass once its results are replaced, so it is never compiled.
-    leaves, form = jax.tree.flatten(jax.vjp(attend, *args)[1])
-    leaves = [saved.get(i, x).reshape(x.shape) for i, x in enumerate(leaves)]
-    return jax.tree.unflatten(form, leaves)(cotangent)
-
-
-def _saved_places(attend: Callable[..., Value], args: Sequence[Value]) -> tuple[int, int]:
-    """Finds the result and the log-sum-exp among the leaves of a kernel's pullback."""
-
-    def saved(*args: Value) -> list[Value]:
-        result, pullback = jax.vjp(attend, *args)
-        return [result, *jax.tree.leaves(pullback)]
-
-    program = trace(saved, *args)
-    result, *leaves = program.outputs
-    made = set.intersection(*(downstream(program.nodes, [v]) for v in program.inputs[:2]))
-    others = [i for i, v in enumerate(leaves) if v in made and v != result]
-    if leaves.count(result) != 1 or len(others) != 1:
-        raise NotImplementedError("it saves other arrays than its result and its log-sum-exp")
-    return leaves.index(result), others[0]
+        """Estimates the costs of the forward and of the backward pass."""

@@ -1,4 +1,4 @@
-"""Works out, at run time, what a batch's mask shows each query, in the terms that kernels take."""
+"""Converts a batch's mask, at run time, between a square array and the forms that kernels take."""
 
 import functools
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from jax import lax
 
 from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile
-from jaxckpt.rewrites.tiling.block_order import Axis
-from jaxckpt.rewrites.tiling.fused.problem import Seen
+from jaxckpt.rewrites.tiling.block_order import TiledAxis
+from jaxckpt.rewrites.tiling.fused.problem import BatchMask
 from jaxckpt.rewrites.tiling.loops import repeat
 from jaxckpt.rewrites.tiling.masks.bands import Band
 from jaxckpt.types import Value
@@ -30,7 +30,7 @@ def runs_of(
         like: Zeros of `[batch, queries]`.
     """
     batch, length = like.shape
-    queries = Axis(length, min(max(_ENTRIES_AT_ONCE // (batch * keys), 1), length))
+    queries = TiledAxis(length, min(max(_ENTRIES_AT_ONCE // (batch * keys), 1), length))
 
     def step(index: Value, carry: list[Value]) -> list[Value]:
         tile = queries.tile(index)
@@ -47,13 +47,22 @@ def runs_of(
     return start, end, jnp.all(is_run == 1)
 
 
-def with_blind(seen: Seen, band: Band, like: Value, keys: int, rows: Value = None) -> Seen:
-    """Marks the queries that see no key. `rows` is False for those that are hidden themselves."""
+def with_blind(
+    seen: BatchMask, band: Band, like: Value, keys: int, rows: Value = None
+) -> BatchMask:
+    """Returns `seen` with the queries marked that see no key.
+
+    Args:
+        like: Zeros of `[batch, queries]`, sharded as the batch is.
+        keys: The number of keys.
+        rows: False for the queries that the mask hides as a whole, or None.
+    """
     places = like + jnp.arange(like.shape[1], dtype=np.int32)
     start, end = band.ranges(places, keys)
     if seen.dense is not None:
         parts = [seen.dense, band.shown(places, keys)]
-        parts += [] if seen.keys is None else [seen.keys[:, None]]
+        if seen.keys is not None:
+            parts.append(seen.keys[:, None])
         sees = functools.reduce(jnp.logical_and, parts).any(axis=2)
     else:
         if seen.start is not None:
@@ -65,7 +74,7 @@ def with_blind(seen: Seen, band: Band, like: Value, keys: int, rows: Value = Non
     return seen._replace(blind=~sees if rows is None else ~(sees & rows))
 
 
-def as_array(seen: Seen, band: Band, queries: int, keys: int) -> Value:
+def as_array(seen: BatchMask, band: Band, queries: int, keys: int) -> Value:
     """Returns the whole mask as `[batch or 1, queries, keys]`."""
     mask, places = band.shown(jnp.arange(queries), keys)[None], jnp.arange(keys)
     if seen.start is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,17 +11,12 @@ import numpy as np
 from jax import lax
 
 from jaxckpt.ir.opaque import KernelCost
-from jaxckpt.rewrites.tiling.fused.problem import (
-    Kernel,
-    Operands,
-    Problem,
-    Seen,
-    from_statistics,
-    with_statistics,
-)
+from jaxckpt.rewrites.tiling.fused.problem import BatchMask, Kernel, KernelOutput, Operands, Problem
+from jaxckpt.rewrites.tiling.fused.residuals import from_statistics, with_statistics
 from jaxckpt.rewrites.tiling.masks.bands import Band
 from jaxckpt.types import Value
 
+# Its rate as a share of a plain matmul's.
 _EFFICIENCY = 0.6
 # A TPU's vector registers have this many lanes.
 _LANES = 128
@@ -33,7 +28,7 @@ _MAX_BLOCKS = 2**18
 
 @dataclasses.dataclass(frozen=True)
 class Splash(Kernel):
-    """With `interpret`, Pallas runs the kernel in plain JAX, as any device can."""
+    """The Splash kernel. With `interpret`, Pallas runs it in plain JAX, on any device."""
 
     name = "Splash"
     unfit_pairs = "its mask is not one of separate, unbroken documents"
@@ -55,7 +50,7 @@ class Splash(Kernel):
             )
         return ""
 
-    def variants(self, problem: Problem, seen: Seen) -> list[tuple[Value, Problem]]:
+    def variants(self, problem: Problem, seen: BatchMask) -> list[tuple[Value, Problem]]:
         if not problem.pairs:
             return [(True, problem)]
         forms = [problem]
@@ -65,62 +60,52 @@ class Splash(Kernel):
         end = jnp.minimum(seen.end, problem.band.ranges(places, problem.keys)[1])
 
         def is_right(form: Problem) -> Value:
-            """Whether each query's segment ends, within the band, just where its run does."""
-            borders = _borders(form, seen)
-            nexts = jnp.where(borders, jnp.arange(form.keys + 1), form.keys)
+            """Returns whether each query's segment ends, within the band, where its run does."""
+            nexts = jnp.where(_borders(form, seen), jnp.arange(form.keys + 1), form.keys)
             nexts = lax.cummin(nexts, axis=1, reverse=True)
             own = jnp.take_along_axis(nexts[:, 1:], _starts(form, seen), axis=1)
-            return jnp.all(
-                seen.blind | (jnp.minimum(own, form.band.ranges(places, form.keys)[1]) == end)
-            )
+            own = jnp.minimum(own, form.band.ranges(places, form.keys)[1])
+            return jnp.all(seen.blind | (own == end))
 
         return [(is_right(form), form) for form in forms]
 
-    def forward(self, problem: Problem, x: Operands, seen: Seen) -> tuple[Value, list[Value]]:
+    def forward(self, problem: Problem, x: Operands, seen: BatchMask) -> KernelOutput:
         result, stats = with_statistics(self._attend(problem, seen), *_arguments(problem, x))
-        return _by_position(result), [stats.reshape(problem.batch, -1, problem.queries)]
+        result = jnp.moveaxis(result, 3, 1).reshape(problem.shapes[3])
+        return result, [stats.reshape(problem.batch, -1, problem.queries)]
 
     def backward(
-        self,
-        problem: Problem,
-        x: Operands,
-        seen: Seen,
-        result: Value,
-        stats: Sequence[Value],
-        cotangent: Value,
+        self, problem: Problem, x: Operands, seen: BatchMask, output: KernelOutput, cotangent: Value
     ) -> Operands:
+        result, (stats,) = output
         args, pullback = jax.vjp(functools.partial(_arguments, problem), x)
         result, cotangent = (_by_head(array, problem.heads) for array in (result, cotangent))
         attend = self._attend(problem, seen)
-        return pullback(from_statistics(attend, args, result, stats[0], cotangent))[0]
+        return pullback(from_statistics(attend, args, result, stats, cotangent))[0]
 
     def costs(self, problem: Problem) -> tuple[KernelCost, KernelCost]:
         # Its backward pass is two kernels, which both work out the scores and their gradient.
         flops, copies = problem.matmul_flops(problem.band), 2 * problem.query_bytes
-        return KernelCost(2 * flops, _EFFICIENCY, copies), KernelCost(
-            7 * flops, _EFFICIENCY, 2 * copies
-        )
+        forward = KernelCost(2 * flops, _EFFICIENCY, copies)
+        return forward, KernelCost(7 * flops, _EFFICIENCY, 2 * copies)
 
-    def _attend(self, problem: Problem, seen: Seen) -> Callable[..., Value]:
+    def _attend(self, problem: Problem, seen: BatchMask) -> Callable[..., Value]:
+        """Returns Splash as a function of the arrays that `_arguments` gives."""
         from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import.
 
         block = _block_of(problem)
         computed = min(block, _BLOCK)
+        # These are the sizes for the forward kernel, the keys' gradient and the queries' gradient.
+        sizes = splash.BlockSizes(block, block, computed, block, block, computed, block, block)
+        masks = [_mask_of(problem.band, (problem.queries, problem.keys))] * problem.groups
         kernel = splash.make_splash_mqa_single_device(
-            splash.MultiHeadMask(
-                [_mask_of(problem.band, (problem.queries, problem.keys))] * problem.groups
-            ),
-            block_sizes=splash.BlockSizes(
-                block, block, computed, block, block, computed, block, block
-            ),
+            splash.MultiHeadMask(masks),
+            block_sizes=sizes,
             attn_logits_soft_cap=problem.cap or None,
             interpret=self.interpret,
         )
-        ids = (
-            splash.SegmentIds(*_segments(problem, seen))
-            if problem.pairs or problem.padding
-            else None
-        )
+        has_segments = problem.pairs or problem.padding
+        ids = splash.SegmentIds(*_segments(problem, seen)) if has_segments else None
         return lambda q, k, v: jax.vmap(jax.vmap(kernel, (0, 0, 0, None)))(q, k, v, ids)
 
 
@@ -133,6 +118,7 @@ def _block_of(problem: Problem) -> int:
 
 @functools.cache
 def _mask_of(band: Band, shape: tuple[int, int]) -> Any:
+    """Returns a band as a Splash mask of `shape` queries and keys."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     if band == Band():
@@ -157,11 +143,11 @@ def _mask_of(band: Band, shape: tuple[int, int]) -> Any:
     return BandMask(shape, (None if low is None else -low, high), offset=0)
 
 
-def _starts(problem: Problem, seen: Seen) -> Value:
+def _starts(problem: Problem, seen: BatchMask) -> Value:
     return jnp.minimum(seen.start, problem.keys - 1)
 
 
-def _borders(problem: Problem, seen: Seen) -> Value:
+def _borders(problem: Problem, seen: BatchMask) -> Value:
     """Marks, in `[batch, keys + 1]`, where one segment ends and the next begins."""
     # Under a causal band the runs end at their queries, which are no borders. The last one is.
     ends = seen.end.max(axis=1, keepdims=True) if problem.band.high == 0 else seen.end
@@ -169,7 +155,7 @@ def _borders(problem: Problem, seen: Seen) -> Value:
     return jax.vmap(lambda row: jnp.zeros(problem.keys + 1, bool).at[row].set(True))(marks)
 
 
-def _segments(problem: Problem, seen: Seen) -> tuple[Value, Value]:
+def _segments(problem: Problem, seen: BatchMask) -> tuple[Value, Value]:
     """Numbers the queries and the keys, so that a query sees the keys of its own number."""
     of_queries = jnp.zeros((problem.batch, problem.queries), np.int32)
     of_keys = jnp.zeros((problem.batch, problem.keys), np.int32)
@@ -180,6 +166,7 @@ def _segments(problem: Problem, seen: Seen) -> tuple[Value, Value]:
 
 
 def _arguments(problem: Problem, x: Operands) -> tuple[Value, Value, Value]:
+    """Lays out the operands by head. Splash takes no scale, so the queries are scaled here."""
     scaled = (x.q.astype(np.float32) * problem.scale).astype(x.q.dtype)
     return _by_head(scaled, problem.heads), x.k.swapaxes(1, 2), x.v.swapaxes(1, 2)
 
@@ -187,7 +174,3 @@ def _arguments(problem: Problem, x: Operands) -> tuple[Value, Value, Value]:
 def _by_head(x: Value, heads: int) -> Value:
     """Lays out queries as `[batch, heads, groups, queries, depth]`."""
     return jnp.moveaxis(x.reshape(*x.shape[:2], heads, -1, x.shape[-1]), 1, 3)
-
-
-def _by_position(x: Value) -> Value:
-    return jnp.moveaxis(x, 3, 1).reshape(len(x), x.shape[3], -1, x.shape[-1])

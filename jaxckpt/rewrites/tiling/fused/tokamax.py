@@ -1,4 +1,4 @@
-"""Hands attention to Tokamax's Mosaic GPU kernel, which takes soft caps and a run of keys a query.
+"""Hands attention to Tokamax's Mosaic GPU kernel, which takes soft caps and runs of keys.
 
 This is the only module that imports Tokamax. Runs of keys and the backward pass have no public
 names there, and a test fails if these private ones change.
@@ -13,7 +13,7 @@ import dataclasses
 import importlib.util
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -22,17 +22,17 @@ import numpy as np
 
 from jaxckpt.ir.opaque import KernelCost
 from jaxckpt.rewrites.tiling.fused.pieces import Documents, Keys, Queries, Windows
-from jaxckpt.rewrites.tiling.fused.problem import Kernel, Operands, Problem, Seen
+from jaxckpt.rewrites.tiling.fused.problem import BatchMask, Kernel, KernelOutput, Operands, Problem
 from jaxckpt.rewrites.tiling.masks.bands import CAUSAL, Band
 from jaxckpt.types import Value
 
-# Its rate beside a plain matmul's. Tokamax's own timings on an H100 are 1.05 times cuDNN's.
+# Its rate as a share of a plain matmul's. Its authors' timings on an H100 are 1.05 times cuDNN's.
 _EFFICIENCY, _EFFICIENCY_WITH_BIAS = 0.57, 0.35
 
 
 @dataclasses.dataclass(frozen=True)
 class Tokamax(Kernel):
-    """With `in_small_pieces`, even a short row of packed documents is cut into blocks."""
+    """The Tokamax kernel. With `in_small_pieces`, even short packed rows are cut into blocks."""
 
     name = "Tokamax"
     in_small_pieces: bool = False
@@ -60,7 +60,7 @@ class Tokamax(Kernel):
         scores = problem.batch * problem.heads * problem.groups * problem.queries * problem.keys
         return int(scores + np.prod(problem.bias_shape)) * problem.bias.dtype.itemsize
 
-    def variants(self, problem: Problem, seen: Seen) -> list[tuple[Value, Problem]]:
+    def variants(self, problem: Problem, seen: BatchMask) -> list[tuple[Value, Problem]]:
         if not problem.pairs or problem.queries != problem.keys:
             return [(True, problem)]
         places, last = jnp.arange(problem.queries), seen.end.max(axis=1, keepdims=True)
@@ -74,7 +74,7 @@ class Tokamax(Kernel):
             return [(is_causal, causal)]
         return [(is_causal, causal), (True, problem)]
 
-    def forward(self, problem: Problem, x: Operands, seen: Seen) -> tuple[Value, list[Value]]:
+    def forward(self, problem: Problem, x: Operands, seen: BatchMask) -> KernelOutput:
         keys, start, end = _mask(problem, seen)
         with self._operation() as (operation, make_mask):
             mask = make_mask(**_mask_options(keys, start, end, _is_causal(problem)))
@@ -82,13 +82,7 @@ class Tokamax(Kernel):
         return result, list(stats)
 
     def backward(
-        self,
-        problem: Problem,
-        x: Operands,
-        seen: Seen,
-        result: Value,
-        stats: Sequence[Value],
-        cotangent: Value,
+        self, problem: Problem, x: Operands, seen: BatchMask, output: KernelOutput, cotangent: Value
     ) -> Operands:
         def gradients(queries: Queries, keys: Keys, is_causal: bool) -> Operands:
             saved = tuple(stat.swapaxes(1, 2) for stat in queries.stats)
@@ -99,7 +93,8 @@ class Tokamax(Kernel):
                 return Operands(*map(operation.vjp(*args, **bound.kwargs).get, Operands._fields))
 
         shown, start, end = _mask(problem, seen)
-        queries = Queries(x.q, result, cotangent, [s.swapaxes(1, 2) for s in stats], start, end)
+        stats = [stat.swapaxes(1, 2) for stat in output[1]]
+        queries = Queries(x.q, output[0], cotangent, stats, start=start, end=end)
         keys, is_causal = Keys(x.k, x.v, shown), _is_causal(problem)
         if windows := Windows.of(problem):
             start, end = _runs(problem, seen)
@@ -122,7 +117,7 @@ class Tokamax(Kernel):
 
     @contextlib.contextmanager
     def _operation(self) -> Iterator[tuple[Any, Any]]:
-        """Gives the operation and its type of mask, in the context in which it can be traced."""
+        """Yields Tokamax's operation and its mask class, in the context that tracing them needs."""
         import tokamax  # It takes seconds.
         from tokamax._src.ops.attention import base, pallas_mosaic_gpu
 
@@ -147,11 +142,11 @@ def _options(problem: Problem, x: Operands, mask: Any) -> dict[str, Any]:
 
 
 def _is_causal(problem: Problem) -> bool:
-    """Whether the causal flag can stand for the runs' ends, once `variants` has checked those."""
+    """Returns whether the causal flag can stand for the runs' ends, which `variants` checks."""
     return problem.band.high == 0 and problem.queries == problem.keys
 
 
-def _runs(problem: Problem, seen: Seen) -> tuple[Value, Value]:
+def _runs(problem: Problem, seen: BatchMask) -> tuple[Value, Value]:
     """Returns the start and the end of each query's run of keys, as `[batch, queries]`."""
     places = jnp.broadcast_to(jnp.arange(problem.queries), (problem.batch, problem.queries))
     start, end = problem.band.ranges(places.astype(np.int32), problem.keys)
@@ -160,7 +155,7 @@ def _runs(problem: Problem, seen: Seen) -> tuple[Value, Value]:
     return jnp.maximum(start, seen.start), jnp.minimum(end, seen.end)
 
 
-def _mask(problem: Problem, seen: Seen) -> tuple[Value, Value, Value]:
+def _mask(problem: Problem, seen: BatchMask) -> tuple[Value, Value, Value]:
     """Returns the keys that are shown, and the runs' starts and ends. None hides nothing."""
     keys, (start, end) = seen.keys, _runs(problem, seen)
     if _is_causal(problem):

@@ -11,7 +11,7 @@ from jaxckpt.rewrites.tiling.fused.cudnn import Cudnn
 from jaxckpt.rewrites.tiling.fused.problem import Kernel, Problem
 from jaxckpt.rewrites.tiling.fused.splash import Splash
 from jaxckpt.rewrites.tiling.fused.tokamax import Tokamax
-from jaxckpt.rewrites.tiling.fused.trial import fault_of
+from jaxckpt.rewrites.tiling.fused.trial import trial_failure
 
 
 def kernels_for(device: Any) -> dict[str, Kernel]:
@@ -24,13 +24,13 @@ def kernels_for(device: Any) -> dict[str, Kernel]:
 
 
 class Vendors:
-    """The kernels for one placement."""
+    """The fused kernels for the device of one placement, by the names that plans store."""
 
     def __init__(self, placement: Placement) -> None:
         self._attached, self.kernels = placement.attached, kernels_for(placement.device)
 
     def objection(self, kernel: Kernel, problem: Problem) -> str:
-        """Says in a sentence why a kernel cannot run a problem here, or nothing if it can."""
+        """Returns a sentence on why a kernel cannot run a problem here, or "" if it can."""
         if refusal := kernel.refusal(problem):
             return f"{kernel.name} {refusal}."
         # Microbatches differ in nothing that the trial looks at.
@@ -40,11 +40,12 @@ class Vendors:
 
 @functools.cache
 def _tried(kernel: Kernel, problem: Problem, attached: bool) -> str:
+    """Runs a kernel's trial once for each problem, and returns a sentence on its failure, or ""."""
     try:
         with outside_any_trace():
-            fault = fault_of(kernel, problem, attached)
+            failure = trial_failure(kernel, problem, attached)
     except Exception as error:  # Drivers and compilers fail with errors of any type.
         expected = ValueError, RuntimeError, ImportError
         tolerate(error, f"{kernel.name} failed its trial.", expected)
-        fault = f"failed ({str(error).strip().partition(chr(10))[0][:200]})"
-    return f"In a trial, {kernel.name} {fault}." if fault else ""
+        failure = f"failed ({str(error).strip().partition(chr(10))[0][:200]})"
+    return f"In a trial, {kernel.name} {failure}." if failure else ""

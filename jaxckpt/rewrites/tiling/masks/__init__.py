@@ -1,1 +1,4 @@
-"""In: the program that makes attention's scores. Out: its scale, soft cap, biases and masks."""
+"""Reads the scale, soft cap, biases and masks out of the program that makes attention's scores.
+
+Knowing the mask lets hidden blocks be skipped, and lets a fused kernel be told what to hide.
+"""

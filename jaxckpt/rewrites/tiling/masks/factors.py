@@ -1,9 +1,9 @@
-"""Takes a mask apart into the conditions that all must hold for a query to see a key.
+"""Takes a mask apart into the conditions that must all hold for a query to see a key.
 
-People combine a causal mask, padding and document ids with `&`, with products of zeros and ones, or
-with `where`. Apart, the causal part can be proved while planning, and padding is seen to be one
-row. Each of those operations meets only a few different numbers, so trying all of them shows
-whether it is such a conjunction.
+People combine a causal mask, padding and document ids with `&`, by multiplying zeros and ones, or
+with `where`. Once they are apart, the causal part can be proved while planning, and padding is seen
+to be one row. Each of those operations meets only a few different numbers, its levels, so trying
+all of them shows whether it is such a conjunction.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ _known: "weakref.WeakKeyDictionary[Term, Levels | None]" = weakref.WeakKeyDictio
 
 
 class Levels(NamedTuple):
-    """The numbers that a term holds. Unless `is_certain`, that must be checked at run time."""
+    """The few numbers that a term can hold. Unless `is_certain`, run time must check that."""
 
     numbers: frozenset[float]
     is_certain: bool = True
@@ -35,26 +35,29 @@ class Levels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factor:
-    """One condition: it holds where the term is among `shown`, or else where it is above `floor`.
+    """One condition on a term that must hold for a query to see a key.
 
     Attributes:
-        scale: What the term is multiplied by before it is compared with `floor`.
+        shown: The numbers of the term at which it holds, unless there is a `threshold`.
         assumed: The numbers that the term is only assumed to be among, if any.
+        threshold: If given, the condition holds where the term times `scale` is not at or below it.
     """
 
     term: Term
     shown: Collection[float] = ()
     assumed: Collection[float] = ()
-    floor: float | None = None
+    threshold: float | None = None
     scale: float = 1.0
 
     def holds(self, x: Value) -> Value:
-        if self.floor is None:
+        """Returns where the condition holds, given the term's array `x`."""
+        if self.threshold is None:
             return among(x, self.shown)
-        return ~(x.astype(jnp.float32) * self.scale <= self.floor)
+        return ~(x.astype(jnp.float32) * self.scale <= self.threshold)
 
 
 def among(x: Value, numbers: Collection[float]) -> Value:
+    """Returns where `x` equals one of `numbers`."""
     tests = (x == np.asarray(number).astype(x.dtype) for number in sorted(numbers))
     return functools.reduce(jnp.logical_or, tests, jnp.zeros_like(x, bool))
 
@@ -108,7 +111,7 @@ def _find_levels(term: Term) -> Levels | None:
 
 
 def _table(term: Term) -> dict[tuple[float, ...], float] | None:
-    """Maps each combination of its operands' levels to the term's number."""
+    """Maps each combination of the operands' levels to the term's number, if those are known."""
     node, found = term.maker, list(map(levels_of, term.operands))
     levels = [x for x in found if x is not None]
     if node is None or not levels or len(levels) < len(found) or term.needs_grad:

@@ -30,15 +30,17 @@ LAYOUT = (Op.VIEW, Op.TRANSPOSE, Op.BROADCAST)
 QUERIES, KEYS = 0, 1
 # Stands for the dimensions of a value that no axis of the scores can be followed to.
 UNTRACED = -1
+# The inputs of the scores' program, or None for a term that depends on none of them.
+Inputs = Sequence[Value] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scores:
-    """The program that makes the scores.
+    """The program that makes attention's scores, with the axes that terms are lined up with.
 
     Attributes:
-        along: Its analyses along the queries and along the keys.
-        lengths: The length of each axis.
+        along: The program's analyses along the queries and along the keys.
+        lengths: The length of each axis: the queries, the keys, and then the batch and the heads.
         needs_grad: The values that a gradient flows through.
     """
 
@@ -57,10 +59,11 @@ class Scores:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Term:
-    """The value `v`, with the state in which it carries each axis of the scores.
+    """A value `v` of the scores' program, with the place of each axis of the scores in it.
 
-    Its methods return arrays of the shape `[untraced, *other axes, queries, keys]`, with length 1
-    along every axis that it does not vary along. They take the inputs of the scores' program.
+    `whole`, `vector` and `rows` take the inputs of that program, and compute the value in the shape
+    `[untraced, *other axes, queries, keys]`, with length 1 along each axis that it does not vary
+    along. A static term may be given None for the inputs, and is then computed on no mesh.
     """
 
     scores: Scores
@@ -81,14 +84,16 @@ class Term:
 
     @functools.cached_property
     def is_static(self) -> bool:
-        """Whether it depends on no input."""
+        """Returns whether the term depends on no input, and so is known while planning."""
         return not self._used_inputs
 
     @property
     def is_pairwise(self) -> bool:
+        """Returns whether the term varies along both the queries and the keys."""
         return {QUERIES, KEYS} <= self.axes
 
     def operand(self, position: int) -> "Term":
+        """Returns an operand of the node that makes this term, with the axes followed back."""
         node, program = self.scores.makers[self.v], self.scores.program
         pairs = zip(self.states, self.scores.lengths, strict=True)
         states = tuple(before(node, program, state, position, n) for state, n in pairs)
@@ -96,7 +101,7 @@ class Term:
 
     @functools.cached_property
     def operands(self) -> "list[Term]":
-        """Those of its maker, if that works on each element alone or only changes the layout."""
+        """Returns the maker's operands, or none unless it is elementwise or a change of layout."""
         node = self.maker
         if node is None or not node.is_a(*LAYOUT, Op.CHEAP, Op.COSTLY):
             return []
@@ -104,38 +109,39 @@ class Term:
 
     @functools.cached_property
     def source(self) -> "Term":
-        """The same numbers and gradient, before they were broadcast or laid out."""
+        """Returns the term with the same numbers and gradient, before any broadcast or reshape."""
         is_layout = self.maker and self.maker.is_a(*LAYOUT) and not self.maker.is_a(Op.MARK)
         return self.operands[0].source if is_layout else self
 
     @functools.cached_property
     def axes(self) -> frozenset[int]:
-        """The axes that it varies along."""
+        """Returns the axes of the scores that the term varies along."""
         if self.operands:
             return frozenset().union(*(operand.axes for operand in self.operands))
         counted = params.counted_axis(self.maker) if self.maker else None
-        parts = self._parts(self.scores.lengths)
+        parts = self._parts(self.scores.lengths, self.scores.program.shape(self.v))
         return frozenset(axis for dim, axis, _ in parts if counted in (None, dim))
 
     def whole(self, inputs: Sequence[Value]) -> Value:
-        """Computes all of it, with its gradient."""
+        """Computes the whole term, differentiably."""
         (x,) = run(up_to(self.scores.program, self.source.v), inputs)
         return self.source._arranged(x, self.scores.lengths)
 
-    def line(self, inputs: Sequence[Value] | None) -> Value:
+    def vector(self, inputs: Inputs) -> Value:
         """Computes a term that is not pairwise, without ever broadcasting it to the square."""
         axis = KEYS if QUERIES in self.axes else QUERIES
         return self.source._tile(axis, Tile(self.scores.lengths[axis], 1, 1, 0), inputs)
 
-    def rows(self, tile: Tile, inputs: Sequence[Value] | None) -> Value:
-        """Computes it for a tile of the queries. With no inputs, it does so on no mesh."""
+    def rows(self, tile: Tile, inputs: Inputs) -> Value:
+        """Computes the term for a tile of the queries."""
         return self.source._tile(QUERIES, tile, inputs)
 
     @functools.cached_property
     def _used_inputs(self) -> set[int]:
         return up_to(self.scores.program, self.v).last_use.keys() & self.scores.program.inputs
 
-    def _tile(self, axis: int, tile: Tile, inputs: Sequence[Value] | None) -> Value:
+    def _tile(self, axis: int, tile: Tile, inputs: Inputs) -> Value:
+        """Computes the term for one tile along `axis`, and runs only the nodes that lead to it."""
         program, states = up_to(self.scores.program, self.v), input_states(self.scores.along[axis])
         if inputs is None:
             program, inputs = without_mesh(program), [None] * len(states)
@@ -148,23 +154,19 @@ class Term:
         lengths = [tile.size if i == axis else n for i, n in enumerate(self.scores.lengths)]
         return self._arranged(run_tile(axes, tile, parts, with_rules=False)[0], lengths)
 
-    def _parts(
-        self, lengths: Sequence[int], shape: Sequence[int] | None = None
-    ) -> list[tuple[int, int, int]]:
+    def _parts(self, lengths: Sequence[int], shape: Sequence[int]) -> list[tuple[int, int, int]]:
         """Splits the dimensions into parts that each run along one axis, as (dim, axis, length)."""
         parts = []
-        for dim, size in enumerate(self.scores.program.shape(self.v) if shape is None else shape):
-            carried = [
+        for dim, size in enumerate(shape):
+            within = [
                 (state.inner, axis)
                 for axis, state in enumerate(self.states)
                 if isinstance(state, Mapped) and state.dim == dim
             ]
-            for _, axis in sorted(carried, reverse=True):
+            for _, axis in sorted(within, reverse=True):
                 inner = self._inner(axis, lengths)
-                parts += [
-                    (dim, UNTRACED, size // (inner * lengths[axis])),
-                    (dim, axis, lengths[axis]),
-                ]
+                outer = size // (inner * lengths[axis])
+                parts += [(dim, UNTRACED, outer), (dim, axis, lengths[axis])]
                 size = inner
             parts.append((dim, UNTRACED, size))
         return [part for part in parts if part[2] > 1]
@@ -180,6 +182,7 @@ class Term:
         return inner
 
     def _arranged(self, x: Value, lengths: Sequence[int]) -> Value:
+        """Lays out the term's array `x` in the order of the axes, and undoes its broadcasts."""
         parts = self._parts(lengths, x.shape)
         order = [UNTRACED, *range(2, len(lengths)), QUERIES, KEYS]
         x = x.reshape([size for _, _, size in parts])

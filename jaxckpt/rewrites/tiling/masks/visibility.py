@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxckpt.rewrites.tiling.masks.bands import Band, band_of, sampled
+from jaxckpt.rewrites.tiling.masks.bands import MAX_ENTRIES, Band, band_of, sampled
 from jaxckpt.rewrites.tiling.masks.factors import Factor
 
 _SAMPLES = 16
@@ -14,7 +14,10 @@ _SAMPLES = 16
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Visibility:
-    """A query sees a key if that lies in the `band`, and all of the `others` hold."""
+    """A mask in two parts: a query sees a key if that lies in `band`, and all `others` hold.
+
+    `lengths` are the numbers of queries and of keys.
+    """
 
     lengths: tuple[int, int]
     band: Band
@@ -22,6 +25,7 @@ class Visibility:
 
     @classmethod
     def of(cls, factors: Sequence[Factor], lengths: tuple[int, int]) -> "Visibility":
+        """Merges the factors that are bands into one, as long as that leaves each query a key."""
         band, others = Band(), []
         for factor in factors:
             own = band_of(factor) if factor.term.is_static and not factor.assumed else None
@@ -33,8 +37,10 @@ class Visibility:
         return cls(lengths, band, others)
 
     @property
-    def is_static(self) -> bool:
-        return all(factor.term.is_static for factor in self.others)
+    def is_known_ahead(self) -> bool:
+        """Returns whether the blocks that run can be listed while planning."""
+        is_small = self.lengths[0] * self.lengths[1] <= MAX_ENTRIES
+        return all(is_small and factor.term.is_static for factor in self.others)
 
     @functools.cached_property
     def share(self) -> float:
@@ -51,7 +57,7 @@ class Visibility:
 
     @property
     def has_holes(self) -> bool:
-        """Whether some sampled query is known to see more than one run of keys."""
+        """Returns whether some sampled query is known to see keys that are not consecutive."""
         if self._samples is None:
             return False
         return bool((np.diff(self._samples, prepend=False, append=False).sum(1) > 2).any())
@@ -62,5 +68,6 @@ class Visibility:
 
     @functools.cached_property
     def _samples(self) -> np.ndarray | None:
+        """Returns a few evenly spaced rows of the static part of `others`, if there is one."""
         static = [x for x in self.others if x.term.is_static and x.term.is_pairwise]
         return sampled(static, self._places) if static else None

@@ -10,7 +10,7 @@ import pytest
 
 from jaxckpt.rewrites.tiling.blocks import Blocks
 from jaxckpt.rewrites.tiling.fused import fused
-from jaxckpt.rewrites.tiling.fused.call import Call
+from jaxckpt.rewrites.tiling.fused.call import CorrectedKernel
 from jaxckpt.rewrites.tiling.fused.cudnn import Cudnn
 from jaxckpt.rewrites.tiling.fused.splash import Splash
 from jaxckpt.rewrites.tiling.fused.tokamax import Tokamax
@@ -134,8 +134,8 @@ def without_blocks(monkeypatch):
 def without_kernel(monkeypatch):
     """Makes a step give NaN if it runs the kernel."""
 
-    class Spoiled(Call):
+    class Spoiled(CorrectedKernel):
         def forward(self, x, seen):
             return super().forward(x._replace(v=x.v * jnp.nan), seen)
 
-    monkeypatch.setattr(fused, "Call", Spoiled)
+    monkeypatch.setattr(fused, "CorrectedKernel", Spoiled)

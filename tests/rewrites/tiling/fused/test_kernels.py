@@ -1,4 +1,4 @@
-"""What the real kernels take, lower to and are priced at. None of them runs here."""
+"""What the real kernels take, lower to and are estimated to cost. None of them runs here."""
 
 import functools
 import re
@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxckpt
 from jaxckpt.devices import cudnn
-from jaxckpt.rewrites.tiling.fused.call import Call
-from jaxckpt.rewrites.tiling.fused.problem import Operands, Problem, Seen
+from jaxckpt.rewrites.tiling.fused.call import CorrectedKernel
+from jaxckpt.rewrites.tiling.fused.problem import BatchMask, Operands, Problem
 from jaxckpt.rewrites.tiling.fused.splash import Splash
 from jaxckpt.rewrites.tiling.fused.vendors import kernels_for
 from jaxckpt.rewrites.tiling.masks.bands import CAUSAL, Band
@@ -39,7 +39,7 @@ def test_each_card_gets_the_kernels_and_head_sizes_that_it_has():
 
 
 @pytest.mark.parametrize("kernel", [*kernels_for(card("9.0")).values(), Splash(None)])
-def test_a_kernel_is_priced_for_the_pairs_that_it_visits(kernel):
+def test_a_kernel_is_estimated_for_the_pairs_that_it_visits(kernel):
     def flops(band):
         return sum(cost.flops for cost in kernel.costs(problem_of(2**17, band=band)))
 
@@ -64,12 +64,12 @@ def test_splash_refuses_lengths_whose_tables_overflow_scalar_memory():
 )
 def test_splash_lowers_for_a_tpu(problem):
     def both_passes(x, seen):
-        call = Call(Splash(None), problem)
+        call = CorrectedKernel(Splash(None), problem)
         saved = call.forward(x, seen)
         return call.backward(x, seen, saved, saved[0])
 
     x = Operands(*(jax.ShapeDtypeStruct(shape, problem.dtype) for shape in problem.shapes[:3]))
-    seen = Seen(np.ones((1, problem.keys), bool) if problem.padding else None)
+    seen = BatchMask(np.ones((1, problem.keys), bool) if problem.padding else None)
     lowered = jax.jit(both_passes).trace(x, seen).lower(lowering_platforms=("tpu",))
     assert lowered.as_text().count("tpu_custom_call") >= 3
 

@@ -7,7 +7,7 @@ import pytest
 
 from jaxckpt.rewrites.tiling.fused.pieces import Documents, Windows
 from jaxckpt.rewrites.tiling.fused.problem import Problem
-from jaxckpt.rewrites.tiling.fused.trial import fault_of
+from jaxckpt.rewrites.tiling.fused.trial import trial_failure
 from jaxckpt.rewrites.tiling.masks.bands import CAUSAL, Band
 from tests.rewrites.tiling.fused.stand_ins import TokamaxOnCpu, needs_tokamax, without_blocks
 from tests.rewrites.tiling.support import Case, normal
@@ -93,7 +93,7 @@ def test_packed_documents_run_in_the_blocks_that_they_reach(starts, in_pieces, m
 def test_the_trial_runs_the_pieces_too(mask, pieces, monkeypatch):
     problem = Problem(np.dtype(jnp.bfloat16), 1, 8192, 8192, 8, 1, 8, 8, 0.3, **mask)
     kernel, real = TokamaxOnCpu(jax.devices()[0]), pieces.backward
-    assert fault_of(kernel, problem, attached=True) == ""
+    assert trial_failure(kernel, problem, attached=True) == ""
     jax.clear_caches()
     monkeypatch.setattr(pieces, "backward", lambda *xs: jax.tree.map(jnp.negative, real(*xs)))
-    assert "another result" in fault_of(kernel, problem, attached=True)
+    assert "another result" in trial_failure(kernel, problem, attached=True)
