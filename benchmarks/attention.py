@@ -28,7 +28,7 @@ from benchmarks.models import loss_of
 from jaxckpt.devices import cudnn
 from jaxckpt.devices.rates import hardware_of
 from jaxckpt.devices.targets import find_target
-from jaxckpt.training.compiler import compiler_options
+from jaxckpt.problem.xla_options import compiler_options
 
 CASES = {
     "causal": Masking(),
@@ -218,7 +218,7 @@ def main() -> None:
         targets = [find_target(name) for name in args.targets.split(",")]
     except jaxckpt.ConfigError as error:
         sys.exit(str(error))
-    if not all(target.attached for target in targets) and (obstacle := cudnn.absent_obstacle()):
+    if not all(target.attached for target in targets) and (obstacle := cudnn.why_not_deviceless()):
         sys.exit(obstacle)
 
     cases, remarks = CASES | {"packed": Packed(args.document, CASES["packed"].shift)}, []

@@ -20,7 +20,7 @@ from benchmarks import peer
 from benchmarks.accelerators import apart, gib, print_row
 from benchmarks.language_models import GPT2, LLAMA_8B, LanguageModel, Llama
 from benchmarks.timing import geometric_mean, in_turn, mib, print_setting, stepping
-from jaxckpt.training.compiler import compiler_options
+from jaxckpt.problem.xla_options import compiler_options
 
 OPTIMIZER = optax.adamw(1e-4)
 SMALL = {

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks.models import STOCK, Case, Stock
-from jaxckpt.training.compiler import compiler_options
+from jaxckpt.problem.xla_options import compiler_options
 
 OPTIMIZER = optax.adamw(1e-4)
 

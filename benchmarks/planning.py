@@ -18,10 +18,10 @@ from benchmarks import peer
 from benchmarks.demo_model import demo, documents
 from benchmarks.models import GPT, loss_of
 from benchmarks.timing import in_turn, print_setting, print_table, stepping
-from jaxckpt.planning.prices import Prices
+from jaxckpt.problem.plan import Plan
 from jaxckpt.recompute.choices import front_of
 from jaxckpt.training.spec import specify
-from jaxckpt.training.traces import Traces
+from jaxckpt.training.written_step import WrittenStep
 
 OPTIMIZER = optax.adamw(1e-3)
 
@@ -31,7 +31,8 @@ def solver_row(layers: int) -> list[Any]:
     batch = dict.fromkeys(("tokens", "targets"), jax.ShapeDtypeStruct((8, 256), jnp.int32))
     variables = jax.eval_shape(model.init, jax.random.key(0), batch)
     times = [time.perf_counter()]
-    analysis = Prices(Traces(specify(loss_of(model), optax.sgd(0.1), variables, batch))).analysis(8)
+    step = WrittenStep(specify(loss_of(model), optax.sgd(0.1), variables, batch))
+    analysis = Plan.empty(step, step.gradient).analysis()
     times.append(time.perf_counter())
     chain = analysis.chain()
     times.append(time.perf_counter())

@@ -32,7 +32,7 @@ def plans_of(name: str) -> list[dict[str, Any]]:
             plan = jaxckpt.make_train_step(*problem, memory=jaxckpt.MemoryConfig(budget)).plan
         except jaxckpt.BudgetError as error:
             return {"budget": budget, "peak": error.minimum_bytes}
-        decisions = json.dumps(json.loads(plan.to_json())["traces"])
+        decisions = json.dumps(json.loads(plan.to_json())["gradients"])
         return {
             "budget": budget,
             "peak": plan.peak_bytes,

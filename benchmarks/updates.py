@@ -33,7 +33,8 @@ def update_rows(length: int, rounds: int) -> list[list[Any]]:
     for name, optimizer, passes in (("AdamW", ADAMW, 1), ("with global clipping", clipped, 2)):
         problem = loss_fn, optimizer, variables, batch
         after = jaxckpt.make_train_step(*problem, strategy="uniform")
-        plan = json.loads(after.plan.to_json()) | {"update_passes": passes}
+        plan = json.loads(after.plan.to_json())
+        plan["gradients"][0]["update"] = {"passes": passes}
         steps = after, jaxckpt.make_train_step(*problem, plan=json.dumps(plan))
         runs = {s: stepping(s, s.init(variables, jax.random.key(0)), batch) for s in steps}
         seconds = in_turn(runs, rounds)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from jaxckpt.accumulation.modes import Sum as Sum
     from jaxckpt.accumulation.modes import WeightedMean as WeightedMean
     from jaxckpt.accumulation.transform import accumulate as accumulate
+    from jaxckpt.config import MemoryConfig as MemoryConfig
+    from jaxckpt.config import MemorySettings as MemorySettings
     from jaxckpt.devices.targets import target_mesh as target_mesh
     from jaxckpt.errors import BudgetError as BudgetError
     from jaxckpt.errors import CheckpointError as CheckpointError
@@ -24,12 +26,6 @@ if TYPE_CHECKING:
     from jaxckpt.jitting.gradients import value_and_grad as value_and_grad
     from jaxckpt.jitting.jit import jit as jit
     from jaxckpt.numerics.compression import compress_state as compress_state
-    from jaxckpt.planning.config import MemoryConfig as MemoryConfig
-    from jaxckpt.planning.config import MemorySettings as MemorySettings
-    from jaxckpt.planning.make import make_train_step as make_train_step
-    from jaxckpt.planning.recommend import recommend_settings as recommend_settings
-    from jaxckpt.planning.step import TrainStep as TrainStep
-    from jaxckpt.planning.train_plan import TrainPlan as TrainPlan
     from jaxckpt.recompute.report import RematPlan as RematPlan
     from jaxckpt.recompute.strategies import CheckpointStrategy as CheckpointStrategy
     from jaxckpt.recompute.strategies import Custom as Custom
@@ -39,11 +35,15 @@ if TYPE_CHECKING:
     from jaxckpt.recompute.tiling import tiled as tiled
     from jaxckpt.recompute.transform import explain as explain
     from jaxckpt.recompute.transform import remat as remat
+    from jaxckpt.report.train_plan import TrainPlan as TrainPlan
     from jaxckpt.storage.checkpointer import Checkpointer as Checkpointer
     from jaxckpt.storage.checkpointer import Restored as Restored
     from jaxckpt.storage.config import CheckpointConfig as CheckpointConfig
     from jaxckpt.storage.exporting import export_weights as export_weights
+    from jaxckpt.training.make import make_train_step as make_train_step
+    from jaxckpt.training.recommend import recommend_settings as recommend_settings
     from jaxckpt.training.state import TrainState as TrainState
+    from jaxckpt.training.train_step import TrainStep as TrainStep
 
 # Each name loads on first use, so `import jaxckpt` imports neither JAX nor Orbax.
 _HOMES = {
@@ -57,11 +57,11 @@ _HOMES = {
     "jitting.gradients": "grad value_and_grad",
     "jitting.jit": "jit",
     "numerics.compression": "compress_state",
-    "planning.config": "MemoryConfig MemorySettings",
-    "planning.make": "make_train_step",
-    "planning.recommend": "recommend_settings",
-    "planning.train_plan": "TrainPlan",
-    "planning.step": "TrainStep",
+    "config": "MemoryConfig MemorySettings",
+    "training.make": "make_train_step",
+    "training.recommend": "recommend_settings",
+    "report.train_plan": "TrainPlan",
+    "training.train_step": "TrainStep",
     "recompute.report": "RematPlan",
     "recompute.strategies": "CheckpointStrategy Custom MemoryBased SqrtStrategy Uniform",
     "recompute.tiling": "tiled",

@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["JAXCKPT_STRICT"] = "1"  # A rewrite that fails must not just go unused.
-    if config.getoption("--require-cudnn") and (reason := cudnn.absent_obstacle()):
+    if config.getoption("--require-cudnn") and (reason := cudnn.why_not_deviceless()):
         raise pytest.UsageError(reason)
     if config.getoption("--on-device"):
         return

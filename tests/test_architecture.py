@@ -13,9 +13,11 @@ SOURCES = {
     for path in sorted(PACKAGE.rglob("*.py"))
 }
 PIPELINE = (
-    "ir devices models numerics rewrites cost recompute accumulation training planning jitting"
+    "ir devices models numerics rewrites cost recompute accumulation problem transforms report "
+    "planning jitting"
 )
 MAY_IMPORT = {name: PIPELINE.split()[:i] for i, name in enumerate(PIPELINE.split())}
+MAY_IMPORT["training"] = MAY_IMPORT["jitting"]  # Neither way in uses the other.
 MAY_IMPORT |= {"devices": [], "models": ["ir"], "storage": [], "cli": [*MAY_IMPORT, "storage"]}
 
 
@@ -57,3 +59,16 @@ def test_only_the_ir_knows_how_jax_spells_things(pattern):
 
 def test_each_module_has_a_docstring():
     assert [name for name, text in SOURCES.items() if not ast.get_docstring(ast.parse(text))] == []
+
+
+def test_no_two_classes_share_a_name():
+    trees = map(ast.parse, SOURCES.values())
+    names = [x.name for tree in trees for x in tree.body if isinstance(x, ast.ClassDef)]
+    assert [x for x in set(names) if names.count(x) > 1 and not x.startswith("_")] == []
+
+
+def test_no_docstring_needs_its_functions_name():
+    kinds = ast.Module, ast.ClassDef, ast.FunctionDef
+    nodes = (x for text in SOURCES.values() for x in ast.walk(ast.parse(text)))
+    texts = filter(None, (ast.get_docstring(x) for x in nodes if isinstance(x, kinds)))
+    assert [x for x in texts if re.match(r"(Those|That|The same|Its?|They|These)\b", x)] == []

@@ -165,7 +165,7 @@ def test_the_specialist_in_tiles_has_the_untouched_models_gradient(masking):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(bool(cudnn.absent_obstacle()), reason=cudnn.absent_obstacle())
+@pytest.mark.skipif(bool(cudnn.why_not_deviceless()), reason=cudnn.why_not_deviceless())
 @pytest.mark.parametrize(("saved", "forwards"), [("nothing", 2), ("attention", 1)])
 def test_the_specialists_flops_are_those_of_its_shapes(saved, forwards):
     layers, length, width, hidden, words = 2, 4096, 256, 512, 1024

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import jaxckpt
-from jaxckpt.rewrites.tiling.loops import Loop
+from jaxckpt.rewrites.tiling.loops import RegionLoop
 from tests import zoo
 
 W, X = zoo.mlp_weights(1, hidden=256), zoo.normal(0, 1, 1024, 16)
@@ -12,7 +12,7 @@ def test_a_fault_in_a_rewrite_raises_in_tests_and_only_costs_users_that_rewrite(
     def step():
         return jaxckpt.jit(jaxckpt.grad(zoo.scoped_mlp), memory="1GiB")
 
-    monkeypatch.delattr(Loop, "_run")
+    monkeypatch.delattr(RegionLoop, "_run")
     with pytest.raises(AttributeError, match="_run"):
         step()(W, X)
     monkeypatch.delenv("JAXCKPT_STRICT")

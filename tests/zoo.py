@@ -1,5 +1,7 @@
 """Small models, and ways to compare them, for the tests of activations and training."""
 
+import json
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -117,3 +119,14 @@ class TiedNet(nnx.Module):
         for block in self.blocks:
             x = block(x)
         return x @ self.table[...].T
+
+
+def with_decisions(plan, limits=(), **decisions):
+    """Returns a plan's JSON with these decisions of its first gradient, and these limits."""
+    data = json.loads(plan.to_json()) | dict(limits)
+    data["gradients"][0] |= decisions
+    return json.dumps(data)
+
+
+def decisions_of(plan):
+    return json.loads(plan.to_json())["gradients"][0]

@@ -159,7 +159,7 @@ def _rewrites_in(plan: jaxckpt.TrainPlan) -> Iterator[str]:
         yield "tiles of rows, in two passes" if "two passes" in notes else "tiles of rows"
         yield from ["replicas apart"] * ("once a step" in notes)
     data = json.loads(plan.to_json())
-    if any(entry["recipe"] for part in data.get("gradients", [data]) for entry in part["traces"]):
+    if any(entry["schedule"] for part in data["gradients"] for entry in part["remat"]):
         yield "recomputation"
     if plan.update_passes:
         yield "update inside the backward pass"

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxckpt.accumulation import reducers
-from jaxckpt.accumulation.batches import Split
+from jaxckpt.accumulation.batches import Microbatches
 from jaxckpt.errors import ConfigError
 from jaxckpt.models.paths import named_leaves, show
 from jaxckpt.types import PyTree, Value
 
-Rule = Literal["rows", "like_loss", "add", "any"]
+AuxRule = Literal["rows", "like_loss", "add", "any"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,16 +29,16 @@ class AuxCombiner:
     """
 
     shapes: Any
-    rules: tuple[Rule, ...]
+    rules: tuple[AuxRule, ...]
 
     @classmethod
-    def of(cls, micro: PyTree, whole: Any, split: Split) -> "AuxCombiner":
+    def of(cls, micro: PyTree, whole: Any, split: Microbatches) -> "AuxCombiner":
         """Chooses rules from the abstract `aux` of a microbatch and of the whole batch.
 
         It takes both to tell a row per example from an array that just happens to be as long as
         a microbatch.
         """
-        rules: list[Rule] = []
+        rules: list[AuxRule] = []
         for (path, leaf, _), full in zip(named_leaves(micro), jax.tree.leaves(whole), strict=True):
             row = leaf.shape[1:]
             if (leaf.shape, full.shape) == ((split.size, *row), (split.length, *row)):
@@ -65,7 +65,7 @@ class AuxCombiner:
     def add(self, totals: list[Any], aux: PyTree, coefficient: Value, counts: Value) -> list[Any]:
         """Adds one microbatch's `aux` to the totals, unless `counts` is false."""
 
-        def add_leaf(rule: Rule, leaf: Value, total: PyTree) -> Any:
+        def add_leaf(rule: AuxRule, leaf: Value, total: PyTree) -> Any:
             if rule == "rows":
                 return None
             if rule == "like_loss":
@@ -80,7 +80,7 @@ class AuxCombiner:
         return [leaf if rule == "rows" else None for rule, leaf in self._pairs(aux)]
 
     def finish(
-        self, totals: list[Any], divisor: Value, split: Split, stacked: list[Any], short: Any
+        self, totals: list[Any], divisor: Value, split: Microbatches, stacked: list[Any], short: Any
     ) -> Any:
         """Returns the whole batch's `aux`.
 
@@ -96,11 +96,11 @@ class AuxCombiner:
                 leaves[index] = reducers.divide(totals[index], divisor).astype(leaf.dtype)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
-    def _pairs(self, aux: PyTree) -> list[tuple[Rule, Any]]:
+    def _pairs(self, aux: PyTree) -> list[tuple[AuxRule, Any]]:
         return list(zip(self.rules, jax.tree.leaves(aux), strict=True))
 
 
-def _total_type(rule: Rule, dtype: Any) -> Any:
+def _total_type(rule: AuxRule, dtype: Any) -> Any:
     """Returns a dtype for a leaf's total that neither rounds it away nor overflows."""
     if rule == "like_loss":
         return reducers.wide(dtype)

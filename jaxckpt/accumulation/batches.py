@@ -130,7 +130,7 @@ def _is_number(leaf: Value) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class Microbatches:
     """A split of `length` rows into `count` microbatches of `size`, and one of `remainder`.
 
     The batch is viewed as `groups` equal runs of rows, and each microbatch takes its share of every

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxckpt.accumulation import modes, reducers
 from jaxckpt.accumulation.auxiliary import AuxCombiner
-from jaxckpt.accumulation.batches import Split, batch_length
+from jaxckpt.accumulation.batches import Microbatches, batch_length
 from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean
 from jaxckpt.accumulation.objective import Extras, Objective, Summary, summarize
 from jaxckpt.accumulation.sinks import Sink
@@ -99,7 +99,7 @@ def run_microbatches(
         return of_whole_batch(value, extras, grads, rest, length, mode)
 
     # Fixed weights refer to positions, so their microbatches are the rows one would expect.
-    split = Split(length, size, interleave=modes.fixed_weights(mode) is None)
+    split = Microbatches(length, size, interleave=modes.fixed_weights(mode) is None)
 
     @jax.jit  # So that finding the shapes and building the loop share one trace.
     def add_gradient(accumulator: Arrays, index: jax.Array, params: Arrays, *args: Any) -> Any:

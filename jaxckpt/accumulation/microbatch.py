@@ -15,7 +15,7 @@ from jaxckpt.accumulation.loop import run_microbatches
 from jaxckpt.accumulation.loss import Loss
 from jaxckpt.accumulation.modes import GcAccumulationMode, WeightedMean, parse_mode
 from jaxckpt.accumulation.objective import Extras, Objective, make_objective
-from jaxckpt.accumulation.pinned import objection_to, warn_of_change
+from jaxckpt.accumulation.pinned import reason_for_change, warn_of_change
 from jaxckpt.accumulation.rows import BatchAnalysis
 from jaxckpt.ir.program import Program, trace
 from jaxckpt.models.partition import Layout, split_model
@@ -119,6 +119,6 @@ def _warn_if_changed(
         rows = BatchAnalysis.of(trace_at(length), (params, rest, batch, key), axes)
     except Exception:  # The loss may be written for a microbatch alone. Any other error recurs.
         return
-    if reason := objection_to(rows, size, mode, extras[0].weight is not None, trace_at):
+    if reason := reason_for_change(rows, size, mode, extras[0].weight is not None, trace_at):
         remedy = "make_train_step with a budget gives the whole batch's result for any loss."
         warn_of_change(size, reason, remedy)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from jaxckpt.accumulation.modes import GcAccumulationMode, takes_weight
-from jaxckpt.accumulation.rows import BatchAnalysis, named
+from jaxckpt.accumulation.rows import BatchAnalysis, describe_node
 from jaxckpt.callers import warn
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse, has_linear_rule
@@ -29,7 +29,7 @@ _HALVES = (1.25, 1.75)
 _ANY = 1.5
 
 
-def objection_to(
+def reason_for_change(
     rows: BatchAnalysis,
     size: int,
     mode: GcAccumulationMode,
@@ -67,7 +67,7 @@ def objection_to(
     if agrees(_HALVES[:1] * 2) and (is_even or agrees(_HALVES)):
         return ""
     if rows.mixing:
-        return f"{named(rows.mixing)} mixes rows"
+        return f"{describe_node(rows.mixing)} mixes rows"
     if not mode._averages:
         return "the loss is not a sum over rows"
     over = "its weight" if weighted else "the rows, and declares no weight"
@@ -75,7 +75,7 @@ def objection_to(
 
 
 def warn_of_change(size: int, reason: str, remedy: str) -> None:
-    """Warns that microbatches of `size` may change the result, for a reason from `objection_to`."""
+    """Warns that microbatches of `size` may change the result, for the given reason."""
     message = f"Microbatches of {size} may change the loss and its gradient, as {reason}."
     warn(f"{message} {remedy}")
 
@@ -94,21 +94,21 @@ def _found_in_the_trace(rows: BatchAnalysis, axes: Axes) -> str:
     nodes = leading_to(program.nodes, program.outputs[:1])
     for node in nodes:
         if isinstance(state := axes.lifted.get(node), Unknown):
-            return f"{named(state.node)} could not be checked"
+            return f"{describe_node(state.node)} could not be checked"
         if isinstance(state, Mixed):
-            return f"{named(state.node)} mixes rows"
+            return f"{describe_node(state.node)} mixes rows"
     for node in (inner for outer in rows.behind_loss[0] for inner in outer.walk()):
         if node is rows.mixing and node.is_a(Op.CUSTOM_DERIVATIVE):
-            return f"{named(node)} mixes rows"
+            return f"{describe_node(node)} mixes rows"
         # A microbatch's cotangents are on another scale.
         if node.is_a(Op.CUSTOM_DERIVATIVE) and full_rule_of(node) and not has_linear_rule(node):
-            return f"the backward pass of {named(node)} is not linear"
+            return f"the backward pass of {describe_node(node)} is not linear"
     # Each microbatch gets the model's streams and the step's key anew, but not the batch's keys.
     sources = zip(program.inputs, rows.dims, strict=True)
     renewed = downstream(nodes, (v for v, dim in sources if dim is None and _is_key(program, v)))
     for node in nodes:
         if _tells_rows_apart(node, axes, renewed):
-            return f"{named(node)} depends on a row's place in the batch"
+            return f"{describe_node(node)} depends on a row's place in the batch"
     return ""
 
 

@@ -100,6 +100,6 @@ class BatchAnalysis:
         return dataclasses.replace(self, group=group).in_groups(of_data=of_data)[0], found.node
 
 
-def named(node: Node) -> str:
+def describe_node(node: Node) -> str:
     """Names an operation and its source line, for a message to the user."""
     return f"the {params.label(node)} at {node.source}"

@@ -96,7 +96,7 @@ class Chain:
                 yield self.program.nodes[stage.start : stage.stop], stage.content
 
 
-def unanalysed(chain: Chain) -> list[str]:
+def estimate_notes(chain: Chain) -> list[str]:
     """Returns notes for the user on operations of unknown cost, or that cannot be recomputed."""
     failed = [
         next((node for node in nodes if node.bodies or is_unknown(node)), nodes[0])

@@ -19,7 +19,7 @@ from jaxckpt.ir import params
 from jaxckpt.ir.evaluate import Values, evaluate, naming
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_ref, trace
-from jaxckpt.ir.sharding import divided
+from jaxckpt.ir.sharding import with_shardings
 from jaxckpt.ir.splice import leading_to
 from jaxckpt.types import Policy, Value
 
@@ -71,7 +71,7 @@ class StraightStage:
         pairs = zip(self.sources, self.passes.forward, strict=True)
         # A policy sees neither the simulation's layout copies nor this module's tags.
         real = (node for node, op in pairs if op.outputs == node.outputs and _tag_of(node) is None)
-        return {t for node in real if node.verdict(policy) in ways for t in node.outputs}
+        return {t for node in real if node.policy_decision(policy) in ways for t in node.outputs}
 
     def names(self) -> set[str]:
         """Returns the user's `checkpoint_name`s, including those in custom derivative rules."""
@@ -127,7 +127,7 @@ def differentiate(
             return both
         # A gradient is sharded as its value is.
         ends = zip(both.inputs + both.outputs, (*taken, *of, *handed_on, *wrt), strict=True)
-        return divided(both, {inner: program.split(outer) for inner, outer in ends})
+        return with_shardings(both, {inner: program.split(outer) for inner, outer in ends})
 
     wrt, failed = [v for v in taken if roles[v].needs_grad], False
     try:

@@ -14,7 +14,7 @@ from jaxckpt.ir.schedule import RematSchedule, RematSegment, ScanRange, ScanSche
 from jaxckpt.types import Policy
 
 
-class Moment(NamedTuple):
+class MemoryPoint(NamedTuple):
     """One point of a memory timeline: the bytes in use, so many seconds after the start."""
 
     seconds: float
@@ -35,16 +35,16 @@ def parts_of(chain: Chain, schedule: RematSchedule) -> Iterator[tuple[Sequence[S
     return _parts(chain.stages, schedule)
 
 
-def timeline(chain: Chain, schedule: RematSchedule) -> tuple[list[Moment], list[Moment]]:
+def timeline(chain: Chain, schedule: RematSchedule) -> tuple[list[MemoryPoint], list[MemoryPoint]]:
     """Returns the memory in use through the forward pass, and through the backward pass.
 
     The forward pass shows only what is held for later. What an operation needs for a moment shows
     in the backward pass, where it is greatest.
     """
-    forward, waiting = [Moment(0.0, 0)], []
+    forward, waiting = [MemoryPoint(0.0, 0)], []
     for stages, cost in parts_of(chain, schedule):
         (now, below), once = forward[-1], forward_pass(stages).seconds
-        forward.append(Moment(now + once, below + cost.held))
+        forward.append(MemoryPoint(now + once, below + cost.held))
         is_scan = len(stages) == 1 and isinstance(stages[0].content, ScanStage)
         waiting.append((below, cost, max(cost.seconds - once, 0.0), is_scan))
     backward = [forward[-1]]
@@ -52,7 +52,9 @@ def timeline(chain: Chain, schedule: RematSchedule) -> tuple[list[Moment], list[
         now, top = backward[-1].seconds, below + cost.peak
         # A scan's stacked residuals are one buffer, which stays until its last iteration.
         shape = [(0.0, top), (1.0, top)] if is_scan else [(0.5, top)]
-        backward += (Moment(now + share * seconds, level) for share, level in [*shape, (1, below)])
+        backward += (
+            MemoryPoint(now + share * seconds, level) for share, level in [*shape, (1, below)]
+        )
     return forward, backward
 
 

@@ -15,7 +15,7 @@ from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.opaque import KernelCost
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
-from jaxckpt.ir.sharding import divided_like, exchange_of
+from jaxckpt.ir.sharding import exchange_of, with_shardings_like
 
 _FUSION = {
     Op.VIEW: Fusion.VIEW,
@@ -180,7 +180,7 @@ def _fusing_kind(node: Node, program: Program, platform: str, kind: Fusion) -> F
 def _call(op: Operation, node: Node, hardware: Hardware) -> Operation:
     """Gives `op`, which is a loop or a branch, the cost of its costliest body."""
     repeats = params.iterations(node)
-    bodies = map(divided_like, node.expanded_bodies(), node.bodies)
+    bodies = map(with_shardings_like, node.expanded_bodies(), node.bodies)
     if params.loops_over_tiles(node):
         runs = [_measure_tile(body, hardware) for body in bodies]
     else:

@@ -21,7 +21,7 @@ _FIRST_CUDNN, _CUDNN_LIMIT = (9, 23), (9, 24)
 _CUDNN_LIBRARY = "libcudnn.so.9"
 
 
-def absent_obstacle() -> str:
+def why_not_deviceless() -> str:
     """Says why cuDNN cannot compile for an absent GPU here, and what to install.
 
     Returns an empty string if it can.
@@ -53,9 +53,9 @@ def absent_obstacle() -> str:
     return ""
 
 
-def absent_options() -> dict[str, Any]:
+def deviceless_options() -> dict[str, Any]:
     """Returns the compiler options that build cuDNN's kernels for an absent GPU, if any can."""
-    if absent_obstacle():
+    if why_not_deviceless():
         return {}
     return {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
 

@@ -125,14 +125,14 @@ class Placement:
         )
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
 
-    def abstract(self, tree: PyTree, *, row_dims: Sequence[int | None] = ()) -> PyTree:
+    def abstract(self, tree: PyTree, *, batch_dims: Sequence[int | None] = ()) -> PyTree:
         """Returns a `ShapeDtypeStruct` on these devices for each array in `tree`.
 
         An array on a mesh keeps its `PartitionSpec`, and any other is replicated. If `tree` is a
-        batch, `row_dims` gives each leaf's batch axis, or None for a leaf without one. That axis is
+        batch, `batch_dims` gives each leaf's batch axis, or None if it has none. That axis is
         then sharded over `batch_mesh_axis`, if there is one.
         """
-        dims, is_batch = iter(row_dims), bool(row_dims)
+        dims, is_batch = iter(batch_dims), bool(batch_dims)
 
         def bare(x: Value) -> Any:
             return jax.ShapeDtypeStruct(x.shape, x.dtype) if hasattr(x, "sharding") else x

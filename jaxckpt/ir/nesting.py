@@ -19,7 +19,7 @@ from jaxckpt.ir.scans import rescan, split_operands
 from jaxckpt.types import Value
 
 # The operations that enclose programs which a rewrite can enter.
-HOLDERS = (Op.CALL, Op.CHECKPOINT, Op.CUSTOM_DERIVATIVE, Op.SCAN, Op.COND, Op.WHILE)
+CONTROL_FLOW = (Op.CALL, Op.CHECKPOINT, Op.CUSTOM_DERIVATIVE, Op.SCAN, Op.COND, Op.WHILE)
 Function = Callable[..., list[Value]]
 # Takes a body, and for each of its inputs the number of the node's operand behind it, or None for a
 # carry. Returns the function to run in the body's place.

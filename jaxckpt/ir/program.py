@@ -158,7 +158,7 @@ class Node:
         options = (self.params[key] for key in ("length", "reverse", "unroll"))
         return Scan(body, *versions.scan_counts(self.params), *options)
 
-    def verdict(self, policy: Policy) -> Literal["recomputed", "kept", "offloaded"]:
+    def policy_decision(self, policy: Policy) -> Literal["recomputed", "kept", "offloaded"]:
         """Returns what a checkpoint policy does with the node's results."""
         primitive = core.primitives.name_p if self.is_a(Op.NAME) else self.eqn.primitive
         answer = policy(primitive, *(v.aval for v in self.eqn.invars), **self.params)

@@ -33,7 +33,7 @@ def split_of(sharding: Any, rank: int, leading: Collection[str] = ()) -> Split:
     )
 
 
-def divided(program: Program, known: Mapping[int, Split]) -> Program:
+def with_shardings(program: Program, known: Mapping[int, Split]) -> Program:
     """Returns `program` with the sharding of every value, given those of some by number."""
     spread = _Propagation(program, known)
     if not any(any(split) for split in spread.splits.values()):
@@ -44,7 +44,7 @@ def divided(program: Program, known: Mapping[int, Split]) -> Program:
     return spread.result(program)
 
 
-def divided_like(program: Program, like: Program) -> Program:
+def with_shardings_like(program: Program, like: Program) -> Program:
     """Returns `program` with the shardings that follow from the inputs and outputs of `like`.
 
     Both must have been read from the same jaxpr.
@@ -52,7 +52,7 @@ def divided_like(program: Program, like: Program) -> Program:
     if not like.splits:
         return program
     ends = zip(program.inputs + program.outputs, like.inputs + like.outputs, strict=True)
-    return divided(program, {v: like.split(other) for v, other in ends})
+    return with_shardings(program, {v: like.split(other) for v, other in ends})
 
 
 class Exchange(NamedTuple):

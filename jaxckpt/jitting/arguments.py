@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -31,15 +31,15 @@ def replaced(arguments: Arguments, new: dict[int | str, Any]) -> Arguments:
     )
 
 
-class Chosen(NamedTuple):
+class ArgumentSet(NamedTuple):
     """Names some arguments, such as the static ones, by position and by keyword."""
 
     places: tuple[int, ...]
     names: tuple[str, ...]
 
     @classmethod
-    def of(cls, fn: Callable[..., Any], given_places: Any, names: Any) -> "Chosen":
-        """As in `jax.jit`, one of the two follows from the other."""
+    def of(cls, fn: Callable[..., Any], given_places: Any, names: Any) -> "ArgumentSet":
+        """Reads `jax.jit`'s `argnums` and `argnames`. As there, one follows from the other."""
         several = given_places if isinstance(given_places, Iterable) else [given_places]
         places = () if given_places is None else tuple(map(operator.index, several))
         given = (names,) if isinstance(names, str) else tuple(names or ())
@@ -53,7 +53,7 @@ class Chosen(NamedTuple):
         )
 
     def among(self, arguments: Arguments) -> dict[int | str, Any]:
-        """Picks those that a call has."""
+        """Returns the chosen arguments of a call, by position or keyword."""
         count = len(arguments[0])
         keys = {*self.names, *(i + count if i < 0 else i for i in self.places)}
         return {key: x for key, x in by_key(arguments).items() if key in keys}
@@ -80,16 +80,18 @@ def _is_equinox(node: object) -> bool:
 
 
 def holds_equinox(tree: PyTree) -> bool:
+    """Tells whether the tree has an Equinox module in it."""
     return any(map(_is_equinox, leaves_of(tree, _is_equinox)))
 
 
 def holds_settings(tree: PyTree) -> bool:
+    """Tells whether an Equinox module in the tree has a leaf that is not an array."""
     modules = filter(_is_equinox, jax.tree.leaves(tree, _is_equinox))
     return not all(map(is_array, jax.tree.leaves(list(modules))))
 
 
 def hidden(tree: PyTree) -> Any:
-    """`tree`, with those settings out of JAX's sight."""
+    """Makes the leaves of Equinox modules that are not arrays static, as `filter_jit` does."""
 
     def hide(node: object) -> Any:
         if not _is_equinox(node):
@@ -100,6 +102,8 @@ def hidden(tree: PyTree) -> Any:
 
 
 def shown(tree: PyTree) -> Any:
+    """Undoes `hidden`."""
+
     def is_setting(node: object) -> bool:
         return isinstance(node, _Setting)
 
@@ -107,7 +111,7 @@ def shown(tree: PyTree) -> Any:
 
 
 def mapped(fn: Callable[[Value], Value], tree: PyTree) -> Any:
-    """A copy with `fn` of each array. What NNX objects share stays shared."""
+    """Returns a copy of the tree with `fn` of each array. What NNX objects share stays shared."""
 
     def each(tree: PyTree) -> Any:
         return jax.tree.map(lambda x: fn(x) if is_array(x) else x, tree)
@@ -121,7 +125,35 @@ def mapped(fn: Callable[[Value], Value], tree: PyTree) -> Any:
     return jax.tree.unflatten(form, [next(copies) if is_nnx(x) else each(x) for x in leaves])
 
 
+def flat_leaves(tree: PyTree) -> list[Value]:
+    """Lists the leaves in the order of a traced call's inputs, with NNX variables first."""
+    return jax.tree.leaves(_state_and_others(tree)[1])
+
+
+def replace_leaves(tree: PyTree, new: Mapping[int, Value]) -> Any:
+    """Replaces some of the `flat_leaves`, by position. NNX objects are changed in place."""
+    if not new:
+        return tree
+    objects, parts = _state_and_others(tree)
+    leaves, form = jax.tree.flatten(parts)
+    state, others = jax.tree.unflatten(form, (new.get(i, x) for i, x in enumerate(leaves)))
+    for i, part in (state or {}).items():
+        nnx().update(objects[i], part)
+    nodes, outer = jax.tree.flatten(tree, is_nnx)
+    pairs = zip(nodes, others, strict=True)
+    return jax.tree.unflatten(outer, (x if is_nnx(x) else y for x, y in pairs))
+
+
+def _state_and_others(tree: PyTree) -> tuple[list[Any], PyTree]:
+    """Returns the tree's NNX objects, and a pair of their state and its other leaves."""
+    nodes = jax.tree.leaves(tree, is_nnx)
+    objects = list(filter(is_nnx, nodes))
+    state = nnx().state(objects, graph=True) if objects else None
+    return objects, (state, [None if is_nnx(x) else x for x in nodes])
+
+
 def arrays_in(tree: PyTree) -> list[Value]:
+    """Lists the arrays in a tree, with those inside NNX objects, each shared one once."""
     found: list[Value] = []
 
     def note(x: Value) -> Value:

@@ -19,7 +19,7 @@ from jaxckpt.models.paths import leaves_of
 from jaxckpt.types import Value
 
 
-class Closure:
+class LossClosure:
     """Calls `fn` when it is called with `passed`. `arrays` are the JAX arrays in the others."""
 
     def __init__(self, fn: Callable[..., Any], arguments: Arguments) -> None:

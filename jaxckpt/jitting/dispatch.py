@@ -2,7 +2,8 @@
 
 Its cache key covers types, static arguments, shardings, layouts and JAX's configuration, and it
 checks them in C++. So each plan runs under a `jax.jit` of its own. Where that would trace or
-compile again, and so run a program whose memory nobody has checked, a guard raises `Miss` instead.
+compile again, and so run a program whose memory nobody has checked, a guard raises
+`UnplannedCall` instead.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxckpt.errors import ConfigError
 from jaxckpt.frameworks import nnx
+from jaxckpt.jitting.donation import Reordered
 from jaxckpt.types import Value
 
 _is_permitted = contextvars.ContextVar("is_permitted", default=False)
@@ -24,7 +26,7 @@ _is_permitted = contextvars.ContextVar("is_permitted", default=False)
 ARGUMENT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 
 
-class Miss(ConfigError):
+class UnplannedCall(ConfigError):
     """A planned step was about to be traced or compiled anew.
 
     It reaches the user only if a transformation of theirs does that after the call has returned.
@@ -48,55 +50,64 @@ def permitting() -> Iterator[None]:
 
 
 def is_eager() -> bool:
-    """Whether operations run at once, as when `debug_nans` repeats a call to find the culprit."""
+    """Tells whether operations run at once, as when `debug_nans` repeats a call to find a NaN."""
     here = core.get_opaque_trace_state()
     with jax.core.eval_context():
         return bool(here == core.get_opaque_trace_state())
 
 
 def guarded_jit(
-    step: Callable[..., Any], *, is_nnx: bool, compiler_options: dict[str, Any], **options: Any
+    step: Callable[..., Any],
+    *,
+    is_nnx: bool,
+    compiler_options: dict[str, Any],
+    order: tuple[int, ...] = (),
+    **options: Any,
 ) -> Any:
-    """Returns `jax.jit` or `nnx.jit` of `step`, which raises `Miss` outside `permitting`."""
+    """Jits `step` with JAX or NNX, such that it can be traced only inside `permitting`.
+
+    `order` is that in which JAX should see the results, from `donation_order`.
+    """
     if not is_nnx:
-        return jax.jit(_guarded(step), compiler_options=compiler_options, **options)
+        return jax.jit(_guarded(step, order), compiler_options=compiler_options, **options)
     # `nnx.jit` takes no compiler options, so a second `jax.jit` goes around the one that it holds.
     jitted = nnx().jit(step, **options)
     shared = {name: options[name] for name in (*ARGUMENT_OPTIONS, "keep_unused") if name in options}
     jitted.jitted_fn = guarded_jit(
-        jitted.jitted_fn, is_nnx=False, compiler_options=compiler_options, **shared
+        jitted.jitted_fn, is_nnx=False, compiler_options=compiler_options, order=order, **shared
     )
     return jitted
 
 
 @jax.tree_util.register_static
-class Form:
+class TraceKey:
     """Stands for one entry of JAX's tracing cache, and lives as long as that entry does."""
 
 
-class Forms:
+class TraceKeys:
     """Tells which calls of `fn` JAX would serve from one trace, without running `fn`."""
 
     def __init__(self, fn: Callable[..., Any], options: dict[str, Any]) -> None:
-        self._probe = functools.wraps(fn, updated=())(lambda *args, **kwargs: Form())
+        self._probe = functools.wraps(fn, updated=())(lambda *args, **kwargs: TraceKey())
         self._options = {k: x for k, x in options.items() if k.startswith("graph")}
         chosen = {name: options[name] for name in ARGUMENT_OPTIONS}
         self._options |= chosen
         # This also refuses unknown argument names and the like, in JAX's own words.
         self._plain = jax.jit(self._probe, **chosen)
 
-    def of(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_nnx: bool) -> Form:
+    def of(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_nnx: bool) -> TraceKey:
+        """Returns the key of a call, which is one object for all calls that share a trace."""
         staged = (self._for_nnx if is_nnx else self._plain).trace(*args, **kwargs)
         results = getattr(staged, "traced", staged).out_info
-        found = jax.tree.leaves(results, lambda x: isinstance(x, Form))
-        return next(x for x in found if isinstance(x, Form))
+        found = jax.tree.leaves(results, lambda x: isinstance(x, TraceKey))
+        return next(x for x in found if isinstance(x, TraceKey))
 
     @functools.cached_property
     def _for_nnx(self) -> Any:
         return nnx().jit(self._probe, **self._options)
 
 
-def _guarded(step: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(step: Callable[..., Any], order: tuple[int, ...]) -> Callable[..., Any]:
     @functools.wraps(step, updated=())
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if is_eager() and not jax.config.values["jax_disable_jit"]:
@@ -108,14 +119,15 @@ def _guarded(step: Callable[..., Any]) -> Callable[..., Any]:
             if isinstance(x, jax.core.Tracer):
                 leaves[i] = _guard_p.bind(x)
                 break
-        return jax.tree.unflatten(form, leaves)
+        results = jax.tree.unflatten(form, leaves)
+        return Reordered(results, order) if order else results
 
     return guarded
 
 
 def _require_permission() -> None:
     if not _is_permitted.get():
-        raise Miss
+        raise UnplannedCall
 
 
 def _lower(context: Any, x: Value) -> list[Value]:
@@ -124,7 +136,7 @@ def _lower(context: Any, x: Value) -> list[Value]:
 
 
 def _refuse(*args: Any, **params: Any) -> NoReturn:
-    raise Miss
+    raise UnplannedCall
 
 
 _guard_p = core.Primitive("jaxckpt_guard")

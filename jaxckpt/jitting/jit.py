@@ -1,8 +1,10 @@
 """`jit`: a step of the user's own, compiled to fit a budget for each shape that it meets."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import json
 import logging
 import os
 import types
@@ -13,26 +15,34 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxckpt.accumulation.batches import BatchAxes
+from jaxckpt.config import MemoryConfig
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import is_on_host
 from jaxckpt.devices.targets import find_target
 from jaxckpt.errors import ConfigError
 from jaxckpt.jitting import arguments as parts
 from jaxckpt.jitting import tracing
-from jaxckpt.jitting.arguments import Arguments, Chosen
-from jaxckpt.jitting.dispatch import Form, Forms, Miss, permitting
-from jaxckpt.jitting.guesses import Guesses
-from jaxckpt.jitting.planner import Planner
+from jaxckpt.jitting.arguments import Arguments, ArgumentSet
+from jaxckpt.jitting.dispatch import TraceKey, TraceKeys, UnplannedCall, permitting
+from jaxckpt.jitting.losses import Shape, StepContext
 from jaxckpt.jitting.request import Request
-from jaxckpt.jitting.sites import Surroundings
 from jaxckpt.jitting.tracing import is_in_step
-from jaxckpt.planning.config import MemoryConfig
-from jaxckpt.planning.make import read_plan
+from jaxckpt.jitting.trial_runs import trial_runs
+from jaxckpt.jitting.user_step import UserStep
+from jaxckpt.planning import old_formats, stored
+from jaxckpt.planning.budget import resolve_limits
+from jaxckpt.planning.compile import compile_step
+from jaxckpt.planning.planner import plan_step
 from jaxckpt.planning.progress import reporting
 from jaxckpt.planning.refusal import explained
-from jaxckpt.planning.train_plan import TrainPlan
-from jaxckpt.planning.tuning import limit_of
-from jaxckpt.training.arithmetic import Arithmetic
+from jaxckpt.planning.shapes import ShapeCache
+from jaxckpt.planning.tuning import tuning_seconds
+from jaxckpt.problem.executable import Executable
+from jaxckpt.problem.options import Options, pinned_strategy
+from jaxckpt.recompute.strategies import CheckpointStrategy
+from jaxckpt.report.train_plan import TrainPlan
+from jaxckpt.rewrites.half.casting import half_type
 from jaxckpt.types import PyTree, Value
 
 # What these would set belongs to the user's own step.
@@ -50,6 +60,8 @@ def jit(
     *,
     memory: MemoryConfig | int | float | str,
     target: str | None = None,
+    strategy: CheckpointStrategy | str | None = None,
+    batch_axis: PyTree = 0,
     precision: str | None = None,
     plan: TrainPlan | str | os.PathLike[str] | None = None,
     tune: bool | float = False,
@@ -72,12 +84,16 @@ def jit(
 
     Args:
         fn: The function. Without it, the result is a decorator.
-        memory: A size, "auto" or a `MemoryConfig`. It covers the arguments and results too.
+        memory: A size, "auto" or a `MemoryConfig`. It covers the arguments and results too. With
+            `max_host_bytes`, donated optimizer state may be moved to the host, and stay there.
         target: As for `make_train_step`. For hardware that is not attached, use `plan_for`.
-        precision: "bfloat16" runs the products of what is planned in that type.
+        strategy: What each gradient recomputes, in place of the planner's choice.
+        batch_axis: The axis that holds the batch's rows. Like `jax.vmap`'s `in_axes`, it may be a
+            tuple with an entry for each positional argument, and None for what has no rows.
+        precision: "bfloat16" runs the matmuls of what is planned in that type.
         plan: An earlier plan, its JSON or a file, to apply to the first shapes without a search.
         tune: As for `make_train_step`, for each shape. Donated arguments are copied for it.
-        **options: Those of `jax.jit`, such as `static_argnums` and `donate_argnums`.
+        **options: The arguments of `jax.jit`, such as `static_argnums` and `donate_argnums`.
 
     Returns:
         A function with `plan`, the `TrainPlan` of its latest call, and `plan_for(*args, **kwargs)`,
@@ -90,8 +106,8 @@ def jit(
     for name, remedy in _NOT_OURS.items():
         if getattr(config, name) != getattr(MemoryConfig(), name):
             raise ConfigError(f"MemoryConfig's {name} does not apply to jaxckpt.jit. {remedy}.")
-    arithmetic = Arithmetic(precision)
-    if arithmetic.scales_loss:
+    precision = None if precision is None else half_type(precision).name
+    if precision == "float16":
         raise ConfigError(
             'precision="float16" needs a loss scale that lasts from step to step, which '
             'jaxckpt.jit has no place for. Use "bfloat16", or make_train_step.'
@@ -101,54 +117,68 @@ def jit(
         raise ConfigError(
             f"jit has no argument {unknown[0]!r}. Of JAX's it takes {', '.join(known)}."
         )
-    wrap = functools.partial(
-        Jitted,
+    settings = _Settings(
         memory=config,
         target=target,
-        arithmetic=arithmetic,
-        limit=limit_of(tune, plan),
-        given=read_plan(plan),
-        options=options,
+        options=Options(strategy=pinned_strategy(config, strategy, plan=plan)),
+        batch_axis=batch_axis,
+        precision=precision,
+        tune=tuning_seconds(tune, plan),
     )
+    wrap = functools.partial(Jitted, settings=settings, given=stored.read(plan), options=options)
     return wrap if fn is None else wrap(fn)
 
 
-class _Entry(NamedTuple):
-    """A planned step. `call` raises `Miss` for arguments that it was not planned for."""
+class _Settings(NamedTuple):
+    """The arguments of `jit` that are jaxckpt's own, once they are checked."""
+
+    memory: MemoryConfig
+    target: str | None
+    options: Options
+    batch_axis: PyTree
+    precision: str | None
+    tune: float
+
+
+class _PlannedCall(NamedTuple):
+    """A planned step. `call` raises `UnplannedCall` for arguments that it was not planned for."""
 
     call: Callable[..., Any]
     plan: TrainPlan
+    request: Request
+    on_host: tuple[int, ...]
 
 
 class Jitted:
-    """What `jit` returns."""
+    """A function under `jaxckpt.jit`, which plans itself for each new kind of argument."""
 
     def __init__(
         self,
         fn: Callable[..., Any],
-        *,
-        memory: MemoryConfig,
-        target: str | None,
-        arithmetic: Arithmetic,
-        limit: float,
-        given: Any,
+        settings: _Settings,
+        given: dict[str, Any] | None,
         options: dict[str, Any],
     ) -> None:
         if not callable(fn):
             raise ConfigError(f"jit takes a function, not {fn!r}.")
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._memory, self._arithmetic, self._given = fn, memory, arithmetic, given
-        self._target, self._limit, self._options = target, limit, dict(options)
+        self._fn, self._settings, self._given, self._options = fn, settings, given, dict(options)
         self._compiler_options = self._options.pop("compiler_options", None) or {}
         for kind in ("static", "donate"):
             keys = f"{kind}_argnums", f"{kind}_argnames"
-            self._options.update(zip(keys, Chosen.of(fn, *map(options.get, keys)), strict=True))
-        self._static = Chosen(self._options["static_argnums"], self._options["static_argnames"])
-        self._forms = Forms(fn, self._options)
-        self._entries = weakref.WeakKeyDictionary[Form, dict[Hashable, _Entry]]()
+            self._options.update(
+                zip(keys, ArgumentSet.of(fn, *map(options.get, keys)), strict=True)
+            )
+        self._static = ArgumentSet(
+            self._options["static_argnums"], self._options["static_argnames"]
+        )
+        self._trace_keys = TraceKeys(fn, self._options)
+        self._entries = weakref.WeakKeyDictionary[TraceKey, dict[Hashable, _PlannedCall]]()
         self._plans: dict[Hashable, TrainPlan] = {}
-        self._guesses = Guesses[_Entry](self._static)
-        self._latest: _Entry | None = None
+        self._shapes = ShapeCache[_PlannedCall]()
+        # The shapes and types of the state that some plan has moved to the host.
+        self._offloaded: set[tuple[Shape, Any]] = set()
+        self._latest: _PlannedCall | None = None
 
     @property
     def plan(self) -> TrainPlan | None:
@@ -158,11 +188,17 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_in_step.get():  # It is a part of another's plan.
             return self._fn(*args, **kwargs)
-        entry = self._guesses.get((args, kwargs)) if self._guesses.varying else self._latest
+        entry = self._latest
+        if self._shapes.varying:
+            arguments = args, kwargs
+            entry = self._shapes.guess(parts.by_key(arguments), self._static.among(arguments))
         if entry:
             try:
                 result = entry.call(*args, **kwargs)
-            except (Miss, TypeError):  # Both come before the step runs. A real TypeError recurs.
+            except (
+                UnplannedCall,
+                TypeError,
+            ):  # Both come before the step runs. A real TypeError recurs.
                 pass
             else:
                 self._latest = entry
@@ -170,12 +206,16 @@ class Jitted:
         if jax.config.values["jax_disable_jit"]:
             return self._fn(*args, **kwargs)
         _require_real(parts.arrays_in(self._static.blanked((args, kwargs))))
-        if self._target is not None and not (target := find_target(self._target)).attached:
+        if (name := self._settings.target) is not None and not (
+            target := find_target(name)
+        ).attached:
             raise ConfigError(
                 f"The devices of {target.name} are not attached, so this cannot run. "
                 "Use plan_for, and on that hardware give plan= the plan's to_json()."
             )
         entry = self._entry((args, kwargs))
+        if self._offloaded:
+            args, kwargs = entry.request.with_state_in_place((args, kwargs), entry.on_host)
         with permitting():
             return entry.call(*args, **kwargs)
 
@@ -186,44 +226,71 @@ class Jitted:
     def __get__(self, owner: object, _: object = None) -> Any:
         return self if owner is None else types.MethodType(self, owner)
 
-    def _entry(self, arguments: Arguments) -> _Entry:
+    def _entry(self, arguments: Arguments) -> _PlannedCall:
         """Finds the step for these arguments by JAX's own rules, or else plans it."""
-        dynamic = self._static.blanked(arguments)
+        fetched = self._as_on_device(arguments) if self._offloaded else arguments
+        dynamic = self._static.blanked(fetched)
         hides = parts.holds_settings(dynamic)
-        visible = self._static.on_others(parts.hidden, arguments) if hides else arguments
+        visible = self._static.on_others(parts.hidden, fetched) if hides else fetched
         is_nnx = tracing.holds_nnx(dynamic) or any(k.startswith("graph") for k in self._options)
         with jax.core.eval_context():
-            entries = self._entries.setdefault(self._forms.of(*visible, is_nnx=is_nnx), {})
+            entries = self._entries.setdefault(self._trace_keys.of(*visible, is_nnx=is_nnx), {})
             places = tuple(map(parts.place_of, parts.arrays_in(dynamic)))
             if places not in entries:
-                with explained(), reporting() as progress:
-                    request = self._request(visible, is_nnx=is_nnx, hides=hides)
-                    entries[places] = self._planned(request, arguments, progress)
+                with explained(), reporting():
+                    step = UserStep(self._request(visible, is_nnx=is_nnx, hides=hides))
+                entries[places] = self._planned(step, arguments)
         self._latest = entries[places]
-        self._guesses.learn(arguments, self._latest)
+        self._shapes.add(self._latest, parts.by_key(arguments), self._static.among(arguments))
         return self._latest
 
-    def _planned(
-        self, request: Request, arguments: Arguments, progress: Callable[[str], None]
-    ) -> _Entry:
-        planner = Planner(request, self._compiler_options)
+    def _planned(self, step: UserStep, arguments: Arguments) -> _PlannedCall:
         # A new trace of the same program, as after `jax.clear_caches`, needs no new search.
-        if (earlier := self._plans.get(planner.key)) and (call := planner.repeat(earlier)):
-            return _Entry(call, earlier)
-        if self._latest:
-            logger.info("%s is planned again, for other arguments", request.name)
-        entry = _Entry(*planner.plan(self._memory, self._given, self._limit, arguments, progress))
-        self._plans[planner.key], self._given = entry.plan, None
-        return entry
+        report = self._plans.get(step.key)
+        if not (report and (executable := _repeated(step, report))):
+            if self._latest:
+                logger.info("%s is planned again, for other arguments", step.request.name)
+            settings = self._settings
+            with explained():
+                given = old_formats.load(self._given, step) if self._given else None
+                limits = resolve_limits(
+                    step, settings.memory, given and given.limits, settings.tune
+                )
+            runs = functools.partial(trial_runs, step.request, arguments)
+            executable, _, describe = plan_step(step, limits, settings.options, runs, given)
+            report = self._plans[step.key] = describe()
+            self._given = None
+        plan = executable.plan
+        state = [step.optimizer_state(plan.gradient)[i] for i in plan.on_host]
+        self._offloaded.update((x.shape, x.dtype) for x in state)
+        return _PlannedCall(executable.call, report, step.request, plan.on_host)
+
+    def _as_on_device(self, arguments: Arguments) -> Arguments:
+        """Puts abstract arrays on the device in place of the state that a plan has offloaded.
+
+        The user's function expects its state there, wherever an earlier call left it.
+        """
+        donate = ArgumentSet(self._options["donate_argnums"], self._options["donate_argnames"])
+        donated = set(map(id, parts.arrays_in([*donate.among(arguments).values()])))
+
+        def fetched(x: Value) -> Value:
+            if not (id(x) in donated and is_on_host(x) and (x.shape, x.dtype) in self._offloaded):
+                return x
+            sharding = x.sharding.with_memory_kind("device")
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        return self._static.on_others(functools.partial(parts.mapped, fetched), arguments)
 
     def _request(self, arguments: Arguments, *, is_nnx: bool, hides: bool) -> Request:
+        """Describes a call by its shapes and shardings, on the devices that it is planned for."""
         dynamic, statics = self._static.blanked(arguments), self._static.among(arguments)
         real, abstract = parts.arrays_in(dynamic), parts.mapped(parts.stand_in, dynamic)
         # `in_shardings` has no entries for static arguments.
         positional = tuple(x for i, x in enumerate(abstract[0]) if i not in statics)
         given = _as_given((positional, abstract[1]), self._options.get("in_shardings"))
         arrays = parts.arrays_in(given)
-        target = None if self._target is None else find_target(self._target)
+        settings = self._settings
+        target = None if settings.target is None else find_target(settings.target)
         placement = Placement.of(arrays, target=target)
         if not (placement.attached or placement.mesh) and all(map(is_on_host, arrays)):
             # A stand-in for a host array names no absent device, so a mesh has to.
@@ -239,19 +306,40 @@ class Jitted:
             placement.on_host(moved) if is_on_host(x) else moved
             for x, moved in zip(arrays, placement.abstract(arrays), strict=True)
         ]
-        around = Surroundings(
-            placement,
-            stand_ins,
-            placement.bytes_in(real),
-            self._arithmetic,
-            self._memory.lazy_gradients,
+        context = StepContext(
+            placement=placement,
+            arrays=stand_ins,
+            given_bytes=placement.bytes_in(real),
+            precision=settings.precision,
+            lazy_reduction=settings.memory.lazy_gradients,
+            batch_axis=_batch_axes(settings.batch_axis, abstract[0]),
         )
         abstract = parts.replaced(parts.mapped(placed, abstract), statics)
-        return Request(self._fn, abstract, self._options, around, is_nnx, hides)
+        options = self._options, self._compiler_options
+        return Request(self._fn, abstract, *options, context, is_nnx=is_nnx, hides=hides)
+
+
+def _repeated(step: UserStep, earlier: TrainPlan) -> Executable | None:
+    """Compiles a step under the plan for an earlier trace of it, if that gives the same peak."""
+    with contextlib.suppress(ConfigError):  # JSON cannot hold a policy of the user's own.
+        if plans := stored.decode(json.loads(earlier.to_json()), step).plans:
+            executable = compile_step(plans)
+            if executable.compiled and executable.peak == earlier.peak_bytes:
+                return executable
+    return None
+
+
+def _batch_axes(batch_axis: PyTree, args: tuple[Any, ...]) -> int | list[tuple[Shape, int | None]]:
+    """Returns `batch_axis` if it is one axis, or else each positional array's shape and axis."""
+    if type(batch_axis) is int:
+        return batch_axis
+    prefix = tuple(batch_axis) if isinstance(batch_axis, list) else batch_axis
+    dims = BatchAxes.of(args, prefix).dims
+    return [(getattr(x, "shape", ()), i) for x, i in zip(jax.tree.leaves(args), dims, strict=True)]
 
 
 def _as_given(arguments: Arguments, in_shardings: PyTree) -> PyTree:
-    """The arguments, with those of `in_shardings` that each stand for whole arrays."""
+    """Returns the abstract arguments, with the shardings that `in_shardings` gives them."""
 
     def apply(sharding: Any, part: PyTree) -> PyTree:
         if isinstance(sharding, PartitionSpec):
@@ -269,7 +357,7 @@ def _as_given(arguments: Arguments, in_shardings: PyTree) -> PyTree:
 
 def _require_real(arrays: list[Value]) -> None:
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
-        raise Miss
+        raise UnplannedCall
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays):
         raise ConfigError("A call needs real arrays. To plan from shapes alone, use plan_for.")
     if any(isinstance(x, jax.Array) and x.is_deleted() for x in arrays):

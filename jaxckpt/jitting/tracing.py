@@ -1,4 +1,8 @@
-"""Hands each loss that is differentiated in a trace to whoever is planning that trace."""
+"""Hands each loss that is differentiated in a trace to whoever is planning that trace.
+
+The loss is wrapped in a `custom_vjp` whose forward rule computes the whole gradient, in any way
+that the handler likes. JAX's or NNX's own `grad` around it then only scales that by the cotangent.
+"""
 
 import contextlib
 import contextvars
@@ -17,7 +21,7 @@ from jaxckpt.frameworks import is_nnx
 from jaxckpt.ir.derivatives import as_residuals, from_residuals, perturbed
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.program import Program, is_ref
-from jaxckpt.jitting.closure import Closure
+from jaxckpt.jitting.closure import LossClosure
 from jaxckpt.models.calls import Call, trace_call
 from jaxckpt.models.paths import leaves_of
 from jaxckpt.models.trial import Declined
@@ -27,7 +31,7 @@ from jaxckpt.types import PyTree, Value
 SCOPE = "jaxckpt.gradient"
 
 
-class Work(NamedTuple):
+class TracedLoss(NamedTuple):
     """A traced function of arrays alone. With `trained` inputs, its first result is a loss."""
 
     name: str
@@ -36,11 +40,11 @@ class Work(NamedTuple):
 
 
 class Handler(Protocol):
-    def differentiate(self, work: Work, args: list[Value]) -> tuple[list[Value], list[Value]]:
-        """The results, and the gradients of the trained inputs."""
+    def differentiate(self, loss: TracedLoss, args: list[Value]) -> tuple[list[Value], list[Value]]:
+        """Returns the loss's results, and the gradients of its trained inputs."""
 
     def decline(self, note: str) -> None:
-        """Hears of a function that runs as it is."""
+        """Records why some function runs as it is written."""
 
 
 # JAX keeps the traces of jitted functions and loop bodies. This is part of their keys.
@@ -53,6 +57,7 @@ is_in_step = contextvars.ContextVar("is_in_step", default=False)
 
 @contextlib.contextmanager
 def handling(handler: Handler | None) -> Iterator[None]:
+    """Makes `handler` the one that gets the gradients which are traced in this context."""
     token, inside = _handler.set(handler), is_in_step.set(True)
     try:
         with _key(None if handler is None else next(_keys)):
@@ -63,6 +68,7 @@ def handling(handler: Handler | None) -> Iterator[None]:
 
 
 def current() -> Handler | None:
+    """Returns the handler of the trace in progress, or None outside a planned step."""
     return _handler.get()
 
 
@@ -71,14 +77,17 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 
 def holds_nnx(tree: PyTree) -> bool:
-    """An `nnx.State` does not count: it is how NNX hands its arrays to JAX's own transforms."""
+    """Tells whether the tree has an NNX object in it.
+
+    An `nnx.State` does not count: it is how NNX hands its arrays to JAX's own transforms.
+    """
     return any(map(is_nnx, leaves_of(tree, lambda x: is_nnx(x, "Pytree", "Variable", "State"))))
 
 
 def traced(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], handler: Handler
 ) -> Call | None:
-    """None if it does more to NNX objects than change their variables, as that would be lost."""
+    """Traces a call, or returns None if it changes more of an NNX object than its variables."""
     try:
         return trace_call(fn, args, kwargs, trial=holds_nnx((args, kwargs)), variables=True)
     except Declined:
@@ -90,13 +99,16 @@ def traced(
 
 
 def planned(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, whose gradient comes from the current handler. One inside it is a part of its loss."""
+    """Wraps a loss so that the current handler computes its gradient.
+
+    A gradient that is taken inside the loss is a part of that loss, and is not planned apart.
+    """
 
     @functools.wraps(fn, updated=())  # NNX reads the signature to place keyword arguments.
-    def loss(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
         if (handler := current()) is None:
             return fn(*args, **kwargs)
-        closure = Closure(fn, (args, kwargs))
+        closure = LossClosure(fn, (args, kwargs))
         with handling(None):
             if (call := traced(closure, *closure.passed, handler)) is None:
                 closure.undo()
@@ -115,14 +127,14 @@ def planned(fn: Callable[..., Any]) -> Callable[..., Any]:
         if uses_axes or uses_refs or not _is_loss(program):
             results = run(program, arrays)
         else:
-            results = _with_gradient(Work(name_of(fn), program, ()), handler)(*arrays)
+            results = _with_gradient(TracedLoss(name_of(fn), program, ()), handler)(*arrays)
         return closure.finish(call.finish(results))
 
-    return loss
+    return wrapped
 
 
 def open_values(program: Program) -> dict[int, Value]:
-    """What it closes over from the trace around it."""
+    """Returns the tracers that a program closes over from the trace around it, by value number."""
     return {v: x for v, x in program.closed_over.items() if isinstance(x, jax.core.Tracer)}
 
 
@@ -147,7 +159,7 @@ def explicit(call: Call, declared: Sequence[Value]) -> tuple[Program, list[Value
 
 
 def _is_mapped(program: Program) -> bool:
-    """Whether it can only be traced again inside the map that is around it."""
+    """Tells whether the program uses a named axis, and so can only be traced inside its map."""
     names_axis = any(n.has_effects and n.repeatable and not n.prints for n in program.nodes)
     return names_axis or bool(jax.sharding.get_abstract_mesh().manual_axes)
 
@@ -157,23 +169,25 @@ def _is_loss(program: Program) -> bool:
     return any(not x.shape and jnp.issubdtype(x.dtype, jnp.floating) for x in first)
 
 
-def _with_gradient(work: Work, handler: Handler) -> Callable[..., list[Value]]:
+def _with_gradient(loss: TracedLoss, handler: Handler) -> Callable[..., list[Value]]:
+    """Returns the loss as a function whose gradient `handler` computes in the forward pass."""
+
     def forward(*primals: PyTree) -> tuple[list[Value], list[Value]]:
         trained, args = tuple(perturbed(primals)), [x.value for x in primals]
         if not trained:
-            return run(work.program, args), as_residuals({}, len(args))
+            return run(loss.program, args), as_residuals({}, len(args))
         with handling(None), jax.named_scope(SCOPE):
-            results, grads = handler.differentiate(work._replace(trained=trained), args)
+            results, grads = handler.differentiate(loss._replace(trained=trained), args)
         return results, as_residuals(dict(zip(trained, grads, strict=True)), len(args))
 
     def backward(kept: Sequence[Value], cotangents: Sequence[Value]) -> tuple[Value, ...]:
         grads = from_residuals(kept)
         seed, *others = (None if isinstance(g, SymbolicZero) else g for g in cotangents)
         if any(g is not None for g in others):
-            raise ConfigError(f"{work.name} can be differentiated for its first result only.")
+            raise ConfigError(f"{loss.name} can be differentiated for its first result only.")
         scaled = {i: g * seed.astype(g.dtype) for i, g in grads.items() if seed is not None}
-        return tuple(map(scaled.get, range(len(work.program.inputs))))
+        return tuple(map(scaled.get, range(len(loss.program.inputs))))
 
-    fn = jax.custom_vjp(lambda *args: run(work.program, args))
+    fn = jax.custom_vjp(lambda *args: run(loss.program, args))
     fn.defvjp(forward, backward, symbolic_zeros=True)
     return fn

@@ -54,7 +54,7 @@ def with_loss_scaling(
     interval = checks.whole_number("growth_interval", growth_interval, minimum=1)
 
     def init(params: PyTree) -> LossScaleState:
-        return first_scale(inner.init(params))
+        return initial_scale_state(inner.init(params))
 
     def update(
         updates: PyTree, state: LossScaleState, params: PyTree = None, **extra: Any
@@ -87,7 +87,7 @@ def with_loss_scaling(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def first_scale(inner_state: PyTree) -> LossScaleState:
+def initial_scale_state(inner_state: PyTree) -> LossScaleState:
     """Returns the initial state of `with_loss_scaling` around an optimizer's state."""
     # Separate arrays, as one buffer cannot be donated twice.
     good_steps, overflows, skipped = (jnp.zeros((), jnp.int32) for _ in range(3))

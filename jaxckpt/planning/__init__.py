@@ -1,1 +1,1 @@
-"""In: a loss, a model and a budget. Out: the fastest `StepPlan` that fits, its step and report."""
+"""Chooses the fastest plan that fits a budget, for any `Step`. `planner` is the way in."""

@@ -5,17 +5,16 @@ from typing import NamedTuple
 
 import psutil
 
+from jaxckpt.config import MemoryConfig
 from jaxckpt.devices import agreement
 from jaxckpt.devices.free_memory import OUTSIDE_POOL
 from jaxckpt.devices.host_pool import LIMIT_VARIABLE
 from jaxckpt.devices.placement import Placement
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.versions import POOL_GROWS
-from jaxckpt.planning.config import MemoryConfig
 from jaxckpt.planning.tuning import shared_limit
+from jaxckpt.problem.step import Step
 from jaxckpt.sizes import format_size
-from jaxckpt.training.memory import closed_over_bytes
-from jaxckpt.training.traces import Traces
 
 # The share of a device's memory that is left for the compiled code and for fragmentation.
 HEADROOM = 0.05
@@ -39,37 +38,38 @@ class Budget(NamedTuple):
     needs_model_freed: bool = False
 
 
-class HostLimit(NamedTuple):
-    """What a plan may offload. `shortfall` says why that is less than was asked for, if it is."""
+class Limits(NamedTuple):
+    """All that bounds one step's plan, as every process of the job has agreed on it.
 
-    size: int
-    notes: tuple[str, ...] = ()
-    shortfall: str = ""
+    Attributes:
+        budgets: The budget, and then a larger one if there is one to fall back on.
+        tune: The seconds that timing plans may take, or 0 for no timing.
+        host_bytes: What a plan may offload from each device.
+        host_shortfall: Why that is less than the caller asked for, if it is.
+    """
+
+    budgets: list[Budget]
+    tune: float
+    host_bytes: int
+    host_notes: tuple[str, ...]
+    host_shortfall: str
 
 
 def resolve_limits(
-    asked: MemoryConfig, stored: MemoryConfig, tune: float, traces: Traces
-) -> tuple[list[Budget], HostLimit, float]:
-    """Returns the budgets to try, the limit on the host, and the seconds for tuning.
-
-    `stored` applies where none is `asked` for.
-    """
-    placement = traces.spec.placement
-    tune = shared_limit(tune, placement)
+    step: Step, asked: MemoryConfig, stored: MemoryConfig | None = None, tune: float = 0
+) -> Limits:
+    """Works out a step's limits. Those of a `stored` plan apply where none is `asked` for."""
+    stored, tune = stored or MemoryConfig(), shared_limit(tune, step.placement)
     size = asked.max_memory_bytes or stored.max_memory_bytes
-    budgets = resolve_budgets(size or ("auto" if tune else 0), traces)
-    host = _resolve_host(int(asked.max_host_bytes or stored.max_host_bytes), placement)
-    return budgets, host, tune
+    budgets = _resolve_budgets(size or ("auto" if tune else 0), step)
+    host = _resolve_host(int(asked.max_host_bytes or stored.max_host_bytes), step.placement)
+    return Limits(budgets, tune, *host)
 
 
-def resolve_budgets(asked: int | float | str, traces: Traces) -> list[Budget]:
-    """Returns the budget, and then a larger one if there is one to fall back on.
-
-    With a target, 0 means "auto".
-    """
-    placement = traces.spec.placement
+def _resolve_budgets(asked: int | float | str, step: Step) -> list[Budget]:
+    placement = step.placement
     if asked == "auto" or (placement.target and not asked):
-        first, last = _of_attached(traces) if placement.attached else [_of_absent(placement)] * 2
+        first, last = _of_attached(step) if placement.attached else [_of_absent(placement)] * 2
     else:
         first = last = Budget(int(asked))
     if placement.target and not placement.attached and last.size > placement.memory_limit():
@@ -83,6 +83,7 @@ def resolve_budgets(asked: int | float | str, traces: Traces) -> list[Budget]:
 
 
 def _agreed(budget: Budget, placement: Placement) -> Budget:
+    """Returns the smallest of the processes' budgets."""
     sizes = agreement.gather(placement, "budget", budget.size)
     if len(set(sizes)) == 1:
         return budget
@@ -90,25 +91,24 @@ def _agreed(budget: Budget, placement: Placement) -> Budget:
     return budget._replace(size=min(filter(None, sizes)), notes=(*budget.notes, note))
 
 
-def _of_attached(traces: Traces) -> tuple[Budget, Budget]:
+def _of_attached(step: Step) -> tuple[Budget, Budget]:
     """Returns the budget beside the caller's model and batch, and the one in their place."""
-    spec = traces.spec
-    free = spec.placement.memory_limit() + spec.given_bytes + closed_over_bytes(traces)
+    free = step.placement.memory_limit() + step.given_bytes + step.closed_over_bytes()
 
     def within(limit: int, advice: str) -> Budget:
         return _less_headroom(
             limit, f"the {format_size(limit)} that the device has free for the step", advice
         )
 
-    if not spec.held_bytes:
+    if not step.held_bytes:
         return within(free, ""), within(free, "")
-    held = f"the {format_size(spec.held_bytes)} of model and batch that you hold beside the state"
+    held = f"the {format_size(step.held_bytes)} of model and batch that you hold beside the state"
     instead = within(
         free,
         f"The step fits only without {held}: call step.init with donate=True, or drop the model.",
     )
     beside = within(
-        max(free - spec.held_bytes, 0),
+        max(free - step.held_bytes, 0),
         f"It leaves room for {held}. If you donate or drop those, max_memory_bytes can be "
         f"{format_size(instead.size)}.",
     )
@@ -140,14 +140,15 @@ def _pool_grows() -> bool:
 
 
 def _less_headroom(limit: int, source: str, advice: str, most: float = float("inf")) -> Budget:
+    """Returns the budget within `limit` bytes, with a note that names their `source`."""
     size = max(int(min(limit * (1 - HEADROOM), most)), 1)
     share = 1 - size / limit if limit > size else HEADROOM
     headroom = f"{share:.0%} of headroom ({format_size(max(limit - size, 0))})"
     return Budget(size, (f"The budget is {source}, less {headroom}. {advice}".strip(),))
 
 
-def _resolve_host(asked: int, placement: Placement) -> HostLimit:
-    """Lowers `max_host_bytes` to what an attached device's host can pin."""
+def _resolve_host(asked: int, placement: Placement) -> tuple[int, tuple[str, ...], str]:
+    """Lowers `max_host_bytes` to what the host can pin. Returns it, notes, and why it fell."""
     size, shortfall = asked, ""
     if placement.attached and placement.has_host_memory:
         sharing = len(placement.mesh.local_devices) if placement.mesh else 1
@@ -163,5 +164,5 @@ def _resolve_host(asked: int, placement: Placement) -> HostLimit:
     if size and not placement.has_host_memory:
         kind = placement.device.device_kind
         note = f"Nothing is offloaded, as a {kind} device has no host memory besides its own."
-        return HostLimit(size, (note,))
-    return HostLimit(size, (shortfall,) if shortfall else (), shortfall)
+        return size, (note,), ""
+    return size, (shortfall,), shortfall

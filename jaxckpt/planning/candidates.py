@@ -1,40 +1,28 @@
-"""The steps that the planner may choose from, with their estimated memory and time."""
+"""Combines the transforms' offers into the candidates that the search chooses from.
+
+The offers form a tree. Its first level is the microbatch size. Below that are the variants: each
+combination of the transforms that rewrite the loss, which needs its own trace and so is estimated
+only on demand. The leaves add a remat schedule and whatever follows it, and are cheap.
+"""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 from jax import checkpoint_policies
 
-from jaxckpt.accumulation.rows import named
-from jaxckpt.cost.chain import Chain
-from jaxckpt.cost.estimates import estimate_cost
-from jaxckpt.errors import BudgetError, ConfigError
+from jaxckpt.errors import BudgetError
 from jaxckpt.ir.schedule import RematSchedule
-from jaxckpt.planning import offloads
-from jaxckpt.planning.offers import Offers
-from jaxckpt.planning.prices import Prices
-from jaxckpt.planning.search import Candidate, Search, Variant
-from jaxckpt.recompute.choices import evenly_spaced
+from jaxckpt.planning.search import Candidate, Variant, fastest_of, smallest_of
+from jaxckpt.problem.options import Options
+from jaxckpt.problem.plan import Decision, Plan
 from jaxckpt.recompute.strategies import CheckpointStrategy, SqrtStrategy, Uniform
-from jaxckpt.training.build import Executable, build
-from jaxckpt.training.plan import Offload, StepPlan
-from jaxckpt.training.splitting import choose
-from jaxckpt.training.traces import Traces
+from jaxckpt.transforms import TRANSFORMS
+from jaxckpt.transforms.batch import Batch
+from jaxckpt.transforms.remat import Remat, front_points
 
-# Microbatch sizes closer together than this differ too little to be worth a trace each.
-_SIZE_STEP = 1.4
-# A step with two backward passes takes at least this many times as long.
-_TWICE = 1.5
-# Gradients below this share of the temporaries are left where they are.
-_SLIGHT = 0.1
-# The recipes that are also priced with offloading.
-_MAX_OFFLOADED = 8
-_MAX_FRUGAL = 48
 # What people set by hand, under the names that the report gives them.
-_STOCK: dict[str, CheckpointStrategy | None] = {
+_BASELINES: dict[str, CheckpointStrategy | None] = {
     "nothing recomputed": None,
     "dots_saveable": Uniform(policy=checkpoint_policies.dots_saveable),
     "dots_with_no_batch_dims_saveable": Uniform(
@@ -45,280 +33,155 @@ _STOCK: dict[str, CheckpointStrategy | None] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Option:
-    peak: int
-    seconds: float
-    schedule: Callable[[], RematSchedule]
-    flops: Callable[[], float]
-
-    @classmethod
-    def of(cls, chain: Chain, schedule: RematSchedule) -> Self:
-        cost = estimate_cost(chain, schedule)
-        return cls(cost.peak, cost.seconds, lambda: schedule, lambda: cost.flops)
-
-
 class Candidates:
-    """Traces and solves each microbatch size when it is first asked for.
+    """The search space of one gradient. It traces and solves each size when it is first asked for.
+
+    A step's gradients take their memory in turn. So each candidate is joined with the fastest one
+    of every other gradient that needs no more, and its `plan` gives a list with its own first.
 
     Args:
-        size: The microbatch size, if the caller pinned it.
-        strategy: The strategy, if the caller pinned it.
-        recompute: False allows no recomputation.
-        split: False keeps the batch whole, unless a size is pinned.
-        host: The bytes of the host's memory that may be used.
-        inside: False keeps the update after the backward pass.
-        on_host: The leaves of the optimizer's state that are on the host, if that is settled.
+        root: The gradient's empty plan.
+        others: The search spaces of the step's other gradients.
     """
 
-    def __init__(
-        self,
-        prices: Prices,
-        size: int | None = None,
-        strategy: CheckpointStrategy | None = None,
-        recompute: bool = True,
-        split: bool = True,
-        host: int = 0,
-        inside: bool = True,
-        on_host: tuple[int, ...] | None = None,
-    ) -> None:
-        self.on_host, self._offload = on_host, Offload(0, on_host or ())
-        self._inside = inside and recompute
-        self.host = host if prices.spec.placement.has_host_memory else 0
-        self.prices, self.strategy, self.recompute = prices, strategy, recompute
-        self.size_is_pinned, self._length = size is not None, prices.spec.length
-        unit = prices.traces.unit
-        if size is not None:
-            self.sizes = [_spanning(min(size, self._length), unit)]
-        else:
-            self.sizes = _worth_trying(prices) if split else [self._length]
-        self._options = functools.cache(self._find_options)
-        self._offers = functools.cache(functools.partial(Offers, prices.traces))
-        self._of, self._forms = functools.cache(self._list), functools.cache(self._find_forms)
-        self._stock = functools.cache(self._find_stock)
-        self.is_measured = prices.spec.placement.hardware.is_measured
-
-    def search(self, budget: int, report: Callable[[str], None]) -> Search[Executable]:
-        def compiler(candidate: Candidate) -> Executable:
-            executable = build(self.prices.traces, candidate.plan())
-            return within_host(executable, self.host) if self.host else executable
-
-        return Search(self, compiler, budget, report)
-
-    @property
-    def may_tile(self) -> bool:
-        """Tiles are recomputed, so they are the planner's to choose only if that is."""
-        return self.strategy is None and self.recompute
+    def __init__(self, root: Plan, options: Options, others: Sequence["Candidates"] = ()) -> None:
+        self.root, self.options, self._others = root, options, others
+        self._batches = Batch.offer(root, options)
+        self.sizes = [batch.size for batch in self._batches]
+        self.is_measured = root.gradient.placement.hardware.is_measured
+        self._offered, self._listed = functools.cache(self._offer), functools.cache(self._list)
+        self.baselines = functools.cache(self._find_baselines)
 
     def of_size(self, size: int) -> list[Candidate]:
-        return self._of(size, 0)
+        return self._listed(size, 0)
 
     def variants(self, size: int) -> list[Variant]:
+        if not (drafts := self._offered(size)[1:]):
+            return []
+        points = (
+            front_points(self._variant(size, 0), self.options, size) if self.of_size(size) else []
+        )
+        rest = sum(min(c.seconds for c in x.of_size(x.sizes[0])) for x in self._others)
         found = []
-        for variant, (cap, is_inside) in list(enumerate(self._forms(size)))[1:]:
-            seconds = max((o.seconds for o in self._options(self.prices, size)[-1:]), default=0.0)
-            seconds += self._offers(size).within(cap).seconds if cap else 0.0
-            seconds *= _TWICE if is_inside and self.prices.update_waits_for_all else 1
-            candidates = functools.partial(self._of, size, variant)
-            found.append(Variant(self.prices.seconds(size, 0, seconds), candidates))
+        for number, draft in enumerate(drafts, 1):
+            seconds = points[-1].seconds if points else 0.0
+            for decision in reversed(draft.active):
+                seconds = decision.guess_seconds(draft, seconds)
+            found.append(Variant(seconds + rest, functools.partial(self._listed, size, number)))
         return found
 
-    def stock(self, size: int) -> list[Candidate]:
-        return self._stock(size) if self.may_tile else []
-
     def every_layer(self, like: Candidate) -> list[Candidate]:
-        prices = self._prices(like.size, like.variant)
-        if not (self.may_tile and prices.analysis(like.size).layers):
+        plan = self._variant(like.size, like.variant)
+        if not (self.options.planner_recomputes and plan.analysis().layers):
             return []
-        found = Candidates(
-            prices, like.size, Uniform(), host=self.host, on_host=self.on_host
-        ).of_size(like.size)
-        return [dataclasses.replace(c, variant=like.variant) for c in found[:1]]
+        options = dataclasses.replace(self.options, strategy=Uniform())
+        return self.completions(plan, options, like.variant)[:1]
 
-    def unsolved(self) -> StepPlan:
-        """The step for no budget: the largest size, and only what the caller asked to recompute."""
-        schedules = {rows: self._given(rows) for rows in self._rows(self.sizes[0])}
-        return self._with(self.prices, self.sizes[0], schedules)
+    def completions(self, plan: Plan, options: Options, variant: int = 0) -> list[Candidate]:
+        """Lists every way to finish a plan from its remat schedule on, by rising memory."""
+        try:
+            plans = _expanded(plan, TRANSFORMS[TRANSFORMS.index(Remat) :], options)
+        except BudgetError:  # This is MemoryBased's own limit, which a smaller microbatch may meet.
+            if plan.size <= self.sizes[-1]:
+                raise
+            return []
+        candidates = [self._candidate(plan, options, variant) for plan in plans]
+        candidates.sort(key=lambda c: c.estimate)
+        return [self._joined(dataclasses.replace(c, index=i)) for i, c in enumerate(candidates)]
 
-    def _find_stock(self, size: int) -> list[Candidate]:
-        """Of settings that come to the same plan, the first."""
-        has_layers = all(self.prices.analysis(rows).layers for rows in self._rows(size))
-        found: dict[RematSchedule, Candidate] = {}
-        for name, strategy in _STOCK.items():
-            pins = self.prices, size, strategy, bool(strategy)
-            if has_layers or not strategy:
-                for c in Candidates(*pins, on_host=self.on_host).of_size(size):
-                    found.setdefault(c.plan().schedule, dataclasses.replace(c, stock=name))
-        return list(found.values())
+    def _start(self, size: int) -> Plan:
+        # `Search.largest_size` also asks for sizes between those on offer.
+        return self.root.then(dataclasses.replace(self._batches[0], size=size))
 
-    def _find_forms(self, size: int) -> list[tuple[float | None, bool]]:
-        """For each variant, the cap of its tiles and whether its update is in the backward pass."""
-        caps = [None, *(self._offers(size).caps if self.may_tile else ())]
-        may_move = size == self._length and self._inside and self.prices.holds_gradients
-        return [(cap, is_inside) for is_inside in (False, True)[: 1 + may_move] for cap in caps]
+    def _offer(self, size: int) -> list[Plan]:
+        """Lists the variants of one size before they are settled. The first has the defaults."""
+        return _expanded(self._start(size), TRANSFORMS[1 : TRANSFORMS.index(Remat)], self.options)
 
-    def _prices(self, size: int, variant: int) -> Prices:
-        if not variant:
-            return self.prices
-        cap, is_inside = self._forms(size)[variant]
-        tilings = {n: self._offers(n).within(cap).tiling for n in self._rows(size)} if cap else {}
-        return self.prices.variant(tilings, self.prices.inside.passes if is_inside else 0)
+    def _settled(self, size: int, variant: int) -> Plan | None:
+        """Returns a variant's plan up to its remat schedule, or None if an offer is withdrawn."""
+        if not variant:  # This one must not wait for the offers, which look for regions to tile.
+            transforms = TRANSFORMS[1 : TRANSFORMS.index(Remat)]
+            return with_defaults(self._start(size), transforms, self.options)
+        drafts = [draft.active for draft in self._offered(size)]
 
-    def _gains(self, size: int, variant: int) -> bool:
-        """Whether it is worth pricing. Where gradients are slight, an update inside is not."""
-        if not variant or not self._forms(size)[variant][1]:
-            return True
-        after = self._of(size, variant - len(self._forms(size)) // 2)[:1]
-        weights = self.prices.ledger(size).parameters
-        is_slight = any(weights < _SLIGHT * c.temporaries for c in after)
-        return not is_slight and self.prices.inside.passes > 0
+        def least_without(decision: Decision) -> int | None:
+            others = [x for x in drafts[variant] if x is not decision]
+            found = self._listed(size, drafts.index(others)) if others in drafts else []
+            return found[0].temporaries if found else None
+
+        plan = self.root
+        for offer in self._offered(size)[variant].decisions:
+            without = functools.partial(least_without, offer)
+            decision = offer.settle(plan, self.options, without) if offer.is_active else offer
+            if decision is None:
+                return None
+            plan = plan.then(decision)
+        return plan
+
+    def _variant(self, size: int, variant: int) -> Plan:
+        plan = self._settled(size, variant)
+        assert plan is not None
+        return plan
 
     def _list(self, size: int, variant: int) -> list[Candidate]:
-        if not self._gains(size, variant):
+        plan = self._settled(size, variant)
+        return self.completions(plan, self.options, variant) if plan else []
+
+    def _find_baselines(self, size: int) -> list[Candidate]:
+        """Lists the settings that people choose by hand, leaving out repeats."""
+        if not self.options.planner_recomputes:
             return []
-        prices = self._prices(size, variant)
-        options = self._options(prices, size)
-        staying = [*options, *self._frugal(prices, size)]
-        choices = [(x, offloads.priced(prices, size, (), x.peak, self._offload)) for x in staying]
-        for option in evenly_spaced(options, _MAX_OFFLOADED) if self.host else ():
-            found = offloads.choices(
-                prices, size, option.schedule(), option.peak, self.host, self.on_host
-            )
-            choices += ((option, choice) for choice in found)
-        candidates = [
-            Candidate(
-                size,
-                0,
-                prices.ledger(size, choice.offload.state).fixed,
-                prices.temporaries(size, choice.peak),
-                prices.seconds(size, choice.peak, option.seconds) + choice.seconds,
-                functools.partial(self._plan, prices, size, option, choice.offload),
-                variant,
-                choice.host_bytes,
-                functools.cache(lambda option=option: prices.flops(size, option.flops())),
-            )
-            for option, choice in choices
-        ]
-        candidates.sort(key=lambda c: c.estimate)
-        return [dataclasses.replace(c, index=i) for i, c in enumerate(candidates)]
+        plan, found = self._variant(size, 0), dict[RematSchedule, Candidate]()
+        has_layers = all(plan.analysis(rows).layers for rows in plan.sizes)
+        for name, strategy in _BASELINES.items():
+            options = Options(strategy=strategy, recompute=False, on_host=self.options.on_host)
+            for c in self.completions(plan, options) if has_layers or not strategy else ():
+                found.setdefault(c.plan()[0].schedules[size], dataclasses.replace(c, baseline=name))
+        return list(found.values())
 
-    def _plan(self, prices: Prices, size: int, chosen: _Option, offload: Offload) -> StepPlan:
-        schedules = {size: chosen.schedule()}
-        for rows in self._rows(size)[1:]:
-            options = self._options(prices, rows)
-            fitting = [option for option in options if option.peak <= chosen.peak] or options[:1]
-            schedules[rows] = fitting[-1].schedule()
-        return dataclasses.replace(self._with(prices, size, schedules), offload=offload)
+    def _candidate(self, draft: Plan, options: Options, variant: int) -> Candidate:
+        def settled() -> list[Plan]:
+            plan = draft.before(draft[Remat])
+            for offer in draft.decisions[len(plan.decisions) :]:
+                plan = plan.then(offer.settle(plan, options, lambda: None) or type(offer)())
+            return [plan]
 
-    def _with(self, prices: Prices, size: int, schedules: dict[int, RematSchedule]) -> StepPlan:
-        traces = prices.traces
-        in_tiles = bool(traces.phases) and size < self._length
-        return StepPlan(
-            size,
-            traces.rewrites,
-            schedules,
-            in_tiles,
-            traces.tilings,
-            prices.update_passes,
-            self._offload,
-            widens_late=traces.is_widened(size),
+        estimate = draft.estimate()
+        return Candidate(
+            size=draft.size,
+            index=0,
+            fixed=draft.fixed_memory.total,
+            temporaries=estimate.peak,
+            seconds=estimate.seconds,
+            plan=settled,
+            variant=variant,
+            host_bytes=estimate.host_bytes,
+            flops=functools.cache(draft.recomputed_flops),
         )
 
-    def _rows(self, size: int) -> list[int]:
-        return [n for n in (size, self._length % size) if n]
-
-    def _given(self, rows: int) -> RematSchedule:
-        return self.strategy._schedule(self.prices.analysis(rows)) if self.strategy else ()
-
-    def _find_options(self, prices: Prices, rows: int) -> Sequence[_Option]:
-        analysis = prices.analysis(rows)
-        if self.strategy is None and self.recompute:
-            front = analysis.front
-
-            def flops(i: int) -> float:
-                return estimate_cost(prices.plain_chain(rows), front.schedule(i)).flops
-
-            points = enumerate(zip(front.peaks.tolist(), front.seconds.tolist(), strict=True))
-            return [
-                _Option(*point, functools.partial(front.schedule, i), functools.partial(flops, i))
-                for i, point in points
-            ]
-        try:
-            schedule = self._given(rows)
-        except BudgetError:  # MemoryBased's own limit, which a smaller microbatch may meet.
-            if rows <= self.sizes[-1]:
-                raise
-            return []
-        except ConfigError:  # A tile may have lost the layers that the strategy needs.
-            if rows == self._length or not self.prices.traces.phases:
-                raise
-            return []
-        return [_Option.of(analysis.chain(schedule), schedule)]
-
-    def _frugal(self, prices: Prices, rows: int) -> list[_Option]:
-        """For a search that may not recompute more FLOPs than a stock setting does."""
-        if self.is_measured or not self.may_tile or prices.update_passes == 2:
-            return []
-        front, chain = prices.analysis(rows).low_flop_front, prices.plain_chain(rows)
-        return [
-            _Option.of(chain, front.schedule(i))
-            for i in evenly_spaced(range(len(front)), _MAX_FRUGAL)
-        ]
-
-
-def within_host(executable: Executable, limit: int) -> Executable:
-    """One that offloads counts as refused if the compiler moved no bytes, or too many."""
-    is_sound = not any(executable.plan.offload) or 0 < executable.offloaded_bytes <= limit
-    return executable if is_sound else dataclasses.replace(executable, compiled=None)
-
-
-def sizes_of(traces: Traces) -> list[int]:
-    return [traces.unit * n for n in _sizes(traces.spec.length // traces.unit)]
-
-
-def _worth_trying(prices: Prices) -> list[int]:
-    sizes = sizes_of(prices.traces)
-    for count, size in enumerate(sizes[1:] if prices.traces.phases else (), 2):
-        if sizes[0] % size == 0 and prices.is_small_enough(size):
-            return sizes[:count]
-    return sizes
-
-
-def splitting_of(prices: Prices, *, independent: bool = False) -> tuple[Prices, bool, str]:
-    """Returns the prices of the batch's tiles, whether it may run in those, and a note on why."""
-    if len(sizes_of(prices.traces)) == 1:
-        return prices, False, ""
-    traces, allowed, note = choose(prices.traces, independent=independent)
-    if traces is prices.traces:
-        return prices, allowed, note
-    in_tiles = Prices(traces, prices.selectors)
-    rows = prices.traces.rows
-    if (node := rows.mixing or rows.unknown) and in_tiles.tiles_save_little():
-        fault = "mixes rows" if rows.mixing else "could not be checked,"
-        note = f"The batch is not split, as {named(node)} {fault} before most of the work."
-        return prices, False, note
-    return in_tiles, True, note
-
-
-def _spanning(size: int, shards: int) -> int:
-    if size % shards:
-        raise ConfigError(
-            f"A microbatch of {size} cannot span the {shards} shards of the batch. Its size counts "
-            f"the examples on all devices: make it a multiple of {shards}."
+    def _joined(self, own: Candidate) -> Candidate:
+        chosen = [own]
+        for other in self._others:
+            fitting = fastest_of(other, lambda c: c.temporaries <= own.temporaries)
+            chosen.append(fitting or smallest_of(other))
+        return dataclasses.replace(
+            own,
+            temporaries=max(c.temporaries for c in chosen),
+            seconds=sum(c.seconds for c in chosen),
+            plan=lambda: [c.plan()[0] for c in chosen],
         )
-    return size
 
 
-def _sizes(length: int) -> list[int]:
-    """Falling sizes from `length` to 1: divisors, and others where those lie far apart."""
-    divisors = [n for n in range(length, 0, -1) if length % n == 0]
+def with_defaults(plan: Plan, transforms: Sequence[type[Decision]], options: Options) -> Plan:
+    """Extends a plan with the decision that each transform takes without a search."""
+    for transform in transforms:
+        plan = plan.then(transform.default(plan, options))
+    return plan
 
-    def falling() -> Iterator[int]:
-        size = length
-        while size > 1:
-            yield size
-            near = [n for n in divisors if size / 2 <= n <= size / _SIZE_STEP]
-            size = near[0] if near else math.ceil(length / math.ceil(length / (size // 2)))
-        yield 1
 
-    return list(falling())
+def _expanded(plan: Plan, transforms: Sequence[type[Decision]], options: Options) -> list[Plan]:
+    """Extends a plan with every combination of the transforms' offers."""
+    plans = [plan]
+    for transform in transforms:
+        plans = [plan.then(offer) for plan in plans for offer in transform.offer(plan, options)]
+    return plans

@@ -8,10 +8,12 @@ from rich.console import Console
 from rich.text import Text
 
 logger = logging.getLogger("jaxckpt.planner")
+Progress = Callable[[str], None]
 
 
 @contextlib.contextmanager
-def reporting() -> Iterator[Callable[[str], None]]:
+def reporting() -> Iterator[Progress]:
+    """Yields a function that takes each message on the planner's progress."""
     console = Console(stderr=True)
     if not (console.is_terminal or console.is_jupyter):
         yield logger.info

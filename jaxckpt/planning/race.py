@@ -13,7 +13,7 @@ from jaxckpt.planning.search import Candidate, Search
 
 _MAX_RUNNERS = 6
 _MAX_COMPILES = 8
-# How far estimates may err between plans that differ in microbatch size, in form, or in recipe.
+# How far estimates may err between plans that differ in microbatch size, variant or schedule.
 _DOUBTS = (0.15, 0.15, 0.05)
 # After n rounds beside others, a plan that is this much divided by √n behind is left out.
 _BEHIND = 0.15
@@ -24,8 +24,8 @@ _FEWEST_ROUNDS, _ROUNDS, _MAX_ROUNDS = 3, 8, 300
 _STEADY = 0.3
 
 
-class _Entry(NamedTuple):
-    """Candidates of which one may run. They are found only if `seconds` makes that worthwhile."""
+class _Contender(NamedTuple):
+    """A group of candidates of which one may run. They are listed only if `seconds` could win."""
 
     traits: tuple[int, int, str]
     seconds: float
@@ -34,13 +34,15 @@ class _Entry(NamedTuple):
 
 @dataclasses.dataclass
 class Race:
-    """Its decisions follow from its two timers alone, so processes that share those agree.
+    """One contest between a search's candidates, in rounds.
+
+    Its decisions follow from its two timers alone, so processes that share those agree.
 
     Attributes:
         stopwatch: Runs a compiled candidate once, and gives the seconds.
-        clock: The seconds that are left.
+        clock: Returns the seconds that are left.
         can_run: Whether the device has room to run a compiled candidate now.
-        seconds: Those of a step, for each candidate that has run.
+        seconds: The time of a step, for each candidate that has run.
         is_cut_short: Whether it would have gone on with more time.
     """
 
@@ -54,7 +56,7 @@ class Race:
     _rounds: list[dict[Candidate, float]] = dataclasses.field(default_factory=list)
 
     def winner(self, favourite: Candidate, compile_seconds: float) -> Candidate:
-        """`favourite` is the search's choice, and is timed whatever the clock says."""
+        """Returns the fastest candidate. The `favourite` is timed whatever the clock says."""
         self._enter(favourite)
         compiled = len(self.search.trials)
         for rival in self._rivals(favourite):
@@ -74,6 +76,7 @@ class Race:
         return self._leader()
 
     def runs(self, candidate: Candidate) -> int:
+        """Counts the timed runs of a candidate."""
         return sum(candidate in times for times in self._rounds)
 
     def _leader(self) -> Candidate:
@@ -90,8 +93,8 @@ class Race:
         self.seconds = standings(self._rounds, anchor)
 
     def _rivals(self, favourite: Candidate) -> Iterator[Candidate]:
-        """Each time the one that could be fastest, given what the timings so far have shown."""
-        entries = [entry for size in self.search.options.sizes for entry in self._at(size)]
+        """Yields the candidate that could be fastest, given what the timings so far have shown."""
+        entries = [entry for size in self.search.space.sizes for entry in self._at(size)]
         tried = {favourite}
         while entries:
             entry = min(entries, key=self._at_best)
@@ -103,27 +106,29 @@ class Race:
             if rival is None or any(_is_same(rival, other) for other in tried):
                 continue
             if rival.seconds > entry.seconds:  # Less of it fits than was hoped.
-                entries.append(_Entry(entry.traits, rival.seconds, entry.candidates))
+                entries.append(_Contender(entry.traits, rival.seconds, entry.candidates))
                 continue
             tried.add(rival)
             yield rival
-            if not (rival.stock or self.search.fits(self.search.trials[rival])):
+            if not (rival.baseline or self.search.fits(self.search.trials[rival])):
                 entries.append(entry)
 
     def _may_enter(self, candidate: Candidate) -> bool:
-        return (self.search.may_fit if candidate.stock else self.search.is_likely_to_fit)(candidate)
+        return (self.search.may_fit if candidate.baseline else self.search.is_likely_to_fit)(
+            candidate
+        )
 
-    def _at(self, size: int) -> Iterator[_Entry]:
-        options = self.search.options
-        if own := options.of_size(size):
-            yield _Entry((size, 0, ""), min(c.seconds for c in own), lambda: own)
-        for stock in options.stock(size):
-            yield _Entry(_traits(stock), stock.seconds, [stock].copy)
-        for number, variant in enumerate(options.variants(size), 1):
-            yield _Entry((size, number, ""), *variant)
+    def _at(self, size: int) -> Iterator[_Contender]:
+        space = self.search.space
+        if own := space.of_size(size):
+            yield _Contender((size, 0, ""), min(c.seconds for c in own), lambda: own)
+        for baseline in space.baselines(size):
+            yield _Contender(_traits(baseline), baseline.seconds, [baseline].copy)
+        for number, variant in enumerate(space.variants(size), 1):
+            yield _Contender((size, number, ""), *variant)
 
-    def _at_best(self, entry: _Entry) -> float:
-        """Its estimate, scaled by the error of the nearest timed plan, less what is in doubt."""
+    def _at_best(self, entry: _Contender) -> float:
+        """Returns a contender's estimate, scaled by the nearest timing, less its doubt."""
 
         def doubt(timed: Candidate) -> float:
             differences = zip(_DOUBTS, _traits(timed), entry.traits, strict=True)
@@ -135,7 +140,7 @@ class Race:
         return entry.seconds * self.seconds[nearest] / nearest.seconds * (1 - doubt(nearest))
 
     def _final(self) -> None:
-        """More rounds for those that are too close to the leader to tell."""
+        """Runs more rounds for the candidates that are too close to the leader to tell."""
         for done in range(_MAX_ROUNDS):
             best = min(self.seconds.values())
             field = [c for c, x in self.seconds.items() if x <= best * (1 + self._margin(c))]
@@ -149,15 +154,16 @@ class Race:
             self._round(field[::-1] if done % 2 else field)
 
     def _margin(self, candidate: Candidate) -> float:
+        """Returns how far behind the leader a candidate may be and still stay in the race."""
         met = sum(candidate in times and len(times) > 1 for times in self._rounds)
         return _FAR_BEHIND if met < _FEWEST_ROUNDS else _BEHIND / math.sqrt(met)
 
 
 def _traits(candidate: Candidate) -> tuple[int, int, str]:
-    return candidate.size, candidate.variant, candidate.stock
+    return candidate.size, candidate.variant, candidate.baseline
 
 
 def _is_same(one: Candidate, other: Candidate) -> bool:
-    """A stock setting may be one of the solver's own plans, whose times it rounds."""
+    """Tells whether two are one plan. A baseline may be one of the solver's, which rounds times."""
     alike = (one.size, one.variant, one.estimate) == (other.size, other.variant, other.estimate)
     return alike and math.isclose(one.seconds, other.seconds, rel_tol=1e-4)

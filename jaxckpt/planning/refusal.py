@@ -1,34 +1,29 @@
-"""Says why a step cannot be made, and what would help."""
+"""Says why a step cannot be made, and what would help.
+
+Each remedy that gives a size has been worked out, by estimating the plan that it would allow.
+"""
 
 import contextlib
+import dataclasses
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
-import jax
-
-from jaxckpt.accumulation.rows import named
-from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.errors import BudgetError, JaxckptError
-from jaxckpt.ir.program import Node, byte_size
-from jaxckpt.numerics.compression import saved_bytes
-from jaxckpt.planning.candidates import Candidates, splitting_of
-from jaxckpt.planning.prices import Prices
-from jaxckpt.planning.search import leanest_of
-from jaxckpt.planning.tiled import advice
+from jaxckpt.planning.candidates import Candidates
+from jaxckpt.planning.search import smallest_at
+from jaxckpt.problem.executable import Executable
+from jaxckpt.problem.gradient import Gradient
+from jaxckpt.problem.options import NOTICEABLE, saving
+from jaxckpt.problem.plan import Plan
 from jaxckpt.sizes import format_size
-from jaxckpt.training.build import Executable
-from jaxckpt.training.spec import StepSpec
-from jaxckpt.training.traces import Traces
-
-# The share of the peak below which a saving is not worth a line.
-_NOTICEABLE = 0.02
+from jaxckpt.transforms.remat import Remat
 
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """Gives words to an assertion that fails in a library. One in the user's code is theirs."""
+    """Gives words to a bare assertion that fails in a library. One in the user's code is theirs."""
     try:
         yield
     except AssertionError as error:
@@ -39,120 +34,70 @@ def explained() -> Iterator[None]:
         raise JaxckptError(
             f"The step could not be built: an assertion failed in {module}, line {line}. If "
             "jax.jit(jax.grad(...)) runs this loss, leave out precision= or pin strategy= to find "
-            "what it cannot bear, and report it with this traceback."
+            "which rewrite fails, and report it with this traceback."
         ) from error
 
 
-def may_gain_from_half(spec: StepSpec) -> bool:
-    """A CPU widens half-precision operands before it computes."""
-    return spec.placement.hardware.platform != "cpu" and spec.arithmetic.precision is None
+def may_gain_from_half(gradient: Gradient) -> bool:
+    """Tells whether half precision is still open, and could help. A CPU widens its operands."""
+    return gradient.placement.hardware.platform != "cpu" and gradient.precision is None
 
 
 def over_budget(
-    candidates: Candidates, leanest: Executable, budget: int, note: str, first: Sequence[str] = ()
+    candidates: Candidates, smallest: Executable, budget: int, host_shortfall: str = ""
 ) -> BudgetError:
-    """`first` are remedies of the caller's own."""
-    uses = candidates.prices.of_plan(leanest.plan).breakdown(leanest)
-    listed = ", ".join(f"{use} {format_size(size)}" for use, size in uses.items() if size > 0)
-    remedies = [*first, *_remedies(candidates, leanest, uses, leanest.peak - budget, note)]
-    placement, room = candidates.prices.spec.placement, f"max_memory_bytes={leanest.peak} or more"
-    if leanest.compiled is None or (
-        not placement.attached and leanest.peak > placement.memory_limit()
-    ):
-        room = "Larger devices, or more of them to shard the model on"
+    """Returns the error for a budget that even the `smallest` step exceeds."""
+    plan, peak, placement = smallest.plan, smallest.peak, smallest.plan.step.placement
+    outcome = smallest.outcome(candidates.options, is_tight=True)
+    room = f"max_memory_bytes={peak} or more."
+    if smallest.compiled is None or (not placement.attached and peak > placement.memory_limit()):
+        room = "Larger devices, or more of them to shard the model on."
+    remedies = [
+        room,
+        *plan.step.notes,
+        host_shortfall,
+        *plan.step.remedies(outcome.uses, peak - budget),
+        _offloading(candidates, smallest, peak - budget),
+        _half_precision(candidates, smallest, peak - budget),
+        *(remedy for decision in plan.decisions for remedy in decision.remedies(plan, outcome)),
+    ]
+    uses = ", ".join(f"{use} {format_size(size)}" for use, size in outcome.uses.items() if size > 0)
     message = (
-        f"No step fits in {format_size(budget)}. The smallest needs {format_size(leanest.peak)}: "
-        f"{listed}. What would help:\n- {room}.\n"
+        f"No step fits in {format_size(budget)}. The smallest needs {format_size(peak)}: {uses}."
     )
-    return BudgetError(
-        message + "".join(f"- {remedy}\n" for remedy in remedies).rstrip(), leanest.peak
-    )
+    advice = "".join(f"\n- {remedy}" for remedy in remedies if remedy)
+    return BudgetError(f"{message} What would help:{advice}", peak)
 
 
-def _remedies(
-    candidates: Candidates, leanest: Executable, uses: dict[str, int], excess: int, note: str
-) -> list[str]:
-    prices, size = candidates.prices, leanest.plan.microbatch_size
-    traces, spec = prices.traces, prices.spec
-
-    def saving(amount: float) -> str:
-        return f"about {format_size(int(amount))} less{', which is enough' * (amount >= excess)}"
-
-    remedies, divisible = [], size > traces.unit
-    if candidates.strategy is not None or not (candidates.recompute or spec.whole):
-        remedies.append("Letting the planner choose what to recompute and to tile.")
-    if divisible and candidates.size_is_pinned:
-        remedies.append(f"A microbatch size below {size}.")
-    elif not candidates.size_is_pinned and spec.length > 1 and (unknown := _unchecked(traces)):
-        where = " with microbatch_value_and_grad" if spec.whole else ""
-        remedies.append(
-            f"If rows are independent, pin a microbatch_size={where}. The planner cannot tell, as "
-            f"{named(unknown)} could not be checked."
-        )
-    elif divisible and len(candidates.sizes) == 1 and note:
-        remedies.append(
-            f"Splitting the batch. {note} microbatch_size= splits it anyway, and runs the loss on "
-            "each part alone."
-        )
-    for bits, option in ((8, "True"), (4, "4")):
-        gain = min(_compressible_bytes(spec, bits), uses["optimizer state"] * (2 - spec.donate))
-        remedies += [f"MemoryConfig(compress_state={option}): {saving(gain)}."] * (gain > 0)
-    remedies += _offloading(candidates, leanest, excess, saving)
-    if uses["gradients"] > _NOTICEABLE * leanest.peak and prices.holds_gradients:
-        why = prices.inside.obstacle
-        remedies += [f"An update inside the backward pass, ruled out as {why}."] * bool(why)
-    if size < spec.length and (replicas := traces.reduction.replicas):
-        gain = uses["gradients"] - uses["gradients"] // replicas.count
-        remedies.append(f"MemoryConfig(lazy_gradients=False): up to {format_size(gain)} less.")
-    if may_gain_from_half(spec):
-        in_half = Prices(Traces(spec.in_half()), prices.selectors)
-        in_half = splitting_of(in_half)[0] if traces.phases else in_half
-        pins = size, candidates.strategy, candidates.recompute
-        full, half = (leanest_of(Candidates(p, *pins)) for p in (prices, in_half))
-        if (gain := full.temporaries - half.temporaries) > _NOTICEABLE * leanest.peak:
-            remedies.append(f'precision="{spec.placement.hardware.half}": {saving(gain)}.')
-    if not spec.donate:
-        remedies.append(f"use_memory_pool=True: {saving(uses['second copy of the state'])}.")
-    if spec.return_gradients:
-        remedies.append(f"return_gradients=False: {saving(uses['parameters'])}.")
-    in_tiles = prices.of_plan(leanest.plan)
-    return [*remedies, *advice(in_tiles, size, uses["activations"], planned=candidates.may_tile)]
-
-
-def _unchecked(traces: Traces) -> Node | None:
-    with traces.spec.placement.context():
-        return traces.rows.unknown
-
-
-def _offloading(
-    candidates: Candidates, leanest: Executable, excess: int, saving: Callable[[float], str]
-) -> list[str]:
-    """The least of the host's memory that is estimated to be enough, or else all that is of use."""
-    prices, size = candidates.prices, leanest.plan.microbatch_size
-    if not prices.spec.placement.has_host_memory:
-        return []
-    pins = prices.of_plan(leanest.plan), size, candidates.strategy, candidates.recompute
+def _offloading(candidates: Candidates, smallest: Executable, excess: int) -> str:
+    """Suggests the least host memory that is estimated to be enough, or else all that is of use."""
+    plan, options = smallest.plan, candidates.options
+    if not (plan.step.placement.has_host_memory and plan.gradient.trained):
+        return ""
     now, more = (
-        Candidates(*pins, host=n, on_host=candidates.on_host).of_size(size)
-        for n in (candidates.host, sys.maxsize)
+        candidates.completions(plan.before(plan[Remat]), dataclasses.replace(options, host_bytes=n))
+        for n in (options.host_bytes, sys.maxsize)
     )
-    gains = {c: now[0].estimate - c.estimate for c in more if c.host_bytes > candidates.host}
+    gains = {c: now[0].estimate - c.estimate for c in more if c.host_bytes > options.host_bytes}
     enough = (c for c, gain in gains.items() if gain >= excess)
     best = min(enough, key=lambda c: c.host_bytes, default=None) or next(iter(gains), None)
-    if best is None or gains[best] < min(excess, _NOTICEABLE * leanest.peak):
-        return []
-    limit = math.ceil(1.1 * best.host_bytes / 2**20)
-    size_text = f"{math.ceil(limit / 1024)}GiB" if limit > 1024 else f"{limit}MiB"
-    return [f'MemoryConfig(max_host_bytes="{size_text}"): {saving(gains[best])}.']
+    if best is None or gains[best] < min(excess, NOTICEABLE * smallest.peak):
+        return ""
+    mebibytes = math.ceil(1.1 * best.host_bytes / 2**20)
+    limit = f"{math.ceil(mebibytes / 1024)}GiB" if mebibytes > 1024 else f"{mebibytes}MiB"
+    return f'MemoryConfig(max_host_bytes="{limit}"): {saving(gains[best], excess)}.'
 
 
-def _compressible_bytes(spec: StepSpec, bits: int) -> int:
-    """What moments of so many bits would save over those that the step has."""
-    with spec.placement.context():
-        native = spec.updater.native(spec.params)
-        saved = saved_bytes(spec.optimizer, native, bits)
-        saved -= (
-            saved_bytes(spec.optimizer, native, spec.arithmetic.bits) if spec.arithmetic.bits else 0
-        )
-    whole = sum(map(byte_size, jax.tree.leaves(spec.params)))
-    return saved * tree_bytes(spec.params) // max(whole, 1) * (1 if spec.donate else 2)
+def _half_precision(candidates: Candidates, smallest: Executable, excess: int) -> str:
+    """Suggests `precision=` if the same microbatch would need noticeably less with it."""
+    plan, half = smallest.plan, smallest.plan.step.placement.hardware.half
+    if not (may_gain_from_half(plan.gradient) and plan.step.is_rewritable):
+        return ""
+    root = Plan.empty(plan.step, dataclasses.replace(plan.gradient, precision=half))
+    in_half = Candidates(root, candidates.options)
+    sizes = (min(x.sizes, key=lambda n: abs(n - plan.size)) for x in (candidates, in_half))
+    full, halved = map(smallest_at, (candidates, in_half), sizes)
+    gain = full[0].temporaries - halved[0].temporaries if full and halved else 0
+    return (
+        f'precision="{half}": {saving(gain, excess)}.' if gain > NOTICEABLE * smallest.peak else ""
+    )

@@ -9,7 +9,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 def standings(rounds: Sequence[Mapping[K, float]], anchor: K) -> dict[K, float]:
-    """Each rival's seconds, at the speed that the device had for `anchor`.
+    """Returns each rival's seconds, at the speed that the device had for `anchor`.
 
     A device's speed drifts, with its heat and its neighbours, by more than plans differ. So times
     count only beside those of the same round. `anchor` ran in the last, and each round shares a
@@ -24,8 +24,9 @@ def standings(rounds: Sequence[Mapping[K, float]], anchor: K) -> dict[K, float]:
 
 
 def _ratio(rounds: Sequence[Mapping[K, float]], one: K, other: K) -> float:
-    """The mean of the middle half, which leaves out runs that something disturbed."""
+    """Returns the ratio of two rivals' times, from the middle half of the rounds they shared."""
     shared = (times for times in rounds if one in times and other in times)
     logs = sorted(math.log(times[one] / times[other]) for times in shared)
+    # The outer quarters hold the runs that something disturbed.
     cut = (len(logs) + 1) // 4
     return math.exp(statistics.fmean(logs[cut : len(logs) - cut]))

@@ -1,6 +1,8 @@
-"""The fourth stage: finds the best candidate whose compiled peak is within a budget.
+"""Finds the fastest candidate whose compiled peak is within a budget, in a few compiles.
 
-It is handed its candidates and its compiler, and knows nothing of JAX.
+Estimates err by some percent and a compile takes up to minutes, so each compile corrects the
+estimates of the candidates near it. The search is handed its candidates and its compiler, and knows
+nothing of JAX. A baseline is a setting that people choose by hand, such as a checkpoint per layer.
 """
 
 import dataclasses
@@ -37,14 +39,14 @@ class Candidate:
     """A step that could be compiled.
 
     Attributes:
-        index: Its place among those of its microbatch size and variant, from the leanest on.
+        index: Its place among those of its microbatch size and variant, from the smallest on.
         fixed: The bytes of its arguments, results and constants, which are known.
         temporaries: The estimate of all other bytes, the accumulator included.
-        plan: Works out what the compiler needs.
-        variant: Which form of the step it is for, such as a tiling, or 0 for the plain one.
+        plan: Returns what the compiler needs.
+        variant: Which rewrite of the loss it is for, such as a tiling, or 0 for none.
         host_bytes: The estimate of what it keeps in the host's memory.
-        flops: Works out the FLOPs that it computes more than once.
-        stock: The name of the stock setting that it is, if it is one.
+        flops: Counts the FLOPs that it computes more than once.
+        baseline: The name of the baseline that it is, if it is one.
     """
 
     size: int
@@ -56,30 +58,31 @@ class Candidate:
     variant: int = 0
     host_bytes: int = 0
     flops: Callable[[], float] = dataclasses.field(default=float, compare=False, repr=False)
-    stock: str = ""
+    baseline: str = ""
 
     @property
     def estimate(self) -> int:
+        """The estimate of its peak."""
         return self.fixed + self.temporaries
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Equal for candidates whose estimates err alike."""
-        return self.size, self.variant, self.fixed, self.host_bytes > 0, self.stock
+        """A value that is equal for candidates whose estimates err alike."""
+        return self.size, self.variant, self.fixed, self.host_bytes > 0, self.baseline
 
 
 class Variant(NamedTuple):
-    """The candidates for one form, which are dear to find. The fastest takes about `seconds`."""
+    """One rewrite of the loss, whose `candidates` are costly to list. The best takes `seconds`."""
 
     seconds: float
     candidates: Callable[[], Sequence[Candidate]]
 
 
-class Options(Protocol):
+class SearchSpace(Protocol):
     """The candidates of one step.
 
     Attributes:
-        sizes: They fall from the largest microbatch to the smallest, which divides any other.
+        sizes: The microbatch sizes, from the largest to the smallest, which divides any other.
         is_measured: Whether timings have confirmed the rates behind the candidates' seconds.
     """
 
@@ -87,19 +90,21 @@ class Options(Protocol):
     is_measured: bool
 
     def of_size(self, size: int) -> Sequence[Candidate]:
-        """Those of the plain form, in order of rising memory."""
+        """Lists the candidates that leave the loss as it is, in order of rising memory."""
 
     def variants(self, size: int) -> Sequence[Variant]:
-        """The last that has candidates is the leanest."""
+        """Lists the rewrites of the loss. The last that has candidates needs the least memory."""
 
-    def stock(self, size: int) -> Sequence[Candidate]:
-        """The settings that people choose by hand, if those are allowed."""
+    def baselines(self, size: int) -> Sequence[Candidate]:
+        """Lists the settings that people choose by hand, if those are allowed."""
 
     def every_layer(self, like: Candidate) -> Sequence[Candidate]:
-        """The one of that size and variant with a checkpoint on every layer, if that is allowed."""
+        """Returns the candidate like `like` with a checkpoint on every layer, if allowed."""
 
 
 class Measured(Protocol):
+    """What the compiler says of one candidate."""
+
     @property
     def peak(self) -> int: ...
     @property
@@ -110,7 +115,8 @@ class Measured(Protocol):
 Result = TypeVar("Result", bound=Measured)
 
 
-def fastest_of(options: Options, fits: Callable[[Candidate], bool]) -> Candidate | None:
+def fastest_of(space: SearchSpace, fits: Callable[[Candidate], bool]) -> Candidate | None:
+    """Returns the fastest candidate by estimate that `fits`, listing as few variants as it can."""
     best: Candidate | None = None
 
     def weigh(candidates: Sequence[Candidate]) -> bool:
@@ -119,13 +125,13 @@ def fastest_of(options: Options, fits: Callable[[Candidate], bool]) -> Candidate
         best = found if found and (not best or found.seconds < best.seconds) else best
         return bool(found)
 
-    for size in options.sizes:
-        candidates = [*options.of_size(size), *options.stock(size)]
-        variants = options.variants(size)
+    for size in space.sizes:
+        candidates = [*space.of_size(size), *space.baselines(size)]
+        variants = space.variants(size)
         times = [*(c.seconds for c in candidates), *(variant.seconds for variant in variants)]
         if best and times and min(times) > best.seconds:
             break  # Smaller microbatches are slower still.
-        if not weigh(candidates) and not weigh(_leanest_variant(variants)):
+        if not weigh(candidates) and not weigh(_smallest_variant(variants)):
             continue
         for variant in variants:
             if best and variant.seconds < best.seconds * (1 - _WORTH_A_COMPILE):
@@ -133,85 +139,88 @@ def fastest_of(options: Options, fits: Callable[[Candidate], bool]) -> Candidate
     return best
 
 
-def leanest_at(options: Options, size: int) -> list[Candidate]:
-    """One candidate, or none if that size is ruled out."""
-    others = _leanest_variant(options.variants(size))[:1]
-    return sorted([*options.of_size(size)[:1], *others], key=lambda c: c.estimate)[:1]
+def smallest_at(space: SearchSpace, size: int) -> list[Candidate]:
+    """Returns a list of the smallest candidate of a microbatch size, or none if it has none."""
+    others = _smallest_variant(space.variants(size))[:1]
+    return sorted([*space.of_size(size)[:1], *others], key=lambda c: c.estimate)[:1]
 
 
-def _leanest_variant(variants: Sequence[Variant]) -> Sequence[Candidate]:
+def _smallest_variant(variants: Sequence[Variant]) -> Sequence[Candidate]:
     return next(filter(None, (variant.candidates() for variant in reversed(variants))), ())
 
 
-def leanest_of(options: Options) -> Candidate:
-    ends = dict.fromkeys((options.sizes[0], options.sizes[-1]))
-    return min((c for size in ends for c in leanest_at(options, size)), key=lambda c: c.estimate)
+def smallest_of(space: SearchSpace) -> Candidate:
+    """Returns the candidate with the smallest estimate, which has the first size or the last."""
+    ends = dict.fromkeys((space.sizes[0], space.sizes[-1]))
+    return min((c for size in ends for c in smallest_at(space, size)), key=lambda c: c.estimate)
 
 
 class Search(Generic[Result]):
     """Compiles the best candidate, corrects the estimates by the result, and tries again.
 
-    Near the floor, whether anything fits is decided by plans that do not depend on the budget. So
-    their smallest peak is the least budget that works, and every larger one works too.
+    Near the minimum memory, whether anything fits is decided by plans that do not depend on the
+    budget. So their smallest peak is the least budget that works, and every larger one works too.
 
-    No stock setting that fits is clearly faster than the result, by estimate. Where the rates are
+    No baseline that fits is clearly faster than the result, by estimate. Where the rates are
     not measured, none with microbatches as large recomputes fewer FLOPs either.
     """
 
     def __init__(
         self,
-        options: Options,
+        space: SearchSpace,
         compiler: Callable[[Candidate], Result],
         budget: int,
         report: Callable[[str], None] = lambda message: None,
     ) -> None:
-        self.options, self.budget, self._compiler, self._report = options, budget, compiler, report
+        self.space, self.budget, self._compiler, self._report = space, budget, compiler, report
         self.trials: dict[Candidate, Result] = {}
-        self.compile_seconds = 0.0  # The latest one's. It decides nothing here.
+        self.compile_seconds = 0.0  # The latest compile's time, which only tuning reads.
 
     def choose(self) -> Candidate:
-        """The best candidate that fits, or else the floor's, which does not."""
-        best = None if self._is_near_floor() else self._improve(None)
+        """Returns the best candidate that fits, or else the smallest, which does not."""
+        best = None if self._is_near_minimum() else self._improve(None)
         if best is None:
             tried = {}
-            for candidate in self._towards_floor():
+            for candidate in self._towards_minimum():
                 tried[candidate] = self.compile(candidate)
                 if self.fits(tried[candidate]):
                     break
             else:
                 return min(tried, key=lambda c: (tried[c].compiled is None, tried[c].peak))
             best = self._improve(candidate) or candidate
-        return self._beside_stock(best)
+        return self._against_baselines(best)
 
     def largest_size(self) -> int:
-        """The largest microbatch that fits at its leanest, of any size that may be, or 0."""
-        whole, unit = self.options.sizes[0], self.options.sizes[-1]
+        """Returns the largest microbatch size, on offer or not, at which anything fits, or 0."""
+        whole, unit = self.space.sizes[0], self.space.sizes[-1]
         if self.whole_batch_fits():  # It alone needs no accumulator.
             return whole
         low, high = 0, whole
         while high - low > unit:
             size = max(self._likely_size(low, high), low + unit)
-            fits = any(self.fits(self.compile(c)) for c in leanest_at(self.options, size))
+            fits = any(self.fits(self.compile(c)) for c in smallest_at(self.space, size))
             low, high = (size, high) if fits else (low, size)
-        return low or (leanest_of(self.options).size if self.fits(self.compile_leanest()) else 0)
+        return low or (smallest_of(self.space).size if self.fits(self.compile_smallest()) else 0)
 
     def seconds_at_largest_size(self) -> float:
-        """An estimate, made without the compiler."""
-        size = self._likely_size(0, self.options.sizes[0] + self.options.sizes[-1])
-        found = [*self.options.of_size(size), *leanest_at(self.options, size)] if size else []
+        """Estimates the step's time at the largest size that fits, without the compiler."""
+        size = self._likely_size(0, self.space.sizes[0] + self.space.sizes[-1])
+        found = [*self.space.of_size(size), *smallest_at(self.space, size)] if size else []
         return min((c.seconds for c in found if c.estimate <= self.budget), default=math.inf)
 
     def whole_batch_fits(self) -> bool:
-        (whole,) = leanest_at(self.options, self.options.sizes[0])
+        """Tells whether the whole batch fits. It is compiled only if its estimate is near."""
+        (whole,) = smallest_at(self.space, self.space.sizes[0])
         return whole.estimate < _WITHIN_REACH * self.budget and self.fits(self.compile(whole))
 
-    def compile_leanest(self) -> Result:
-        return self.compile(leanest_of(self.options))
+    def compile_smallest(self) -> Result:
+        return self.compile(smallest_of(self.space))
 
     def fits(self, trial: Result) -> bool:
         return trial.compiled is not None and trial.peak <= self.budget
 
     def is_likely_to_fit(self, candidate: Candidate) -> bool:
+        """Tells whether a candidate fits by the estimates, as the compiles so far correct them."""
         if candidate in self.trials:
             return self.fits(self.trials[candidate])
         misses = [tried for tried, trial in self.trials.items() if not self.fits(trial)]
@@ -220,12 +229,13 @@ class Search(Generic[Result]):
         return not self._is_ruled_out(candidate) and candidate.fixed + need <= self.budget
 
     def may_fit(self, candidate: Candidate) -> bool:
-        """Whether only the compiler could say that it does not."""
+        """Tells whether a candidate could fit if its estimate were as far too high as any is."""
         if candidate in self.trials:
             return self.fits(self.trials[candidate])
         return candidate.fixed + _AT_BEST * candidate.temporaries <= self.budget
 
     def compile(self, candidate: Candidate) -> Result:
+        """Compiles a candidate, once."""
         if candidate not in self.trials:
             self._report(f"Compiling plan {len(self.trials) + 1}, microbatches of {candidate.size}")
             start = time.monotonic()
@@ -235,70 +245,69 @@ class Search(Generic[Result]):
             self.trials[candidate] = trial
         return self.trials[candidate]
 
-    def _beside_stock(self, best: Candidate) -> Candidate:
-        """Asks the compiler about each stock setting that would be better, as estimates err."""
-        for stock in sorted(self._stock_from(best.size), key=lambda c: c.flops()):
-            is_better = stock.seconds < best.seconds * (1 - _WORTH_A_COMPILE) or (
-                not self.options.is_measured and stock.flops() < best.flops()
+    def _against_baselines(self, best: Candidate) -> Candidate:
+        """Compiles each baseline that would beat `best`  and returns the winner."""
+        for baseline in sorted(self._baselines_from(best.size), key=lambda c: c.flops()):
+            is_better = baseline.seconds < best.seconds * (1 - _WORTH_A_COMPILE) or (
+                not self.space.is_measured and baseline.flops() < best.flops()
             )
-            if is_better and self.may_fit(stock) and self.fits(self.compile(stock)):
-                best = self._improve(stock) or stock
+            if is_better and self.may_fit(baseline) and self.fits(self.compile(baseline)):
+                best = self._improve(baseline) or baseline
         return best
 
-    def _stock_from(self, size: int) -> Iterator[Candidate]:
-        return (c for n in self.options.sizes if n >= size for c in self.options.stock(n))
+    def _baselines_from(self, size: int) -> Iterator[Candidate]:
+        return (c for n in self.space.sizes if n >= size for c in self.space.baselines(n))
 
     def _most_flops(self, size: int) -> float:
-        fitting = filter(self.is_likely_to_fit, self._stock_from(size))
+        """Returns the fewest FLOPs that a fitting baseline of at least `size` rows recomputes."""
+        fitting = filter(self.is_likely_to_fit, self._baselines_from(size))
         return min((c.flops() for c in fitting), default=math.inf)
 
     def _likely_size(self, low: int, high: int) -> int:
-        """The largest size below `high` that the corrected estimates allow, or `low`."""
-        unit = self.options.sizes[-1]
+        """Returns the largest size below `high` that the corrected estimates allow, or `low`."""
+        unit = self.space.sizes[-1]
         while high - low > unit:
             middle = (low + high) // (2 * unit) * unit
-            leanest = leanest_at(self.options, middle)
-            fits = any(c.fixed + self._corrected(c) <= self.budget for c in leanest)
+            smallest = smallest_at(self.space, middle)
+            fits = any(c.fixed + self._corrected(c) <= self.budget for c in smallest)
             low, high = (middle, high) if fits else (low, middle)
         return low
 
-    def _is_near_floor(self) -> bool:
+    def _is_near_minimum(self) -> bool:
         def is_near(c: Candidate) -> bool:
             return self.budget < c.fixed + _NEAR * c.temporaries
 
         # The largest microbatch is traced anyway, and often settles it.
-        largest = self.options.of_size(self.options.sizes[0])[:1]
-        return all(map(is_near, largest)) and is_near(leanest_of(self.options))
+        largest = self.space.of_size(self.space.sizes[0])[:1]
+        return all(map(is_near, largest)) and is_near(smallest_of(self.space))
 
     def _improve(self, best: Candidate | None) -> Candidate | None:
-        """The fastest candidate that fits, of `best` and a few guesses."""
+        """Compiles a few guesses, and returns the fastest that fits of those and `best`."""
         for _ in range(max(_MAX_GUESSES - len(self.trials), 1) + (best is None)):
             if best is None and len(self.trials) == _MAX_GUESSES:
                 break
             self._report("Weighing recomputation against microbatches")
-            choice = fastest_of(self.options, self._promising(best))
+            choice = fastest_of(self.space, self._promising(best))
             if choice is None or (best and choice.seconds > best.seconds * (1 - _WORTH_A_COMPILE)):
                 break
             if self.fits(self.compile(choice)):
                 best = choice
         return best
 
-    def _towards_floor(self) -> Iterator[Candidate]:
-        """The leanest candidates, then others whose estimates are below the least peak so far.
+    def _towards_minimum(self) -> Iterator[Candidate]:
+        """Yields the smallest candidates, then others whose estimates are below the least peak yet.
 
-        The compiler's own schedule can weigh more here than the plans differ. The caller compiles
+        The compiler's own scheduling can weigh more here than the plans differ. The caller compiles
         each candidate before it asks for the next.
         """
-        options = self.options
-        leanest = leanest_of(options)
-        listed = [leanest]
-        for simple in options.every_layer(leanest):
-            if simple.temporaries <= _NEAR * leanest.temporaries:
+        space = self.space
+        smallest = smallest_of(space)
+        listed = [smallest]
+        for simple in space.every_layer(smallest):
+            if simple.temporaries <= _NEAR * smallest.temporaries:
                 listed.insert(0 if self.is_likely_to_fit(simple) else 1, simple)
-        if leanest.host_bytes:  # Leave to offload must not raise the floor.
-            alike = _leanest_variant(options.variants(leanest.size)) or options.of_size(
-                leanest.size
-            )
+        if smallest.host_bytes:  # Permission to offload must not raise the minimum.
+            alike = _smallest_variant(space.variants(smallest.size)) or space.of_size(smallest.size)
             listed += [c for c in alike if not c.host_bytes][:1]
         yield from list(listed)
         aim = float("inf")
@@ -308,13 +317,13 @@ class Search(Generic[Result]):
             def is_below(c: Candidate, aim: float = aim) -> bool:
                 return c not in listed and c.fixed + c.temporaries * _GAPS < aim
 
-            unsplit = [] if descent else leanest_at(options, options.sizes[0])
-            choice = next(filter(is_below, unsplit), None) or fastest_of(options, is_below)
+            unsplit = [] if descent else smallest_at(space, space.sizes[0])
+            choice = next(filter(is_below, unsplit), None) or fastest_of(space, is_below)
             if choice is None:
                 return
             yield choice
             if choice not in unsplit and self._peak(choice) >= aim:
-                aim = choice.fixed + _GAPS * (choice.temporaries + leanest.temporaries) / 2
+                aim = choice.fixed + _GAPS * (choice.temporaries + smallest.temporaries) / 2
             listed.append(choice)
 
     def _peak(self, candidate: Candidate) -> int:
@@ -323,29 +332,30 @@ class Search(Generic[Result]):
         return max(trial.peak, candidate.estimate) if trial.compiled is None else trial.peak
 
     def _is_ruled_out(self, candidate: Candidate) -> bool:
-        """Whether a leaner one of its kind, or itself, did not fit."""
+        """Tells whether the candidate, or a smaller one of its kind, has failed to fit."""
         misses = (tried for tried, trial in self.trials.items() if not self.fits(trial))
         return any(
             m.kind == candidate.kind and m.temporaries <= candidate.temporaries for m in misses
         )
 
     def _promising(self, best: Candidate | None) -> Callable[[Candidate], bool]:
+        """Returns a test of whether a candidate is worth a compile, given the `best` so far."""
         most_flops = functools.cache(self._most_flops)
 
         def is_promising(c: Candidate) -> bool:
             # One bad miss scales up the estimates of its whole size, and may rule them out wrongly.
-            if best and c.index == 0 and not c.stock and c.seconds * _FAR_FASTER < best.seconds:
+            if best and c.index == 0 and not c.baseline and c.seconds * _FAR_FASTER < best.seconds:
                 fits = c.estimate <= self.budget and not self._is_ruled_out(c)
             else:
                 fits = self.is_likely_to_fit(c)
-            if not fits or self.options.is_measured or most_flops(c.size) == math.inf:
+            if not fits or self.space.is_measured or most_flops(c.size) == math.inf:
                 return fits
             return c.flops() <= most_flops(c.size)
 
         return is_promising
 
     def _corrected(self, candidate: Candidate) -> float:
-        """The candidate's estimate, scaled by the error of the nearest compiled ones."""
+        """Returns the estimated temporaries, scaled by the error of the nearest compiled ones."""
         if not self.trials:
             return candidate.temporaries * _GAPS
         alike = [c for c in self.trials if c.kind == candidate.kind] or list(self.trials)

@@ -1,26 +1,33 @@
-"""`tune=`: runs a search's best plans on the attached devices, and keeps the fastest."""
+"""Times a search's best plans on the attached devices, and keeps the fastest, for `tune=`.
+
+Every reading of a clock is shared between the job's processes, so that all decide alike.
+"""
 
 import dataclasses
 import math
 import numbers
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jaxckpt.callers import warn
 from jaxckpt.devices import agreement
 from jaxckpt.devices.exhaustion import XLA_ERRORS, is_out_of_memory
 from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.shardings import is_on_host
 from jaxckpt.errors import ConfigError
 from jaxckpt.planning.race import Race
 from jaxckpt.planning.search import Candidate, Search
-from jaxckpt.planning.timings import Timing, from_data
+from jaxckpt.problem.executable import Executable
+from jaxckpt.report.timings import Timing
 from jaxckpt.sizes import format_size
-from jaxckpt.training.build import Executable
+from jaxckpt.types import Value
 
 DEFAULT_SECONDS = 300.0
+# Processes share times as whole numbers of nanoseconds.
 _TICKS = 10**9
 _FOREVER = 1e9
 # If the search's choice runs out of memory, it chooses again within this share of that peak.
@@ -28,11 +35,13 @@ _RETREAT = 0.9
 _MAX_RETREATS = 3
 _MAKE_ROOM = "Plan from abstract arrays, before you make the real ones."
 
+# Small enough for a weight, and unlike 0 it can be divided by.
+_FILLING = 0.01
 T = TypeVar("T")
 
 
-class Choice(NamedTuple):
-    """The step that planning ends on, and how it came to it."""
+class Selection(NamedTuple):
+    """The step that planning ends on, with the compiles and the timings that led to it."""
 
     executable: Executable
     compiles: int = 1
@@ -47,10 +56,10 @@ class _OutOfMemoryError(Exception):
         self.candidate = candidate
 
 
-def limit_of(tune: object, plan: object) -> float:
-    """The seconds that `tune=` allows, which are 0 for none."""
+def tuning_seconds(tune: object, plan: object) -> float:
+    """Checks `tune=`, and returns the seconds that it allows, which are 0 for none."""
     if isinstance(tune, bool):
-        tune = DEFAULT_SECONDS * tune
+        tune = DEFAULT_SECONDS if tune else 0
     if not isinstance(tune, numbers.Real) or tune < 0 or tune != tune:
         raise ConfigError(f"tune must be True, False or a limit in seconds, not {tune!r}.")
     if tune and plan is not None:
@@ -59,7 +68,7 @@ def limit_of(tune: object, plan: object) -> float:
 
 
 def shared_limit(limit: float, placement: Placement) -> float:
-    """The least of the processes' limits."""
+    """Returns the least of the processes' limits on tuning, which needs attached devices."""
     if limit and not placement.attached:
         raise ConfigError(
             f"tune runs the step, and no {placement.device.device_kind} is attached. Leave tune "
@@ -68,25 +77,31 @@ def shared_limit(limit: float, placement: Placement) -> float:
     return min(agreement.gather(placement, "tune", math.ceil(limit * _TICKS))) / _TICKS
 
 
-@dataclasses.dataclass(frozen=True)
-class Tuner:
-    """Times steps on arrays of its own.
+class TrialRuns(NamedTuple):
+    """The arguments on which steps are timed. The caller's own arrays stay as they are.
 
     Attributes:
-        prepare: Makes the arguments for one run of a step, and gives that run.
+        prepare: Makes the arguments for one run of a step, and returns a function that runs it.
         has_data: Whether those arguments are all the caller's values, and none is made up.
         shared_bytes: What a run reads of the caller's arrays, and so need not allocate.
     """
 
-    placement: Placement
-    limit: float
     prepare: Callable[[Executable], Callable[[], object]]
     has_data: bool
     shared_bytes: int = 0
 
-    def choice(
+
+@dataclasses.dataclass(frozen=True)
+class Tuner:
+    """Times a search's best candidates against each other, for at most `limit` seconds."""
+
+    placement: Placement
+    limit: float
+    runs: TrialRuns
+
+    def select(
         self, search: Search[Executable], favourite: Candidate, report: Callable[[str], None]
-    ) -> Choice:
+    ) -> Selection:
         """Races the search's `favourite` against its rivals.
 
         A plan that runs out of memory rules out all that are as large, and the race starts anew.
@@ -94,7 +109,7 @@ class Tuner:
         end, room = time.monotonic() + self.limit, self._room()
 
         def stopwatch(candidate: Candidate) -> float:
-            run = self._attempt(candidate, lambda: self.prepare(search.trials[candidate]))
+            run = self._attempt(candidate, lambda: self.runs.prepare(search.trials[candidate]))
             start = time.perf_counter()
             finish = self._attempt(candidate, lambda: _finish_time(run))
             return self._longest(finish - start)
@@ -106,8 +121,8 @@ class Tuner:
             return self._needed(search.trials[candidate]) <= room
 
         planned, budget = search.trials[favourite], search.budget
-        if obstacle := self._obstacle(planned, room):
-            return _untuned(planned, search, obstacle)
+        if reason := self._why_not(planned, room):
+            return _untuned(planned, search, reason)
         notes: list[str] = []
         retreats = 0
         while True:
@@ -146,12 +161,12 @@ class Tuner:
 
     def _result(
         self, race: Race, winner: Candidate, favourite: Candidate, notes: list[str]
-    ) -> Choice:
+    ) -> Selection:
         search = race.search
         device = self.placement.device.device_kind
         timings = tuple(
             Timing(
-                _described(c, search.trials[c]) + "; the choice by estimate" * (c == favourite),
+                _described(c, search.trials[c], is_favourite=c == favourite),
                 search.trials[c].peak,
                 race.seconds[c],
                 race.runs(c),
@@ -163,23 +178,25 @@ class Tuner:
             notes.append(f"Tuning was cut short by its limit of {self.limit:g} s.")
         if len(timings) == 1 and not race.is_cut_short:
             notes.append("Tuning found no other plan that fits and is near enough by estimate.")
-        return Choice(search.trials[winner], len(search.trials), timings, tuple(notes))
+        return Selection(search.trials[winner], len(search.trials), timings, tuple(notes))
 
     def _longest(self, seconds: float) -> float:
-        """A step of several processes takes as long as the slowest of them."""
+        """Returns the largest of the processes' `seconds`, as a step waits for the slowest."""
         ticks = max(round(seconds * _TICKS), 1)
         return max(agreement.gather(self.placement, "seconds", ticks)) / _TICKS
 
     def _room(self) -> int:
+        """Returns the free bytes of the fullest device in any process."""
         return min(agreement.gather(self.placement, "room", self.placement.memory_limit()))
 
     def _needed(self, executable: Executable) -> int:
-        return executable.peak - self.shared_bytes
+        return executable.peak - self.runs.shared_bytes
 
-    def _obstacle(self, planned: Executable, room: int) -> str:
-        if planned.conduct.has_effects:
+    def _why_not(self, planned: Executable, room: int) -> str:
+        """Says why a step cannot be timed with `room` bytes free, or returns "" if it can."""
+        if planned.has_effects:
             return "each trial run would repeat its side effects, such as a print or a callback."
-        if planned.conduct.needs_real_data and not self.has_data:
+        if planned.needs_real_data and not self.runs.has_data:
             return (
                 "it has a while loop or a callback, which made-up values could lead astray. Plan "
                 "from a real model and batch."
@@ -192,42 +209,44 @@ class Tuner:
         )
 
 
+def is_real(x: Value) -> bool:
+    """Tells whether `x` is an array with values: not abstract, traced or deleted."""
+    if isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer):
+        return False
+    return not (isinstance(x, jax.Array) and x.is_deleted())
+
+
+def made_up(like: Value) -> jax.Array:
+    """Returns an array of harmless values, to time a step on in place of an abstract one."""
+    where = getattr(like, "sharding", None)
+    with jax.set_mesh(None):
+        if is_on_host(like):  # `jnp.full` cannot make an array there.
+            on_device = like.update(sharding=like.sharding.with_memory_kind("device"))
+            return jax.device_put(made_up(on_device), where)
+        if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+            return jnp.zeros(like.shape, like.dtype, device=where)
+        value = _FILLING if jnp.issubdtype(like.dtype, jnp.inexact) else 1
+        return jnp.full(like.shape, value, like.dtype, device=where)
+
+
 def _finish_time(run: Callable[[], object]) -> float:
     jax.block_until_ready(run())
     return time.perf_counter()
 
 
-def _untuned(planned: Executable, search: Search[Executable], obstacle: str) -> Choice:
-    note = f"The step was not tuned, as {obstacle}"
+def _untuned(planned: Executable, search: Search[Executable], reason: str) -> Selection:
+    note = f"The step was not tuned, as {reason}"
     warn(note)
-    return Choice(planned, len(search.trials), notes=(note,))
+    return Selection(planned, len(search.trials), notes=(note,))
 
 
-def chosen(
-    search: Search[Executable], tuner: Tuner | None, report: Callable[[str], None]
-) -> Choice:
-    """If nothing fits, it has the floor's step."""
-    best = search.choose()
-    if tuner and search.fits(search.trials[best]):
-        return tuner.choice(search, best, report)
-    return Choice(search.trials[best], len(search.trials))
-
-
-def replayed(executable: Executable, data: Mapping[str, Any], placement: Placement) -> Choice:
-    """A stored plan's step. Its timings hold only if it is still the step that was timed."""
-    timings, here = from_data(data), (executable.peak, placement.device.device_kind)
-    if timings and (timings[0].peak_bytes, timings[0].device) != here:
-        note = "The stored times are left out, as they are of another step or kind of device."
-        return Choice(executable, notes=(note,))
-    return Choice(executable, timings=timings)
-
-
-def _described(candidate: Candidate, executable: Executable) -> str:
-    plan, flops = executable.plan, candidate.flops()
-    own = f"{flops:.2g} FLOPs recomputed" if flops else "nothing recomputed"
+def _described(candidate: Candidate, executable: Executable, *, is_favourite: bool) -> str:
+    """Sums up a candidate's decisions in a few words, for the table of timings."""
+    flops = candidate.flops()
+    recomputed = f"{flops:.2g} FLOPs recomputed" if flops else "nothing recomputed"
     parts = [
         f"microbatches of {candidate.size}",
-        f"stock: {candidate.stock}" if candidate.stock else own,
+        f"baseline: {candidate.baseline}" if candidate.baseline else recomputed,
+        *(x.key for x in executable.plan.active if not type(x)().is_active),
     ]
-    parts += ["tiles"] * bool(plan.tilings) + ["update inside"] * bool(plan.update_passes)
-    return ", ".join(parts + ["offloading"] * any(plan.offload))
+    return ", ".join(parts) + ("; the choice by estimate" if is_favourite else "")

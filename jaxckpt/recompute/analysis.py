@@ -13,7 +13,7 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.ir.program import Program
 from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.recompute.choices import front_of
-from jaxckpt.recompute.layers import HOW_TO_NAME, LayerRange, Outline, Selector
+from jaxckpt.recompute.layers import HOW_TO_NAME, LayerRange, ScopeTree, Selector
 from jaxckpt.recompute.solver import Front
 
 # How many times slower matmuls are taken to be in `low_flop_front`.
@@ -42,9 +42,9 @@ class Analysis:
     with_sinks: Sequence[int] = ()
 
     @functools.cached_property
-    def outline(self) -> Outline:
+    def outline(self) -> ScopeTree:
         """The tree of the call's modules, named scopes and scans."""
-        return Outline(self.program)
+        return ScopeTree(self.program)
 
     @functools.cached_property
     def layers(self) -> tuple[LayerRange, ...]:

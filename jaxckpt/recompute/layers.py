@@ -86,7 +86,7 @@ class LayerRange:
     parts: tuple[tuple[int, int], ...] = ()
 
 
-class Outline:
+class ScopeTree:
     """The tree of a program's scopes, from which its layers are chosen."""
 
     def __init__(self, program: Program) -> None:

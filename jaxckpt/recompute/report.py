@@ -105,7 +105,7 @@ def tiling_advice(largest: Sequence[Tensor], peak_bytes: int) -> str:
     if not largest or not sets_the_minimum(largest[0].nbytes, peak_bytes):
         return ""
     return (
-        f"One tensor sets the floor: {largest[0]}. If its rows are independent, compute it with "
+        f"One tensor sets the minimum: {largest[0]}. If its rows are independent, compute it with "
         "jaxckpt.tiled."
     )
 

@@ -24,7 +24,7 @@ from jaxckpt.types import Policy
 _LARGEST = 4
 
 
-def summarize(analysis: Analysis, schedule: RematSchedule) -> RematPlan:
+def remat_plan_of(analysis: Analysis, schedule: RematSchedule) -> RematPlan:
     """Returns the `RematPlan` that describes `schedule`, with its estimated costs."""
     cost = estimate_cost(analysis.chain(schedule), schedule)
     plain = estimate_cost(analysis.chain(), ())

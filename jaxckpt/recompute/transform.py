@@ -27,7 +27,7 @@ from jaxckpt.recompute.layers import Selector
 from jaxckpt.recompute.rebuild import Recomputer
 from jaxckpt.recompute.report import RematPlan
 from jaxckpt.recompute.strategies import CheckpointStrategy, MemoryBased, as_strategy
-from jaxckpt.recompute.summary import summarize
+from jaxckpt.recompute.summary import remat_plan_of
 
 T = TypeVar("T", bound=Callable[..., Any])
 Strategy = CheckpointStrategy | str | None
@@ -120,7 +120,7 @@ def explain(
         raise ConfigError(f"explain takes a function or a module instance, not {fn!r}.")
     fn, leading, fixed = _unbound(fn.apply if isinstance(fn, linen.Module) else fn)
     _, analysis = invoke.trace(fn, (*leading, *args), fixed | kwargs)
-    return summarize(analysis, invoke.strategy._schedule(analysis))
+    return remat_plan_of(analysis, invoke.strategy._schedule(analysis))
 
 
 def as_selectors(layers: Layers) -> tuple[Selector, ...] | None:

@@ -1,1 +1,1 @@
-"""In: a `StepSpec` and a `StepPlan`. Out: the compiled step. Nothing here decides anything."""
+"""`make_train_step`: writes a training step from a loss and an optimizer, and has it planned."""

@@ -13,8 +13,7 @@ from jaxckpt.devices.shardings import constrain
 from jaxckpt.numerics import scaling
 from jaxckpt.numerics.compression import compress_state, compressed
 from jaxckpt.optimizers import with_extra_args
-from jaxckpt.rewrites.half.casting import HalfPrecision, half_type
-from jaxckpt.rewrites.rewrite import Rewrite
+from jaxckpt.rewrites.half.casting import half_type
 from jaxckpt.types import Arrays, OptState, Value
 
 _STEPS_BETWEEN_LOOKS = 16
@@ -22,7 +21,7 @@ _STEPS_BETWEEN_LOOKS = 16
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """`bits` are those of the optimizer's moments, or 0 to leave them as they are."""
+    """The precision of the loss's matmuls, and the `bits` of the optimizer's moments, or 0."""
 
     precision: str | None = None
     bits: int = 0
@@ -33,24 +32,22 @@ class Arithmetic:
 
     @property
     def scales_loss(self) -> bool:
+        """Whether gradients need a loss scale, as they would underflow in float16."""
         return self.precision == "float16"
 
     def optimizer(self, optimizer: Any) -> optax.GradientTransformationExtraArgs:
+        """Wraps the user's optimizer in the compression and the loss scaling that are asked for."""
         optimizer = with_extra_args(optimizer)
         optimizer = compress_state(optimizer, bits=self.bits) if self.bits else optimizer
         return scaling.with_loss_scaling(optimizer) if self.scales_loss else optimizer
 
     def wrapped(self, opt_state: OptState) -> OptState:
-        """The state of `self.optimizer` that goes on from that of the optimizer which it wraps."""
+        """Converts the state of the user's own optimizer to that of the wrapped one."""
         opt_state = compressed(opt_state, self.bits) if self.bits else opt_state
-        return scaling.first_scale(opt_state) if self.scales_loss else opt_state
-
-    @property
-    def rewrites(self) -> tuple[Rewrite, ...]:
-        return (HalfPrecision(half_type(self.precision)),) if self.precision else ()
+        return scaling.initial_scale_state(opt_state) if self.scales_loss else opt_state
 
     def scaled(self, objective: Callable[..., Any], opt_state: OptState) -> Callable[..., Any]:
-        """`objective`, with the gradient that the optimizer takes in this state."""
+        """Wraps `objective` so that its gradient has the loss scale of `opt_state`."""
         if not self.scales_loss:
             return objective
 
@@ -68,7 +65,7 @@ class Arithmetic:
         return scaling.unscale(grads, opt_state) if self.scales_loss else grads
 
     def model_state(self, before: Any, after: Any, opt_state: OptState) -> Any:
-        """The model's untrained arrays. A skipped step leaves no statistics that are not finite."""
+        """Returns the untrained arrays `after` a step, or those from `before` if it was skipped."""
         if not self.scales_loss:
             return after
 
@@ -86,13 +83,14 @@ class Arithmetic:
 
 
 class OverflowWatch:
-    """Warns of endless overflow. It reads counts from some steps ago, so the loop need not wait."""
+    """Warns when every step overflows. It reads old counts, so that the loop need not wait."""
 
     def __init__(self) -> None:
         self._steps, self._warned = 0, False
         self._earlier: Any = 0
 
     def see(self, overflows: jax.Array) -> None:
+        """Takes the count of consecutive overflows from one step's metrics."""
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_LOOKS:
             return

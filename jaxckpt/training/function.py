@@ -1,4 +1,4 @@
-"""The step as a function: both passes, as a plan says to run them, and then the update."""
+"""Writes the training step as a Python function: both passes as planned, and then the update."""
 
 import dataclasses
 import functools
@@ -8,118 +8,92 @@ from typing import Any
 import jax
 
 from jaxckpt.accumulation.loop import BatchResult, of_whole_batch, run_microbatches
-from jaxckpt.accumulation.sinks import Sink
-from jaxckpt.accumulation.tiles import TileLoop
+from jaxckpt.accumulation.objective import Extras, Objective, Summary
 from jaxckpt.devices.shardings import constrain_like
-from jaxckpt.recompute.rebuild import Recomputer
-from jaxckpt.rewrites.step.host import to_device, to_host
-from jaxckpt.rewrites.step.marks import as_gradients, as_seed, with_seed
-from jaxckpt.training.plan import StepPlan
-from jaxckpt.training.splitting import TileTraces
-from jaxckpt.training.state import TrainState, assemble, divide, join
-from jaxckpt.training.traces import Traces
-from jaxckpt.types import Arrays, Batch, OptState, PyTree
-
-Metrics = dict[str, PyTree]
-Step = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
+from jaxckpt.problem.row_tiles import RowTiles
+from jaxckpt.problem.runner import Runner
+from jaxckpt.rewrites.step.marks import mark_gradients, with_marked_cotangent
+from jaxckpt.training.spec import StepSpec
+from jaxckpt.training.state import TrainState, assemble, merge_arrays, split_arrays
+from jaxckpt.types import Arrays, Batch, OptState, PyTree, Value
 
 
-def step_function(traces: Traces, plan: StepPlan, *, marked: bool = False) -> Step:
-    """A `marked` one shows `rewrites/step` where its backward pass starts and ends."""
-    spec, make = traces.spec, _in_tiles if plan.tiled else _differentiator
-    differentiate = make(traces, plan, marked=False)
-    first = make(traces, plan, marked=True) if marked else differentiate
-    arithmetic, layout = spec.arithmetic, spec.layout
+def step_function(
+    spec: StepSpec,
+    runner: Runner,
+    objective: Objective,
+    summary: Summary,
+    unflatten: Callable[[Sequence[Value]], tuple[jax.Array, Extras]],
+) -> Callable[[TrainState, Batch], tuple[TrainState, dict[str, PyTree]]]:
+    """Returns the function from a state and a batch to the next state and the metrics.
 
-    def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        params, rest = divide(layout, state._arrays)
+    Args:
+        objective: The runner's forward pass, as a function of the model's pytrees.
+        unflatten: Turns the runner's outputs into the loss and its `Extras`.
+    """
+    arithmetic, layout, form = spec.arithmetic, spec.layout, jax.tree.structure(spec.params)
+
+    def differentiate(args: PyTree, opt_state: OptState, *, marked: bool) -> BatchResult:
+        if isinstance(runner.split, RowTiles):
+            tiles = dataclasses.replace(runner, marked=marked)
+            outputs, grads = tiles(jax.tree.leaves(args), arithmetic.loss_scale(opt_state))
+            grads = constrain_like(jax.tree.unflatten(form, grads), spec.params)
+            return of_whole_batch(*unflatten(outputs), grads, args[1], runner.gradient.length)
+        loss = with_marked_cotangent(objective) if marked else objective
+        result = _in_microbatches(spec, runner, loss, summary, args, opt_state)
+        return result._replace(grads=mark_gradients(result.grads)) if marked else result
+
+    def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, PyTree]]:
+        params, rest = split_arrays(layout, state._arrays)
         key = jax.random.fold_in(state.key, state.step)
 
         def evaluate(params: Arrays) -> tuple[jax.Array, Arrays]:
-            result = differentiate((params, rest, batch, key), state.opt_state)
+            # A line search takes further gradients, which must not be mistaken for the step's.
+            result = differentiate((params, rest, batch, key), state.opt_state, marked=False)
             return result.value, arithmetic.unscaled(result.grads, state.opt_state)
 
-        result = first((params, rest, batch, key), state.opt_state)
-        scaled = as_gradients(result.grads) if marked else result.grads
-        grads = arithmetic.unscaled(scaled, state.opt_state)
-        fetched = jax.tree.map(to_device, state.opt_state) if marked else state.opt_state
+        result = differentiate((params, rest, batch, key), state.opt_state, marked=runner.marked)
+        grads = arithmetic.unscaled(result.grads, state.opt_state)
         params, opt_state = spec.updater(
-            scaled, fetched, params, result.value, result.weight, grads, evaluate
-        )
-        leaves, form = jax.tree.flatten(opt_state)
-        opt_state = jax.tree.unflatten(
-            form, [to_host(x) if i in plan.offload.state else x for i, x in enumerate(leaves)]
+            result.grads, state.opt_state, params, result.value, result.weight, grads, evaluate
         )
         metrics = {"loss": result.value} | arithmetic.metrics(opt_state)
-        if traces.summary.weighted:
+        if summary.weighted:
             metrics["weight"] = result.weight
         if result.aux is not None:
             metrics["aux"] = result.aux
         if spec.return_gradients:
             metrics["gradients"] = layout.gradients(grads)
-        model = join(layout, params, arithmetic.model_state(rest, result.rest, opt_state))
+        model = merge_arrays(layout, params, arithmetic.model_state(rest, result.rest, opt_state))
         return assemble(layout, (state.step + 1, model, opt_state, state.key)), metrics
 
     return train_step
 
 
-def _differentiator(
-    traces: Traces, plan: StepPlan, *, marked: bool
-) -> Callable[[PyTree, OptState], BatchResult]:
-    """A function of `(params, rest, batch, key)` and the optimizer's state."""
-    spec, replicas = traces.spec, traces.replicas_at(plan.microbatch_size)
-    running = traces.objective(plan.schedules, replicas.count if replicas else 1)
-    running = with_seed(running) if marked else running
-    options: dict[str, Any] = {"microbatch_size": plan.microbatch_size, "summary": traces.summary}
-    options["stacked"] = traces.stacked(plan.schedules)
-    place = functools.partial(constrain_like, like=traces.reduction.accumulator)
+def _in_microbatches(
+    spec: StepSpec,
+    runner: Runner,
+    objective: Objective,
+    summary: Summary,
+    args: PyTree,
+    opt_state: OptState,
+) -> BatchResult:
+    """Differentiates the loss on each pinned microbatch, or on the whole batch as the only one."""
+    options: dict[str, Any] = {"microbatch_size": runner.size, "summary": summary}
+    options["stacked"] = runner.stacked
+    if replicas := runner.split and runner.split.replicas:
+        return replicas.run(
+            spec.arithmetic.scaled(objective, opt_state), args, spec.args, **options
+        )
 
-    def spanning(params: Arrays, rest: Arrays, batch: Batch, *others: PyTree) -> PyTree:
+    def constrained(params: Arrays, rest: Arrays, batch: Batch, *others: PyTree) -> PyTree:
         # The constraint on the parameters also holds their gradients.
         params, batch = constrain_like((params, batch), (spec.params, spec.batch))
-        return running(params, rest, batch, *others)
+        return objective(params, rest, batch, *others)
 
-    def differentiate(args: PyTree, opt_state: OptState) -> BatchResult:
-        objective = spec.arithmetic.scaled(running if replicas else spanning, opt_state)
-        if replicas:
-            return replicas.run(objective, args, spec.args, **options)
-        params, rest, batch, key = args
-        objective, batch = spec.axes.rows_first(objective, batch)
-        result = run_microbatches(objective, params, rest, batch, key, place=place, **options)
-        return result._replace(grads=constrain_like(result.grads, spec.params))
-
-    return differentiate
-
-
-def tile_loop(traces: Traces, plan: StepPlan, *, marked: bool) -> TileLoop:
-    spec, stacked = traces.spec, traces.stacked(plan.schedules)
-    like = jax.tree.leaves(spec.params)
-
-    def run_tile(rows: int, args: list[PyTree], sinks: Sequence[Sink]) -> list[PyTree]:
-        program, args = (
-            traces.program(rows),
-            [*constrain_like(args[: len(like)], like), *args[len(like) :]],
-        )
-        attached = {program.inputs[i]: sink for i, sink in zip(stacked, sinks, strict=False)}
-        recomputer = Recomputer(program, eager=spec.placement.device.platform == "cpu")
-        return recomputer(args, plan.schedules[rows], sinks=attached)
-
-    assert isinstance(traces, TileTraces)
-    loop = traces.loop(plan.microbatch_size, run_tile, stacked)
-    return dataclasses.replace(loop, mark=as_seed) if marked else loop
-
-
-def _in_tiles(
-    traces: Traces, plan: StepPlan, *, marked: bool
-) -> Callable[[PyTree, OptState], BatchResult]:
-    """As `_differentiator`, for a plan of tiles."""
-    spec, loop = traces.spec, tile_loop(traces, plan, marked=marked)
-    like, form = jax.tree.flatten(spec.params)
-
-    def differentiate(args: PyTree, opt_state: OptState) -> BatchResult:
-        outputs, grads = loop(jax.tree.leaves(args), spec.arithmetic.loss_scale(opt_state))
-        value, extras = traces.call(spec.length).finish(outputs)
-        grads = jax.tree.unflatten(form, constrain_like(grads, like))
-        return of_whole_batch(value, extras, grads, args[1], spec.length)
-
-    return differentiate
+    params, rest, batch, key = args
+    loss, batch = spec.axes.rows_first(spec.arithmetic.scaled(constrained, opt_state), batch)
+    like = jax.tree.unflatten(jax.tree.structure(params), runner.gradient.reduction.accumulator)
+    place = functools.partial(constrain_like, like=like)
+    result = run_microbatches(loss, params, rest, batch, key, place=place, **options)
+    return result._replace(grads=constrain_like(result.grads, spec.params))

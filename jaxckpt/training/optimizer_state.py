@@ -14,8 +14,8 @@ from jaxckpt.models.paths import Path, named_leaves, show
 from jaxckpt.types import Arrays, OptState, PyTree, Value
 
 
-def following(opt_state: OptState, params: Arrays) -> Any:
-    """The abstract `opt_state`, with each array sharded like the parameter that it belongs to.
+def sharded_like_params(opt_state: OptState, params: Arrays) -> Any:
+    """Shards each array of an abstract `opt_state` like the parameter that it belongs to.
 
     Optax stores whatever it keeps for a parameter under that parameter's own path.
     """
@@ -37,7 +37,7 @@ def following(opt_state: OptState, params: Arrays) -> Any:
 
 
 def in_form_of(given: PyTree, forms: Sequence[OptState]) -> tuple[int, OptState]:
-    """The first of `forms` that has the arrays of `given`, and those arrays in its structure.
+    """Returns the index of the first form with the arrays of `given`, and them in its structure.
 
     The state of an `nnx.Optimizer` or of linen's `TrainState` has the same names in other boxes.
     """
@@ -60,13 +60,16 @@ def in_form_of(given: PyTree, forms: Sequence[OptState]) -> tuple[int, OptState]
 
 
 def _owner(path: Path, owners: dict[Path, Any]) -> Any:
-    """The parameter whose path `path` ends in. One more name may follow, as in `kernel/codes`."""
+    """Returns the parameter whose path ends `path`. One name may follow, as in `kernel/codes`."""
     endings = (ending[i:] for i in range(len(path) + 1) for ending in (path, path[:-1]))
     return next((owners[ending] for ending in endings if ending in owners), None)
 
 
 def _inherited(shape: tuple[int, ...], owner: Any) -> Axes:
-    """A history adds dimensions in front, and 8-bit scales shorten one. A factor is replicated."""
+    """Returns the mesh axes that an array of `shape` takes over from its parameter `owner`.
+
+    A history adds dimensions in front, and 8-bit scales shorten one. A factor is replicated.
+    """
     extra = -1 if owner is None else len(shape) - len(owner.shape)
     if extra < 0:
         return ()

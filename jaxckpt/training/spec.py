@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +15,24 @@ from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.devices.targets import find_target
 from jaxckpt.models.partition import Layout, refuse_optimizer_state, split_model
-from jaxckpt.rewrites.step.marks import MarkedStep
+from jaxckpt.recompute.layers import Selector
 from jaxckpt.training.arithmetic import Arithmetic
-from jaxckpt.training.optimizer_state import following
-from jaxckpt.training.state import TrainState, assemble, join
+from jaxckpt.training.optimizer_state import sharded_like_params
+from jaxckpt.training.state import TrainState, assemble, merge_arrays
 from jaxckpt.training.update import Updater
 from jaxckpt.types import Arrays, Batch, Key, LossFn, Model, PyTree, Wrt
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StepSpec:
-    """Its arrays are abstract, with their shardings. It keeps none of the caller's.
+    """All that the caller asked to train, with abstract arrays that have their shardings.
 
     Attributes:
         given_bytes: What the caller's model and batch take of the device already.
         held_bytes: What the caller may keep there beside the step's own state and batch: those
             arrays, and the real model that will take an abstract one's place.
         lazy: Whether replicas reduce their gradients once a step.
-        whole: If the loss is a part of a user's own step, it traces that. `optimizer` is then idle.
+        layers: The caller's `layers=`, if they named any.
     """
 
     loss_fn: LossFn
@@ -42,14 +42,13 @@ class StepSpec:
     rest: Arrays
     batch: Batch
     axes: BatchAxes
-    length: int
     placement: Placement
     given_bytes: int
     arithmetic: Arithmetic = dataclasses.field(default_factory=Arithmetic)
     donate: bool = True
     return_gradients: bool = False
     lazy: bool = True
-    whole: Callable[[], MarkedStep | None] | None = None
+    layers: Sequence[Selector] | None = None
     held_bytes: int = 0
 
     @functools.cached_property
@@ -58,7 +57,7 @@ class StepSpec:
 
     @property
     def args(self) -> tuple[Arrays, Arrays, Batch, Key]:
-        """Those of the objective."""
+        """The abstract arguments of the objective."""
         return self.params, self.rest, self.batch, self.key
 
     @functools.cached_property
@@ -67,21 +66,24 @@ class StepSpec:
 
     @functools.cached_property
     def state(self) -> TrainState:
+        """The abstract state that the step takes and returns."""
         with self.placement.context():
             opt_state = self.updater.state_like(self.params)
         count = self.placement.abstract(jax.ShapeDtypeStruct((), jnp.int32))
-        model = join(self.layout, self.params, self.rest)
-        return assemble(self.layout, (count, model, following(opt_state, self.params), self.key))
+        model = merge_arrays(self.layout, self.params, self.rest)
+        return assemble(
+            self.layout, (count, model, sharded_like_params(opt_state, self.params), self.key)
+        )
 
     def state_with(self, on_host: Collection[int]) -> TrainState:
-        """The state, with these leaves of the optimizer's in the host's memory."""
-        leaves, form = jax.tree.flatten(self.state.opt_state)
+        """Returns the abstract state, with its leaves at these positions in the host's memory."""
+        leaves, form = jax.tree.flatten(self.state)
         for i in on_host:
             leaves[i] = self.placement.on_host(leaves[i])
-        return self.state.replace(opt_state=jax.tree.unflatten(form, leaves))
+        return jax.tree.unflatten(form, leaves)
 
     def in_half(self) -> "StepSpec":
-        """The same in the half precision that the device is quick in."""
+        """Returns this spec with the half precision that the device is fast in."""
         arithmetic = dataclasses.replace(self.arithmetic, precision=self.placement.hardware.half)
         return dataclasses.replace(self, arithmetic=arithmetic)
 
@@ -95,9 +97,10 @@ def specify(
     target: str | None = None,
     batch_axis: PyTree = 0,
 ) -> StepSpec:
+    """Checks the caller's model and batch, and describes them without keeping any array."""
     checks.loss_function(loss_fn)
     axes = BatchAxes.of(batch, batch_axis)
-    length = axes.length(batch)
+    axes.length(batch)  # This raises if the batch's arrays disagree.
     layout, params, rest = split_model(model, wrt)
     refuse_optimizer_state(model, layout, wrt)
     placement = Placement.of(
@@ -107,6 +110,16 @@ def specify(
     is_abstract = [isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((params, rest))]
     params, rest = placement.abstract((params, rest))
     to_come = tree_bytes(list(itertools.compress(jax.tree.leaves((params, rest)), is_abstract)))
-    batch = placement.abstract(batch, row_dims=axes.dims)
-    parts = layout, params, rest, batch, axes, length
-    return StepSpec(loss_fn, optimizer, *parts, placement, given, held_bytes=given + to_come)
+    batch = placement.abstract(batch, batch_dims=axes.dims)
+    return StepSpec(
+        loss_fn,
+        optimizer,
+        layout,
+        params,
+        rest,
+        batch,
+        axes,
+        placement,
+        given,
+        held_bytes=given + to_come,
+    )

@@ -12,13 +12,13 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.optimizer_state import in_form_of
 from jaxckpt.training.spec import StepSpec
-from jaxckpt.training.state import TrainState, assemble, join
-from jaxckpt.training.traces import Traces
+from jaxckpt.training.state import TrainState, assemble, merge_arrays
+from jaxckpt.training.written_step import WrittenStep
 from jaxckpt.types import Arrays, Key, Model, OptState, PyTree, Value
 
 
 def first_state(
-    traces: Traces,
+    written: WrittenStep,
     on_host: Sequence[int],
     params: Arrays,
     rest: Arrays,
@@ -28,8 +28,15 @@ def first_state(
     earlier: OptState,
     step: int,
 ) -> TrainState:
-    """`on_host` are leaves of the optimizer's state. It goes on from `earlier`, if given."""
-    spec = traces.spec
+    """Returns the state before the first step, with each array where the step wants it.
+
+    Args:
+        on_host: The positions of the state's leaves that live in the host's memory.
+        donate: Whether the model's arrays, and `earlier`, may be used up.
+        earlier: An optimizer's state to go on from, or None to start afresh.
+        step: The number of steps taken so far.
+    """
+    spec = written.spec
     forms: list[OptState] = [None]
     kind = 0
     if earlier is not None:
@@ -40,7 +47,7 @@ def first_state(
     def fresh(params: Arrays, rest: Arrays, earlier: OptState, key: Key) -> TrainState:
         opt_state = spec.updater.init(params) if earlier is None else earlier
         opt_state = spec.arithmetic.wrapped(opt_state) if kind else opt_state
-        model = join(spec.layout, params, rest)
+        model = merge_arrays(spec.layout, params, rest)
         state = assemble(spec.layout, (jnp.int32(step), model, opt_state, key))
         # Even where the optimizer starts from the weights, each leaf gets a buffer of its own.
         return jax.tree.map(lambda x, like: jnp.array(x, like.dtype), state, spec.state)
@@ -52,23 +59,23 @@ def first_state(
         place = jax.lax.with_sharding_constraint if is_automatic else jax.device_put
         return place(fresh(params, rest, earlier, key), shardings)
     with jax.set_mesh(None):
-        model, key = (params, rest, earlier), jnp.copy(placed(key, spec.key))
-        spared = [given, *traces.program(spec.length).constants()]
+        model, key = (params, rest, earlier), jnp.copy(moved_to(key, spec.key))
+        spared = [given, *written.gradient.program.constants()]
         like = (spec.params, spec.rest, forms[kind])
-        model = _taken(model, like, spared) if donate else jax.tree.map(placed, model, like)
+        model = _taken(model, like, spared) if donate else jax.tree.map(moved_to, model, like)
     with spec.placement.context():
         # Those for the host pass through the device one at a time, as it may not hold them all.
         form: Any
-        places, form = jax.tree.flatten(shardings.opt_state)
-        whole = jax.jit(lambda *args: jax.tree.leaves(fresh(*args).opt_state))
+        places, form = jax.tree.flatten(shardings)
+        whole = jax.jit(lambda *args: jax.tree.leaves(fresh(*args)))
         moved = {
             i: jax.jit(lambda *args, i=i: whole(*args)[i], out_shardings=places[i])(*model, key)
             for i in on_host
         }
 
         def replacing(state: TrainState, leaves: dict[int, Any]) -> TrainState:
-            given = enumerate(form.flatten_up_to(state.opt_state))
-            return state.replace(opt_state=form.unflatten(leaves.get(i, x) for i, x in given))
+            given = enumerate(form.flatten_up_to(state))
+            return form.unflatten(leaves.get(i, x) for i, x in given)
 
         gaps = dict.fromkeys(on_host)
         others = jax.jit(
@@ -80,12 +87,15 @@ def first_state(
 
 
 def _unwrapped(spec: StepSpec) -> OptState:
-    """The state of the user's own optimizer, without compression or a loss scale."""
+    """Returns the abstract state of the user's optimizer, without compression or a loss scale."""
     return dataclasses.replace(spec, arithmetic=Arithmetic()).state.opt_state
 
 
 def _taken(model: Model, like: PyTree, spared: list[Any]) -> Any:
-    """The model's arrays on their devices, free to be donated. One that moves is deleted."""
+    """Puts the model's arrays on their devices, ready to donate, and deletes each that moved.
+
+    An array in `spared`, or one that occurs again later, is copied instead.
+    """
     leaves = jax.tree.leaves(model)
     in_use = set(map(id, spared))
     last_use = {id(x): i for i, x in enumerate(leaves)}
@@ -94,7 +104,7 @@ def _taken(model: Model, like: PyTree, spared: list[Any]) -> Any:
         is_free = isinstance(x, jax.Array) and id(x) not in in_use and last_use[id(x)] == i
         if is_free and x.sharding.is_equivalent_to(like.sharding, x.ndim):
             return x
-        moved = jax.block_until_ready(jnp.copy(placed(x, like)))
+        moved = jax.block_until_ready(jnp.copy(moved_to(x, like)))
         if is_free:
             x.delete()
         return moved
@@ -103,19 +113,21 @@ def _taken(model: Model, like: PyTree, spared: list[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(model), taken)
 
 
-def placed(x: Value, like: PyTree) -> Any:
+def moved_to(x: Value, like: PyTree) -> Any:
+    """Puts `x` on the sharding of the abstract array `like`, also across processes."""
     if getattr(x, "sharding", None) == like.sharding:
         return x
     if not like.sharding.is_fully_addressable and getattr(x, "is_fully_addressable", True):
         # Each process has the whole array, and hands its own devices their shards.
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-            data = placed(jax.random.key_data(x), like)
+            data = moved_to(jax.random.key_data(x), like)
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
         return jax.make_array_from_callback(x.shape, like.sharding, np.asarray(x).__getitem__)
     return jax.device_put(x, like.sharding)
 
 
 def _typed(key: Key, like: PyTree) -> jax.Array:
+    """Returns `key` as a typed key like `like`, and raises if it is of another kind."""
     if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
         key = jax.random.wrap_key_data(key)
     if getattr(key, "dtype", None) != like.dtype or key.shape:

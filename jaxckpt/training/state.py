@@ -35,7 +35,7 @@ class TrainState:
 
     def __new__(cls, step: Any, model: Model, opt_state: OptState, key: Key) -> TrainState:
         layout, params, rest = split_model(model)
-        return assemble(layout, (step, join(layout, params, rest), opt_state, key))
+        return assemble(layout, (step, merge_arrays(layout, params, rest), opt_state, key))
 
     @property
     def model(self) -> Any:
@@ -47,7 +47,7 @@ class TrainState:
         return self._layout.merge(self._arrays, self._arrays)
 
     def replace(self, **changes: Any) -> TrainState:
-        """A copy with some of `step`, `model`, `opt_state` and `key` changed."""
+        """Returns a copy with some of `step`, `model`, `opt_state` and `key` changed."""
         if unknown := sorted(changes.keys() - _FIELDS):
             raise ConfigError(
                 f"TrainState has no field {unknown[0]!r}. It has {', '.join(_FIELDS)}."
@@ -55,7 +55,7 @@ class TrainState:
         layout = self._layout
         if "model" in changes:
             layout, params, rest = layout.adopt(changes["model"])
-            changes["model"] = join(layout, params, rest)
+            changes["model"] = merge_arrays(layout, params, rest)
         fields = dict(zip(_FIELDS, take_apart(self)[0], strict=True)) | changes
         return assemble(layout, tuple(fields.values()))
 
@@ -72,10 +72,12 @@ class TrainState:
 
 
 def take_apart(state: TrainState) -> tuple[tuple[Any, ...], Layout]:
+    """Returns a state's four children as a pytree, and the model's static part."""
     return (state.step, state._arrays, state.opt_state, state.key), state._layout
 
 
 def assemble(layout: Layout, children: Any) -> TrainState:
+    """Makes a state from what `take_apart` returns, without splitting the model again."""
     state = object.__new__(TrainState)
     for name, value in zip(("step", "_arrays", "opt_state", "key"), children, strict=True):
         object.__setattr__(state, name, value)
@@ -91,14 +93,14 @@ def _take_apart_by_name(state: TrainState) -> tuple[list[tuple[Any, Any]], Layou
 jax.tree_util.register_pytree_with_keys(TrainState, _take_apart_by_name, assemble, take_apart)
 
 
-def join(layout: Layout, params: Arrays, rest: Arrays) -> Any:
-    """One nested dict of all of a model's arrays."""
+def merge_arrays(layout: Layout, params: Arrays, rest: Arrays) -> Any:
+    """Merges the trained arrays and the others into one nested dict."""
     slots = (slot for slot in layout.slots if slot.role != "static")
     return nest((s.path, lookup(params if s.role == "trained" else rest, s.path)) for s in slots)
 
 
-def divide(layout: Layout, arrays: Value) -> tuple[Any, Any]:
-    """The trained arrays, and the others."""
+def split_arrays(layout: Layout, arrays: Value) -> tuple[Any, Any]:
+    """Splits a model's nested dict of arrays into the trained ones and the others."""
     return (
         nest((s.path, lookup(arrays, s.path)) for s in layout.slots if s.role == "trained"),
         nest(

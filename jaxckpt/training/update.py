@@ -20,34 +20,35 @@ Evaluate = Callable[[Any], tuple[jax.Array, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Updater:
-    """Parameters and gradients come and go as nested dicts, as from `split_model`."""
+    """Applies an optimizer to parameters and gradients in nested dicts, as from `split_model`."""
 
     optimizer: optax.GradientTransformationExtraArgs
     layout: Layout
 
     def native(self, params: Arrays) -> Any:
-        """Trained arrays in the form that the user's optax masks and labels are written for."""
+        """Returns trained arrays in the form that the user's optax masks and labels expect."""
         return params if self.layout.kind == "nnx" else self.layout.gradients(params)
 
     def init(self, params: Arrays) -> Any:
+        """Returns the optimizer's first state, in the types that it has after an update."""
         opt_state = self.optimizer.init(self.native(params))
         # An optimizer may widen its state in the first update. A compiled step needs one type.
-        _, after = jax.eval_shape(self.rehearse, params, opt_state, params)
+        _, after = jax.eval_shape(self.without_loss, params, opt_state, params)
         return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), opt_state, after)
 
     def state_like(self, params: Arrays) -> Any:
-        """The abstract state after an update of what `init` gives. Each trace takes a while."""
+        """Returns the abstract state after an update, and traces the optimizer sparingly."""
         first = jax.eval_shape(lambda params: self.optimizer.init(self.native(params)), params)
-        _, after = jax.eval_shape(self.rehearse, params, first, params)
+        _, after = jax.eval_shape(self.without_loss, params, first, params)
         cast = jax.tree.map(
             lambda x, like: x.update(dtype=like.dtype, weak_type=False), first, after
         )
         if jax.tree.leaves(cast) != jax.tree.leaves(first):
-            _, after = jax.eval_shape(self.rehearse, params, cast, params)
+            _, after = jax.eval_shape(self.without_loss, params, cast, params)
         return after
 
-    def rehearse(self, grads: Arrays, opt_state: OptState, params: Arrays) -> tuple[Any, Any]:
-        """An update of the right shapes, without a loss."""
+    def without_loss(self, grads: Arrays, opt_state: OptState, params: Arrays) -> tuple[Any, Any]:
+        """Runs an update with a loss of zero, for a trace of the optimizer alone."""
         zero = jnp.zeros(())
         return self(grads, opt_state, params, zero, zero, grads, lambda at: (zero, at))
 
@@ -61,7 +62,7 @@ class Updater:
         unscaled: Arrays,
         evaluate: Evaluate,
     ) -> tuple[Any, Any]:
-        """The new parameters and state. `grads` may be scaled, as the optimizer expects."""
+        """Returns the new parameters and state. `grads` have the loss scale, unlike `unscaled`."""
         native = self.native(params)
         extra: dict[str, Any] = {"value": value}
         if any(map(_accumulates, jax.tree.leaves(opt_state, _accumulates))):
@@ -89,7 +90,7 @@ class Updater:
         return _nested(optax.apply_updates(native, updates)), state
 
     def _value_fn(self, evaluate: Evaluate) -> Callable[[Any], jax.Array]:
-        """The loss for a line search, whose gradient then also comes from the planned passes."""
+        """Returns the loss for a line search, with the planned passes as its gradient."""
 
         @jax.custom_jvp
         def value(params: Arrays) -> jax.Array:

@@ -20,7 +20,7 @@ from jaxckpt.devices.datasheets import GPUS
 from jaxckpt.devices.targets import compute_capability, find_target, with_cudnn_version
 
 ROOT = pathlib.Path(__file__).parents[2]
-usable = pytest.mark.skipif(bool(cudnn.absent_obstacle()), reason=cudnn.absent_obstacle())
+usable = pytest.mark.skipif(bool(cudnn.why_not_deviceless()), reason=cudnn.why_not_deviceless())
 
 
 def machine(monkeypatch, *, jax_version="0.12.1", version=(9, 23, 2), has_libcuda=True):
@@ -39,7 +39,7 @@ def attention_hlo(target):
         y = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
         return y.astype(jnp.float32).sum()
 
-    options = {"xla_gpu_autotune_level": 0} | cudnn.absent_options()
+    options = {"xla_gpu_autotune_level": 0} | cudnn.deviceless_options()
     return jax.jit(jax.grad(loss)).lower(x, x, x).compile(options).as_text()
 
 
@@ -56,18 +56,18 @@ def attention_hlo(target):
 )
 def test_an_obstacle_says_what_to_install(monkeypatch, fault, message):
     machine(monkeypatch, **fault)
-    assert re.search(message, cudnn.absent_obstacle())
-    assert cudnn.absent_options() == {}
+    assert re.search(message, cudnn.why_not_deviceless())
+    assert cudnn.deviceless_options() == {}
 
 
 def test_the_extra_installs_the_cudnn_that_the_obstacle_asks_for(monkeypatch):
     machine(monkeypatch, version=None)
-    wanted = re.search(r'pip install "(.*)"', cudnn.absent_obstacle())[1]
+    wanted = re.search(r'pip install "(.*)"', cudnn.why_not_deviceless())[1]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert wanted in [r.split(";")[0] for r in project["optional-dependencies"]["cuda-deviceless"]]
     pin = re.search(r"nvidia-cudnn-cu13==(\d+)\.(\d+)", (ROOT / "constraints.txt").read_text())
     machine(monkeypatch, version=(int(pin[1]), int(pin[2]), 0))
-    assert cudnn.absent_obstacle() == "" and cudnn.absent_options()
+    assert cudnn.why_not_deviceless() == "" and cudnn.deviceless_options()
 
 
 def test_a_description_gains_only_the_versions_that_it_lacks(monkeypatch):

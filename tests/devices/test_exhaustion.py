@@ -10,8 +10,8 @@ import pytest
 import jaxckpt
 from benchmarks.peer import peak_of
 from jaxckpt.devices.exhaustion import is_out_of_memory, needed_bytes
-from jaxckpt.jitting.planner import Planner
-from jaxckpt.training import build
+from jaxckpt.jitting.request import Request
+from jaxckpt.planning import compile as build
 from tests import zoo
 
 GIB = 2**30
@@ -83,22 +83,23 @@ both_ways = pytest.mark.parametrize("planned", [with_make_train_step, with_jit])
 
 def fail_compiles(monkeypatch, fails):
     """Makes the compiler raise the autotuner's error where `fails(compiled, options)`."""
-    real = build._compiled
+    real = build._staged
 
-    def compile_or_fail(compiler, options):
-        if fails(compiled := compiler(options), options):
-            raise jax.errors.JaxRuntimeError(AUTOTUNER)
-        return compiled
+    def failing(plans, options):
+        def compile_or_fail():
+            if fails(compiled := staged.compile(), options):
+                raise jax.errors.JaxRuntimeError(AUTOTUNER)
+            return compiled
 
-    def failing(compiler, *args):
-        return real(functools.partial(compile_or_fail, compiler), *args)
+        staged = real(plans, options)
+        return staged._replace(compile=compile_or_fail)
 
-    monkeypatch.setattr(build, "_compiled", failing)
+    monkeypatch.setattr(build, "_staged", failing)
 
 
 def fail_runs(monkeypatch, fails):
     """Makes a step raise where `fails(peak)`, after it has used up its donated arguments."""
-    real, call_of = jax.stages.Compiled.__call__, Planner._call
+    real, stage = jax.stages.Compiled.__call__, Request.stage
 
     def run_or_fail(run, compiled, *args):
         results = run(*args)
@@ -109,11 +110,12 @@ def fail_runs(monkeypatch, fails):
     def of_train_step(compiled, *args):
         return run_or_fail(functools.partial(real, compiled), compiled, *args)
 
-    def of_jit(planner, executable):
-        return functools.partial(run_or_fail, call_of(planner, executable), executable.compiled)
+    def of_jit(*args):
+        staged = stage(*args)
+        return staged._replace(call=functools.partial(run_or_fail, staged.call, staged.compile()))
 
     monkeypatch.setattr(jax.stages.Compiled, "__call__", of_train_step)
-    monkeypatch.setattr(Planner, "_call", of_jit)
+    monkeypatch.setattr(Request, "stage", of_jit)
 
 
 @both_ways

@@ -16,7 +16,7 @@ from jaxckpt.devices import free_memory, placement
 from jaxckpt.devices.cuda import CardMemory, card_memory
 from jaxckpt.planning import budget
 from jaxckpt.training.spec import specify
-from jaxckpt.training.traces import Traces
+from jaxckpt.training.written_step import WrittenStep
 from tests import zoo
 from tests.devices.test_targets import cuda, mlp
 
@@ -169,10 +169,10 @@ def test_the_driver_is_asked_in_the_cards_context_and_left_as_it_was(tmp_path, m
 )
 def test_an_absent_card_gives_what_jax_would_take_of_it(monkeypatch, variables, gib, note):
     monkeypatch.setattr(budget, "POOL_GROWS", True)
-    traces = Traces(specify(*mlp(), target="l4"))
+    step = WrittenStep(specify(*mlp(), target="l4"))
     for name in ("XLA_CLIENT_MEM_FRACTION", *(f"XLA_PYTHON_CLIENT_{x}" for x in VARIABLES)):
         monkeypatch.setenv(name, variables.get(name, ""))
         if name not in variables:
             monkeypatch.delenv(name)
-    (found,) = budget.resolve_budgets("auto", traces)
+    (found,) = budget.resolve_limits(step, jaxckpt.MemoryConfig("auto")).budgets
     assert found.size == pytest.approx(gib * GIB, rel=0.001) and note in found.notes[0]

@@ -1,21 +1,20 @@
 """Offloading stays within XLA's pool of pinned memory, or says what to set."""
 
-import json
 import types
 
-import jax
 import psutil
 import pytest
 
 import jaxckpt
 from jaxckpt.devices.host_pool import LIMIT_VARIABLE, HostPool
 from jaxckpt.devices.placement import Placement
-from jaxckpt.planning.candidates import Candidates
-from jaxckpt.planning.prices import Prices
+from jaxckpt.planning.planner import candidates_for
+from jaxckpt.problem.options import Options
 from jaxckpt.training.spec import specify
-from jaxckpt.training.traces import Traces
+from jaxckpt.training.written_step import WrittenStep
+from tests import zoo
 from tests.devices.test_targets import cuda
-from tests.training.test_host import large
+from tests.training.test_host import large, moments_in
 
 GIB = 2**30
 PREALLOCATE = "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
@@ -77,16 +76,16 @@ def test_the_limit_is_lowered_to_what_can_be_pinned(monkeypatch, cap, gib, cause
 def test_no_candidate_offloads_more_than_the_regions_hold():
     # Each of the four moments takes 17 GiB. Three are within the limit, but the regions hold two.
     spec = specify(*large(17 * 256, 8))
-    candidates = Candidates(Prices(Traces(spec)), 1, jaxckpt.Uniform(), host=62 * GIB).of_size(1)
+    options = Options(strategy=jaxckpt.Uniform(), host_bytes=62 * GIB)
+    candidates = candidates_for(WrittenStep(spec), options).of_size(1)
     assert 34 * GIB <= max(c.host_bytes for c in candidates) < 51 * GIB
 
 
 def with_moments_on_the_host(problem, **options):
     plan = jaxckpt.make_train_step(*problem, **options).plan
-    leaves = jax.tree.leaves(jax.eval_shape(problem[1].init, problem[2]))
-    moments = [i for i, x in enumerate(leaves) if x.ndim == 3]
-    changes = {"offload": [0, moments], "max_host_bytes": 200 * GIB}
-    return json.dumps(json.loads(plan.to_json()) | changes)
+    moments = moments_in(problem[1], problem[2], lambda x: x.ndim == 3)
+    offload = {"activations": 0, "state": moments}
+    return zoo.with_decisions(plan, {"max_host_bytes": 200 * GIB}, offload=offload)
 
 
 @cuda

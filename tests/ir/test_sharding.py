@@ -7,7 +7,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt.ir.program import trace
-from jaxckpt.ir.sharding import divided, exchange_of, split_of
+from jaxckpt.ir.sharding import exchange_of, split_of, with_shardings
 
 
 def traced(fn, arguments, kind):
@@ -20,7 +20,7 @@ def traced(fn, arguments, kind):
         program = trace(lambda *args: [fn(*args)], *arrays)
     # The first argument is the batch.
     splits = [split_of(x.sharding, x.ndim, ["data"] * (x is arrays[0])) for x in arrays]
-    return divided(program, dict(zip(program.inputs, splits, strict=True)))
+    return with_shardings(program, dict(zip(program.inputs, splits, strict=True)))
 
 
 def attention(x, w):

@@ -41,7 +41,11 @@ def test_the_names_in_a_policy_can_be_read(policy, names):
 
 def test_a_policys_verdicts_are_told_apart():
     nodes = trace(lambda x: [checkpoint_name(x, name) for name in "abc"], X).nodes
-    assert [node.verdict(OFFLOADING) for node in nodes] == ["kept", "offloaded", "recomputed"]
+    assert [node.policy_decision(OFFLOADING) for node in nodes] == [
+        "kept",
+        "offloaded",
+        "recomputed",
+    ]
 
 
 @pytest.mark.parametrize(

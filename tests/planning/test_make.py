@@ -209,7 +209,7 @@ def test_a_plan_that_does_not_match_is_refused(planned, tmp_path):
     with pytest.raises(ConfigError, match="Raise max_memory_bytes"):
         plan_for(weighted, 1000, plan=text)
     edited = json.loads(text)
-    edited["traces"][0]["recipe"][0]["span"][1] = 10**6
+    edited["gradients"][0]["remat"][0]["schedule"][0]["span"][1] = 10**6
     for source, message in [
         (json.dumps(edited), "edited"),
         (json.dumps({**edited, "jaxckpt_plan": 99}), "newer jaxckpt"),

@@ -11,11 +11,12 @@ from jax.experimental import pallas as pl
 
 import jaxckpt
 from jaxckpt.accumulation.phases import phases_of
-from jaxckpt.training.function import tile_loop
-from jaxckpt.training.plan import StepPlan
+from jaxckpt.problem.options import Options
+from jaxckpt.problem.plan import Plan
+from jaxckpt.problem.row_tiles import row_tiles, why_not_tiled
 from jaxckpt.training.spec import specify
-from jaxckpt.training.splitting import choose
-from jaxckpt.training.traces import Traces
+from jaxckpt.training.written_step import WrittenStep
+from jaxckpt.transforms.batch import Batch
 from tests import zoo
 from tests.devices.test_targets import cuda
 
@@ -90,16 +91,17 @@ MODELS = {
 }
 
 
-def traces_of(model):
-    return Traces(specify(lambda w, x, key: jnp.mean(model(w, x) ** 2), optax.sgd(1), W, X))
+def step_of(model):
+    return WrittenStep(specify(lambda w, x, key: jnp.mean(model(w, x) ** 2), optax.sgd(1), W, X))
 
 
 @pytest.mark.slow_after(3)
 @pytest.mark.parametrize("name", MODELS)
 def test_tiles_give_the_whole_batchs_gradient(name):
-    traces, allowed, note = choose(traces_of(MODELS[name]))
-    assert allowed and note.startswith("Rows are independent")
-    loop = tile_loop(traces, StepPlan(4, (), {4: (), 2: ()}, tiled=True), marked=False)
+    step = step_of(MODELS[name])
+    assert not why_not_tiled(step.gradient, independent=True)
+    loop = Plan.empty(step, step.gradient).then(Batch(4, row_tiles(step.gradient))).runner()
+    assert loop.split.note(4).startswith("Rows are independent")
     outputs, grads = jax.jit(lambda *args: loop(list(args), 1.0))(*W.values(), X, jax.random.key(0))
     want = jax.jit(jax.value_and_grad(lambda w: jnp.mean(MODELS[name](w, X) ** 2)))(W)
     zoo.assert_close((outputs[0], grads), want, 1e-4)
@@ -110,9 +112,10 @@ def test_a_kernel_that_sees_all_rows_or_its_place_is_not_cut():
         return pallas(lambda y: y * pl.program_id(0), y)
 
     for kernel in (with_kernels(rows=False), placed):
-        traces = traces_of(lambda w, x, kernel=kernel: field(w, x) * kernel(x @ np.eye(8)))
-        assert "pallas_call" in choose(traces).note
-        assert not [n for n in phases_of(traces.rows).tiled.program.walk() if "pallas" in n.name]
+        step = step_of(lambda w, x, kernel=kernel: field(w, x) * kernel(x @ np.eye(8)))
+        assert "pallas_call" in Batch.offer(Plan.empty(step, step.gradient), Options())[0].note
+        tiled = phases_of(step.gradient.batch).tiled.program
+        assert not [n for n in tiled.walk() if "pallas" in n.name]
 
 
 @pytest.mark.slow

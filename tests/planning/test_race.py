@@ -6,7 +6,7 @@ import pytest
 from jaxckpt.planning.race import Race
 from jaxckpt.planning.rounds import standings
 from jaxckpt.planning.search import Search
-from tests.planning.test_search import FIXED, Options, Result, WithStock, WithTiles
+from tests.planning.test_search import FIXED, Options, Result, WithBaseline, WithTiles
 
 COMPILING = 10
 
@@ -50,11 +50,11 @@ def test_the_winner_is_near_that_of_brute_force_although_the_device_drifts(seed)
     assert max(c.estimate for c in device.ran) <= budget and not device.race.is_cut_short
 
 
-def test_tiles_and_stock_settings_win_where_they_are_faster_than_estimated():
+def test_tiles_and_baselines_win_where_they_are_faster_than_estimated():
     tiles = Device(WithTiles(1.1), 5000, lambda c: 0.8 if c.variant else 1)
     assert (tiles.favourite.variant, tiles.winner.variant) == (0, 1)
-    stock = Device(WithStock(True, 1.05), FIXED + 6000, lambda c: 0.9 if c.stock else 1)
-    assert (stock.favourite.stock, stock.winner.stock) == ("", "dots")
+    baseline = Device(WithBaseline(True, 1.05), FIXED + 6000, lambda c: 0.9 if c.baseline else 1)
+    assert (baseline.favourite.baseline, baseline.winner.baseline) == ("", "dots")
 
 
 @pytest.mark.parametrize("run", range(1, 5))
@@ -62,11 +62,11 @@ def test_tiles_and_stock_settings_win_where_they_are_faster_than_estimated():
 def test_one_disturbed_run_does_not_put_the_fastest_out(fastest, error, run):
     class Disturbed(Device):
         def run(self, candidate):
-            is_disturbed = candidate.stock == fastest and self.ran.count(candidate) == run
+            is_disturbed = candidate.baseline == fastest and self.ran.count(candidate) == run
             return super().run(candidate) * (1.5 if is_disturbed else 1)
 
-    device = Disturbed(WithStock(True, 1.05), FIXED + 6000, lambda c: error if c.stock else 1)
-    assert device.winner.stock == fastest
+    device = Disturbed(WithBaseline(True, 1.05), FIXED + 6000, lambda c: error if c.baseline else 1)
+    assert device.winner.baseline == fastest
 
 
 def test_what_is_estimated_far_slower_is_not_compiled():

@@ -1,4 +1,3 @@
-import json
 import sys
 
 import jax
@@ -60,8 +59,8 @@ def test_the_flops_are_those_of_the_products_that_run_again():
     split = plan_of(zoo.scanned_mlp, weights, microbatch_size=256, **options)
     assert split.recompute_flops == pytest.approx(once.recompute_flops, rel=0.01)
     options = {"x": options["x"], "optimizer": optax.chain(CLIP, optax.adam(0.1))}
-    stored = json.loads(once.to_json()) | {"update_passes": 2}
-    twice = plan_of(zoo.scanned_mlp, weights, plan=json.dumps(stored), **options)
+    stored = zoo.with_decisions(once, update={"passes": 2})
+    twice = plan_of(zoo.scanned_mlp, weights, plan=stored, **options)
     assert twice.recompute_flops == pytest.approx(6 * (2 + 4) * product, rel=0.03)
 
 
@@ -102,11 +101,11 @@ def test_plot_says_what_to_install(plan, monkeypatch):
         plan.plot()
 
 
-def test_the_tensor_at_the_floor_is_named_only_if_the_plain_step_is_too_large():
+def test_the_tensor_that_sets_the_minimum_is_named_only_if_the_plain_step_is_too_large():
     def names_it(budget):
         options = {"strategy": "uniform", "microbatch_size": len(X), "memory": MemoryConfig(budget)}
         plan = plan_of(zoo.scoped_mlp, zoo.mlp_weights(2), **options)
-        return any("sets the floor" in note for note in plan.notes), plan
+        return any("sets the minimum" in note for note in plan.notes), plan
 
     said, plan = names_it("1GiB")
     assert not said and plan.peak_bytes < plan.plain_peak_bytes

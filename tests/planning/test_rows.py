@@ -1,7 +1,5 @@
 """The whole batch's result at any budget, for any loss."""
 
-import json
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -165,7 +163,7 @@ def checked(loss_fn, model=W, batch=X, tolerance=2e-5, **options):
 
 
 def note_of(step):
-    (note,) = (note for note in step.plan.notes if note.startswith(("BatchAnalysis", "The batch")))
+    (note,) = (note for note in step.plan.notes if note.startswith(("Rows", "The batch")))
     return note
 
 
@@ -389,7 +387,7 @@ def test_a_bad_batch_axis_is_refused(axis, message):
 def test_a_plan_of_tiles_can_be_stored_and_settings_keep_the_batch_whole():
     loss_fn = weighted(contrastive)
     plan = make_train_step(loss_fn, SGD, W, X, memory=BUDGET, return_gradients=True).plan
-    assert json.loads(plan.to_json())["tiled"]
+    assert zoo.decisions_of(plan)["batch"]["tiled"]
     assert checked(loss_fn, plan=plan.to_json()).plan.peak_bytes == plan.peak_bytes
     with pytest.raises(BudgetError, match="mixes rows"):
         recommend_settings(loss_fn, SGD, W, X, BUDGET.max_memory_bytes)

@@ -36,7 +36,7 @@ class Options:
     def variants(self, size):
         return []
 
-    def stock(self, size):
+    def baselines(self, size):
         return []
 
     def every_layer(self, like):
@@ -62,7 +62,7 @@ def noise(seed, spread):
 def test_an_even_error_is_learned_and_the_result_is_near_the_best(budget, error):
     found = search(budget, lambda _: error)
     result = fastest(found)
-    every = (c for size in found.options.sizes for c in found.options.of_size(size))
+    every = (c for size in found.space.sizes for c in found.space.of_size(size))
     fitting = [c.seconds for c in every if FIXED + int(c.temporaries * error) <= budget]
     assert found.fits(result) == bool(fitting)
     if fitting:
@@ -152,35 +152,35 @@ def test_with_room_a_slower_tiling_is_not_even_priced():
     assert not options.priced
 
 
-class WithStock(Options):
-    """The leaner a plan, the more FLOPs it repeats. The stock setting is slow, and repeats few."""
+class WithBaseline(Options):
+    """The leaner a plan, the more FLOPs it repeats. The baseline is slow, and repeats few."""
 
     def __init__(self, is_measured, seconds=1.3):
         super().__init__(sizes=(8,))
         self.is_measured = is_measured
-        self.dots = Candidate(8, 0, FIXED, 2000, seconds, list, flops=lambda: 3, stock="dots")
+        self.dots = Candidate(8, 0, FIXED, 2000, seconds, list, flops=lambda: 3, baseline="dots")
 
     def of_size(self, size):
         own = super().of_size(size)
         return [dataclasses.replace(c, flops=lambda c=c: 19 - c.index) for c in own]
 
-    def stock(self, size):
+    def baselines(self, size):
         return [self.dots]
 
 
 @pytest.mark.parametrize("error", [0.85, 1.0, 1.2])
-def test_at_a_stock_settings_own_peak_no_more_is_recomputed(error):
+def test_at_a_baselines_own_peak_no_more_is_recomputed(error):
     budget = FIXED + int(2000 * error)
-    found = search(budget, lambda c: error if c.stock else 1.0, WithStock(is_measured=False))
+    found = search(budget, lambda c: error if c.baseline else 1.0, WithBaseline(is_measured=False))
     result = fastest(found)
     assert found.fits(result) and result.candidate.flops() <= 3 and len(found.trials) <= 3
 
 
-def test_with_room_a_faster_plan_that_recomputes_no_more_beats_the_stock_one():
-    chosen = search(FIXED + 4000, options=WithStock(is_measured=False)).choose()
-    assert not chosen.stock and chosen.flops() <= 3
+def test_with_room_a_faster_plan_that_recomputes_no_more_beats_the_baseline():
+    chosen = search(FIXED + 4000, options=WithBaseline(is_measured=False)).choose()
+    assert not chosen.baseline and chosen.flops() <= 3
 
 
 @pytest.mark.parametrize(("seconds", "name"), [(1.35, ""), (1.0, "dots")])
 def test_where_the_rates_are_measured_time_alone_decides(seconds, name):
-    assert search(FIXED + 2000, options=WithStock(True, seconds)).choose().stock == name
+    assert search(FIXED + 2000, options=WithBaseline(True, seconds)).choose().baseline == name

@@ -32,7 +32,7 @@ def test_a_short_batch_and_other_lengths_are_planned_once_in_the_same_budget(cap
     zoo.assert_close(state.model, w)
     assert sum("planned again" in message for message in caplog.messages) == 2
     assert step.plan is plan and step.compiled is compiled
-    assert all(other.describe().peak_bytes <= 400_000 for other in step._others.values())
+    assert all(x.report().peak_bytes <= 400_000 for _, x in step._part.shapes._known)
     for wrong in (X[:5].astype(jnp.bfloat16), X[0], {"x": X}):
         with pytest.raises(ConfigError, match="batch has"):
             step(state, wrong)

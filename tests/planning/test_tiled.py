@@ -176,7 +176,7 @@ def test_the_report_names_each_region_and_what_it_saves():
 
 def test_a_stored_plan_gives_the_same_step_without_a_search():
     first = plain_step().plan
-    assert json.loads(first.to_json())["jaxckpt_plan"] == 2
+    assert zoo.decisions_of(first)["tiles"]
     again = planned(mean_loss, weights(), text(), plan=first.to_json()).plan
     assert (again.peak_bytes, again.tiled, again.compiles) == (first.peak_bytes, first.tiled, 1)
     assert again.to_json() == first.to_json()
@@ -184,7 +184,8 @@ def test_a_stored_plan_gives_the_same_step_without_a_search():
 
 def edited(choice):
     data = json.loads(plain_step().plan.to_json())
-    data["traces"][0]["tiling"][0] = choice(data["traces"][0]["tiling"][0])
+    regions = data["gradients"][0]["tiles"][0]["regions"]
+    regions[0] = choice(regions[0])
     return json.dumps(data)
 
 
@@ -208,7 +209,7 @@ def test_a_tiling_that_does_not_apply_is_planned_again(edit):
 
 def test_nothing_is_tiled_without_a_budget_or_with_a_pinned_strategy():
     plan = planned(mean_loss, weights(), text(), budget=0).plan
-    assert not plan.tiled and json.loads(plan.to_json())["jaxckpt_plan"] == 1
+    assert not plan.tiled and zoo.decisions_of(plan).keys() == {"batch", "remat"}
     with pytest.raises(BudgetError, match="choose what to recompute and to tile"):
         planned(mean_loss, weights(), text(), strategy="uniform")
 

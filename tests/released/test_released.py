@@ -16,6 +16,17 @@ from tests.released import programs
 FOLDER = pathlib.Path(__file__).with_name("71a7ce1")
 
 
+def has_decisions(plan, stored):
+    """Tells whether a plan has the size, schedules and tiles of one in format 1 or 2."""
+    own, traces = zoo.decisions_of(plan), stored["traces"]
+    tiles = [x["regions"] for x in own.get("tiles", [])]
+    return (
+        own["batch"]["size"] == stored["microbatch_size"]
+        and [x["schedule"] for x in own["remat"]] == [x["recipe"] for x in traces]
+        and tiles == [x["tiling"] for x in traces if "tiling" in x]
+    )
+
+
 @pytest.mark.parametrize("name", programs.PLANNED)
 @pytest.mark.slow_after(1)
 def test_a_stored_plan_gives_its_step(name):
@@ -26,11 +37,11 @@ def test_a_stored_plan_gives_its_step(name):
     migrated = name == "angled"
     with pytest.warns(UserWarning, match="planned again") if migrated else contextlib.nullcontext():
         step = programs.planned(name, path)
-    stored, again = json.loads(path.read_text()), json.loads(step.plan.to_json())
+    stored = json.loads(path.read_text())
     assert stored["traces"][0]["recipe"]
-    assert all(
-        again[key] == stored[key] for key in stored.keys() - ({"traces"} if migrated else set())
-    )
+    assert step.plan.max_memory_bytes == stored["max_memory_bytes"]
+    assert step.plan.settings.max_batch_size == stored["microbatch_size"]
+    assert migrated or has_decisions(step.plan, stored)
     loss_fn, options, _ = programs.PLANNED[name]
     grads = jax.jit(jax.grad(lambda w: loss_fn(w, programs.BATCH, None).value))(programs.STACK)
     after = step(step.init(programs.STACK, programs.KEY), programs.BATCH)[0].model
@@ -60,7 +71,7 @@ def test_a_stored_plan_with_tiles_gives_its_step(name):
     with pytest.warns(UserWarning, match="planned again") if migrated else contextlib.nullcontext():
         step = programs.tiled(name, path)
     assert step.plan.peak_bytes <= step.plan.max_memory_bytes == stored["max_memory_bytes"]
-    assert migrated or json.loads(step.plan.to_json())["traces"] == stored["traces"]
+    assert migrated or has_decisions(step.plan, stored)
     grads = jax.jit(jax.grad(programs.attending))(programs.TABLE, programs.TOKENS, None)
     after = step(step.init(programs.TABLE, programs.KEY), programs.TOKENS)[0].model
     zoo.assert_close(programs.TABLE - after, grads, 0.02 if programs.TILED[name][0] else 1e-4)
@@ -96,5 +107,5 @@ def test_a_stored_plan_of_jit_gives_its_step(name):
     with pytest.warns(UserWarning, match="planned again") if migrated else contextlib.nullcontext():
         zoo.assert_close(step(*args), jax.jit(programs.JITTED[name])(*args))
     assert step.plan.peak_bytes <= step.plan.max_memory_bytes == 700_000
-    gradients = (json.loads(text)["gradients"] for text in (path.read_text(), step.plan.to_json()))
-    assert migrated or next(gradients) == next(gradients)
+    # That release numbered a key among the loss's inputs, which a scan's body never had.
+    assert migrated or has_decisions(step.plan, json.loads(path.read_text())["gradients"][0])

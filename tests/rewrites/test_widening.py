@@ -1,7 +1,5 @@
 """LoRA on a frozen base of integers."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,4 +78,4 @@ def test_the_base_is_widened_a_layer_at_a_time(name, dtype, size):
     zoo.assert_close(metrics["gradients"], [g for g in jax.tree.leaves(grads) if 2 in g.shape])
     again = make_train_step(*problem, plan=step.plan.to_json(), **options).plan
     assert again.peak_bytes == step.plan.peak_bytes
-    assert json.loads(again.to_json()).get("widens_late", False) == (name != "scanned")
+    assert ("widening" in zoo.decisions_of(again)) == (name != "scanned")

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxckpt
-from jaxckpt.training.compiler import compiler_options
+from jaxckpt.problem.xla_options import compiler_options
 from tests import zoo
 from tests.devices.test_targets import cuda
 

@@ -1,7 +1,5 @@
 """Offloading. A CPU runs it but saves nothing, so the bytes are checked by a GPU's compiler."""
 
-import json
-
 import jax
 import optax
 import pytest
@@ -24,13 +22,19 @@ TX = optax.chain(CLIP, ADAMW)
 MIB = 2**20
 
 
+def moments_in(optimizer, w, wanted):
+    """Returns positions in a `TrainState`, whose leaves start with its count and the weights."""
+    leaves = jax.tree.leaves(jax.eval_shape(optimizer.init, w))
+    return [i for i, x in enumerate(leaves, 1 + len(jax.tree.leaves(w))) if wanted(x)]
+
+
 def offloading(loss_fn, w, passes=0, state=True, **options):
     """With `state`, all moments are on the host."""
     plan = make_train_step(loss_fn, TX, w, X, strategy="uniform", **options).plan
-    leaves = jax.tree.leaves(jax.eval_shape(TX.init, w))
-    moments = [i for i, x in enumerate(leaves) if x.ndim and state]
-    changes = {"update_passes": passes, "offload": [64 * MIB, moments], "max_host_bytes": 99 * MIB}
-    return make_train_step(loss_fn, TX, w, X, plan=json.dumps(json.loads(plan.to_json()) | changes))
+    offload = {"activations": 64 * MIB, "state": moments_in(TX, w, lambda x: x.ndim and state)}
+    decisions = {"update": {"passes": passes}, "offload": offload}
+    stored = zoo.with_decisions(plan, {"max_host_bytes": 99 * MIB}, **decisions)
+    return make_train_step(loss_fn, TX, w, X, plan=stored)
 
 
 def kinds(tree):
@@ -61,12 +65,11 @@ def test_the_result_is_the_plain_steps(loss_fn, options):
 def test_tiles_of_rows_that_offload_give_the_plain_steps_result():
     whole = make_train_step(scanned, TX, W, X, strategy="uniform").plan
     memory = MemoryConfig(whole.peak_bytes * 9 // 10)
-    plan = json.loads(
-        make_train_step(scanned, TX, W, X, strategy="uniform", memory=memory).plan.to_json()
-    )
-    assert plan["tiled"] and plan["microbatch_size"] < len(X)
-    plan |= {"offload": [64 * MIB, []], "max_host_bytes": 99 * MIB, "max_memory_bytes": 99 * MIB}
-    step = make_train_step(scanned, TX, W, X, plan=json.dumps(plan))
+    plan = make_train_step(scanned, TX, W, X, strategy="uniform", memory=memory).plan
+    assert zoo.decisions_of(plan)["batch"]["tiled"]
+    limits = {"max_host_bytes": 99 * MIB, "max_memory_bytes": 99 * MIB}
+    stored = zoo.with_decisions(plan, limits, offload={"activations": 64 * MIB, "state": []})
+    step = make_train_step(scanned, TX, W, X, plan=stored)
     zoo.assert_close(trained(step, W, X).model, plain_steps(scanned, TX, W, X)[0])
 
 
@@ -161,8 +164,10 @@ def test_with_room_nothing_is_offloaded(target):
 def test_unrolled_layers_leave_their_inputs_on_the_host(target):
     problem = large(24, 16384, unrolled)
     kept = make_train_step(*problem, strategy="uniform", target=target).plan
-    plan = json.loads(kept.to_json()) | {"offload": [2**31, []], "max_host_bytes": 2**31}
-    moved = make_train_step(*problem, plan=json.dumps(plan), target=target).plan
+    plan = zoo.with_decisions(
+        kept, {"max_host_bytes": 2**31}, offload={"activations": 2**31, "state": []}
+    )
+    moved = make_train_step(*problem, plan=plan, target=target).plan
     assert moved.peak_bytes < 0.6 * kept.peak_bytes and moved.host_bytes > 2**30
 
 

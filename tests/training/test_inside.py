@@ -1,8 +1,6 @@
 """The update inside the backward pass, against a plain jitted step."""
 
-import dataclasses
 import functools
-import json
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +12,12 @@ from jax.sharding import PartitionSpec as P
 
 from jaxckpt import BudgetError, Loss, MemoryConfig, compress_state, make_train_step
 from jaxckpt.ir.schedule import RematSegment, ScanSchedule, chunked
-from jaxckpt.training.build import build
-from jaxckpt.training.plan import StepPlan
-from jaxckpt.training.rewriting import survey
+from jaxckpt.planning.compile import compile_step
+from jaxckpt.problem.plan import Plan
 from jaxckpt.training.spec import specify
-from jaxckpt.training.traces import Traces
+from jaxckpt.training.written_step import WrittenStep
+from jaxckpt.transforms.remat import Remat
+from jaxckpt.transforms.update import FusedUpdate, fusion_of
 from tests import zoo
 
 KEY = jax.random.key(0)
@@ -87,8 +86,10 @@ def plain_steps(loss_fn, optimizer, w, x, steps=3):
 def with_passes(passes, loss_fn, optimizer, w=W, x=X, **options):
     """The step of every layer recomputed, with its update where the caller says."""
     problem = loss_fn, optimizer, w, x
-    plan = json.loads(make_train_step(*problem, strategy="uniform", **options).plan.to_json())
-    return make_train_step(*problem, plan=json.dumps(plan | {"update_passes": passes}), **options)
+    plan = make_train_step(*problem, strategy="uniform", **options).plan
+    return make_train_step(
+        *problem, plan=zoo.with_decisions(plan, update={"passes": passes}), **options
+    )
 
 
 def trained(step, w=W, x=X, steps=3):
@@ -103,7 +104,8 @@ def temporaries(step):
 
 
 def surveyed(loss_fn, optimizer, w=W, x=X):
-    return survey(Traces(specify(loss_fn, optimizer, w, x)))
+    step = WrittenStep(specify(loss_fn, optimizer, w, x))
+    return fusion_of(step.gradient, step)
 
 
 def frozen_down():
@@ -170,7 +172,7 @@ def test_weights_that_are_read_elsewhere_too(loss_fn, passes):
 )
 def test_an_update_that_needs_whole_gradients_says_so_and_stays_right(optimizer, obstacle):
     found = surveyed(scanned, optimizer)
-    assert not found.leaves and obstacle in found.obstacle and ".py:" in found.obstacle
+    assert not found.params and obstacle in found.reason and ".py:" in found.reason
     state = trained(with_passes(2, scanned, optimizer))
     zoo.assert_close(state.model, plain_steps(scanned, optimizer, W, X)[0])
 
@@ -183,22 +185,22 @@ def test_a_backward_pass_that_prints_is_not_repeated():
         return jax.lax.scan(lambda x, w: (echo(x @ w[:, :WIDTH]), None), x, w["up"])[0].mean()
 
     found = surveyed(loss_fn, optax.chain(CLIP, ADAMW))
-    assert found.passes == 0 and "must run once" in found.obstacle
+    assert found.passes == 0 and "must run once" in found.reason
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["chunks", "a checkpoint around all"])
 def test_nested_recomputation(schedule):
-    traces = Traces(specify(scanned, ADAMW, W, X))
-    nodes = traces.program(len(X)).nodes
+    step = WrittenStep(specify(scanned, ADAMW, W, X))
+    nodes = step.gradient.program.nodes
     place = next(i for i, node in enumerate(nodes) if node.scan)
     body = (RematSegment(0, len(nodes[place].scan.body.nodes)),)
     items = (ScanSchedule(place, chunked(LAYERS, 2, body)),)
     items = items if schedule == "chunks" else (RematSegment(0, place + 1, inner=items),)
-    plan = StepPlan(len(X), (), {len(X): items})
-    after, inside = (build(traces, dataclasses.replace(plan, update_passes=n)) for n in (0, 1))
+    plans = (Plan.empty(step, step.gradient).then(FusedUpdate(n)) for n in (0, 1))
+    after, inside = (compile_step([plan.then(Remat({len(X): items}))]) for plan in plans)
     state = make_train_step(scanned, ADAMW, W, X).init(W, KEY)
-    state = jax.tree.unflatten(jax.tree.structure(traces.spec.state), jax.tree.leaves(state))
+    state = jax.tree.unflatten(jax.tree.structure(step.spec.state), jax.tree.leaves(state))
     zoo.assert_close(inside.compiled(state, X)[0].model, plain_steps(scanned, ADAMW, W, X, 1)[0])
     assert inside.peak < after.peak - 0.4 * BYTES
 
@@ -291,6 +293,6 @@ def test_on_a_mesh(spec):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     w, x = jax.device_put((W, X), (NamedSharding(mesh, spec), NamedSharding(mesh, P("data"))))
     optimizer = optax.chain(CLIP, ADAMW)
-    assert len(surveyed(scanned, optimizer, w, x).leaves) == 2 * (spec != P("data"))
+    assert len(surveyed(scanned, optimizer, w, x).params) == 2 * (spec != P("data"))
     state = trained(with_passes(2, scanned, optimizer, w, x), w, x)
     zoo.assert_close(state.model, plain_steps(scanned, optimizer, W, X)[0])

@@ -23,7 +23,7 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, Scan
 
 
-class Match(NamedTuple):
+class TileRun(NamedTuple):
     """One way in which a node runs on a tile.
 
     Attributes:
@@ -55,7 +55,7 @@ class Axes:
     program: Program
     length: int
     states: dict[int, State]
-    matches: dict[Node, Match]
+    matches: dict[Node, TileRun]
     lifted: dict[Node, State]
     wanted: Sequence[State]
 
@@ -65,13 +65,13 @@ class Axes:
         return next((match.unknown for match in self.matches.values() if match.unknown), None)
 
     @functools.cached_property
-    def demand(self) -> tuple[dict[Node, list[Match]], dict[int, set[State]]]:
+    def demand(self) -> tuple[dict[Node, list[TileRun]], dict[int, set[State]]]:
         """Returns the ways in which each node runs, and the states in which each value is read.
 
         It works back from `wanted`. A value that does not depend on the axis, such as a mask or a
         random draw, is thereby made one tile at a time where it is read in tiles.
         """
-        runs: dict[Node, list[Match]] = defaultdict(list)
+        runs: dict[Node, list[TileRun]] = defaultdict(list)
         reads: dict[int, set[State]] = defaultdict(set)
         for v, state in zip(self.program.outputs, self.wanted, strict=True):
             reads[v].add(state)
@@ -86,12 +86,12 @@ class Axes:
                     reads[v].add(state)
         return dict(runs), dict(reads)
 
-    def _making(self, node: Node, position: int, state: State) -> Match:
+    def _making(self, node: Node, position: int, state: State) -> TileRun:
         """Returns how a node that does not depend on the axis makes one result in `state`."""
         sides = None
         if isinstance(state, Mapped) and node not in self.lifted:
             sides = rules.backward(node, self.program, position, state, self.length)
-        return Match(*sides or ([None] * len(node.inputs), [None] * len(node.outputs)))
+        return TileRun(*sides or ([None] * len(node.inputs), [None] * len(node.outputs)))
 
 
 def analyse(
@@ -113,7 +113,7 @@ def analyse(
     """
     program = with_batched_indexing(program)
     states: dict[int, State] = {v: s for v, s in zip(program.inputs, seeds, strict=True) if s}
-    matches: dict[Node, Match] = {}
+    matches: dict[Node, TileRun] = {}
     lifted: dict[Node, State] = {}
     for node in program.nodes:
         given = [states.get(v) for v in node.inputs]
@@ -143,7 +143,7 @@ class UnfitRule(Exception):
         self.state = state
 
 
-def rule_axes(node: Node, rule: Rule, match: Match, length: int) -> Axes:
+def rule_axes(node: Node, rule: Rule, match: TileRun, length: int) -> Axes:
     """Follows the axis through the derivative rule of a node that runs as `match` says.
 
     The result's `wanted` has the states that the node's own operands and results call for.
@@ -200,10 +200,10 @@ def _adds_nothing(axes: Axes) -> bool:
 
 def _match(
     node: Node, program: Program, given: list[State], length: int, read_rules: bool
-) -> Match:
+) -> TileRun:
     """Works out how a node runs on a tile, from the states that its operands are `given` in."""
     found: rules.Sides | State = Unknown(node)
-    if node.is_a(*nesting.HOLDERS) and node.repeatable:
+    if node.is_a(*nesting.CONTROL_FLOW) and node.repeatable:
         if scan := node.scan:
             scanned = given[scan.consts + scan.carry :]
             if across := [s for s in scanned if isinstance(s, Mapped) and not s.dim]:
@@ -223,10 +223,10 @@ def _match(
     else:
         found = rules.forward(node, program, given, length)
     if isinstance(found, tuple):
-        return Match(*found)
+        return TileRun(*found)
     if isinstance(found, Unknown):
-        return Match(given, _guess(node, program, given, found), unknown=found.node)
-    return Match(given, [found] * len(node.outputs))
+        return TileRun(given, _guess(node, program, given, found), unknown=found.node)
+    return TileRun(given, [found] * len(node.outputs))
 
 
 def _guess(node: Node, program: Program, given: Sequence[State], otherwise: State) -> list[State]:
@@ -243,11 +243,11 @@ def _guess(node: Node, program: Program, given: Sequence[State], otherwise: Stat
 
 def _has_backward_rule(node: Node) -> bool:
     """Returns whether a node is or calls a `custom_vjp`."""
-    inner = node.walk() if node.is_a(*nesting.HOLDERS) else ()
+    inner = node.walk() if node.is_a(*nesting.CONTROL_FLOW) else ()
     return any(n.is_a(Op.CUSTOM_DERIVATIVE) and not n.is_a(Op.CUSTOM_JVP) for n in inner)
 
 
-def _why_rule_is_unfit(node: Node, match: Match, length: int) -> State:
+def _why_rule_is_unfit(node: Node, match: TileRun, length: int) -> State:
     """Returns the state that keeps a node's custom derivative from running on tiles, or None."""
     is_own = node.is_a(Op.CUSTOM_JVP) and params.is_jax_function(node)
     if is_own or not node.is_a(Op.CUSTOM_DERIVATIVE):
@@ -264,7 +264,7 @@ def _why_rule_is_unfit(node: Node, match: Match, length: int) -> State:
     return None
 
 
-def _solved(node: Node, given: list[State], length: int) -> Match:
+def _solved(node: Node, given: list[State], length: int) -> TileRun:
     """Matches a linear solve, which keeps slices apart if its matrices and both solvers do."""
     places = nesting.solve_operands(node)
     sides = range(sum(node.params["const_lengths"]), len(given))
@@ -285,10 +285,10 @@ def _solved(node: Node, given: list[State], length: int) -> Match:
     results = bodies[list(places).index("solve")].wanted
     if not all(isinstance(state, Mapped) for state in solution):
         results = [Mixed(node)] * len(results)
-    return Match(given, results, bodies, next((b.unknown for b in bodies if b.unknown), None))
+    return TileRun(given, results, bodies, next((b.unknown for b in bodies if b.unknown), None))
 
 
-def _scanned_along(node: Node, scan: Scan, given: list[State], across: Mapped) -> Match:
+def _scanned_along(node: Node, scan: Scan, given: list[State], across: Mapped) -> TileRun:
     """Matches a scan along the axis, which keeps slices apart if it only adds to its carries."""
     rows, body = len(given) - scan.consts - scan.carry, scan.body
     operands: list[State] = [*[None] * scan.consts, *[SUM] * scan.carry, *[across] * rows]
@@ -302,11 +302,11 @@ def _scanned_along(node: Node, scan: Scan, given: list[State], across: Mapped) -
 
     apart = all(only_adds(*pair) for pair in scan.carries)
     if apart and all(s in (None, want) for s, want in zip(given, operands, strict=True)):
-        return Match(operands, results)
-    return Match(given, [Mixed(node)] * len(results))
+        return TileRun(operands, results)
+    return TileRun(given, [Mixed(node)] * len(results))
 
 
-def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> Match:
+def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> TileRun:
     """Matches a call, a branch or a loop by analysing its bodies.
 
     It repeats until the carries' states settle, and each operand that is only read in tiles is cut.
@@ -346,7 +346,7 @@ def _nested(node: Node, given: list[State], length: int, read_rules: bool) -> Ma
         results = [_shifted(s, i >= node.scan.carry) for i, s in enumerate(results)]
     # The gradient of a maximum is shared among its ties, which a tile cannot count.
     results = [Mixed(node) if isinstance(s, Reduced) and s != SUM else s for s in results]
-    return Match(given, results, bodies, unknown)
+    return TileRun(given, results, bodies, unknown)
 
 
 def _read_in_tiles(

@@ -17,7 +17,7 @@ from jax.extend.random import threefry2x32_p
 
 from jaxckpt.ir import nesting
 from jaxckpt.ir.axes import kernels
-from jaxckpt.ir.axes.analysis import Axes, Match, rule_axes
+from jaxckpt.ir.axes.analysis import Axes, TileRun, rule_axes
 from jaxckpt.ir.axes.states import SUM, Mapped, State
 from jaxckpt.ir.derivatives import Rule, with_traced_rule
 from jaxckpt.ir.evaluate import evaluate
@@ -118,7 +118,7 @@ def run_tile(
 
 
 def _apply(
-    node: Node, program: Program, match: Match, tile: Tile, args: list[Value], with_rules: bool
+    node: Node, program: Program, match: TileRun, tile: Tile, args: list[Value], with_rules: bool
 ) -> list[Value]:
     """Runs one node on a tile, with the parameters that hold shapes or positions adjusted."""
     if match.bodies:
@@ -158,7 +158,7 @@ def _apply(
 
 
 def _nested(
-    node: Node, match: Match, tile: Tile, args: list[Value], with_rules: bool
+    node: Node, match: TileRun, tile: Tile, args: list[Value], with_rules: bool
 ) -> list[Value]:
     """Runs a loop, a branch, a checkpoint or a custom derivative with its bodies on the tile."""
     is_custom = node.is_a(Op.CUSTOM_DERIVATIVE)

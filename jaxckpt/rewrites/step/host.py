@@ -43,6 +43,24 @@ def with_residuals_on_host(program: Program, limit: int) -> Program:
     return trace(step, *(program.avals[v] for v in program.inputs))
 
 
+def with_state_on_host(
+    program: Program, positions: Collection[int], aliases: Mapping[int, int]
+) -> Program:
+    """Rewrites a step to take the arguments at `positions` from the host's memory.
+
+    The results that replace them, by `aliases`, go back there.
+    """
+
+    def step(*args: Value) -> list[Value]:
+        results = run(program, [to_device(x) if i in positions else x for i, x in enumerate(args)])
+        return [to_host(x) if aliases.get(i) in positions else x for i, x in enumerate(results)]
+
+    avals = [program.avals[v] for v in program.inputs]
+    for i in positions:
+        avals[i] = avals[i].update(memory_space=jax.memory.Space.Host)
+    return trace(step, *avals)
+
+
 def with_state_in_turn(program: Program, aliases: Mapping[int, int]) -> Program:
     """Rewrites a marked step to fetch each weight's state only once the previous one's is stored.
 

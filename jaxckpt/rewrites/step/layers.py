@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse
+from jaxckpt.ir.axes.loop import empty_total, joined, zero_after
 from jaxckpt.ir.axes.states import Mapped, Reduced, State
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
@@ -24,7 +25,6 @@ from jaxckpt.ir.program import Node, Program, byte_size
 from jaxckpt.ir.scans import Iteration, rescan, split_operands
 from jaxckpt.ir.splice import Edit, excerpt, leading_to, spliced
 from jaxckpt.rewrites.step.marks import backward_values, gradients_in, leaf_marked_by
-from jaxckpt.rewrites.tiling.loops import empty_total, joined, zero_after
 from jaxckpt.types import Value
 
 # An array of at most this share of the largest stacked gradient is small enough to exist whole.
@@ -34,19 +34,19 @@ _NEGLIGIBLE = 1 / 64
 Cuttable = Callable[[int, int], bool]
 
 
-class Moved(NamedTuple):
+class FusedScans(NamedTuple):
     """The outcome of `fuse_into_scans`.
 
     Attributes:
         program: The rewritten step.
         leaves: The positions of the weights whose whole gradient never exists in it.
-        obstacles: The reasons why other stacked gradients are still whole, worded for the user.
+        reasons: The reasons why other stacked gradients are still whole, worded for the user.
         layer_bytes: The most bytes that one iteration overwrites.
     """
 
     program: Program
     leaves: set[int]
-    obstacles: list[str]
+    reasons: list[str]
     layer_bytes: int
 
 
@@ -70,25 +70,25 @@ class _PerLayer(NamedTuple):
         return list(zip(self.operands, states, strict=True))
 
 
-def fuse_into_scans(program: Program, aliases: Mapping[int, int], cuttable: Cuttable) -> Moved:
+def fuse_into_scans(program: Program, aliases: Mapping[int, int], cuttable: Cuttable) -> FusedScans:
     """Moves as much of the update as possible into each backward scan of a marked step.
 
     `aliases` maps the position of a result to that of the argument whose memory it takes.
     """
     backward, marks = backward_values(program), gradients_in(program)
     loops = (n for n in leading_to(program.nodes, marks) if n.scan)
-    obstacles: list[str] = []
+    reasons: list[str] = []
     layer_bytes = 0
     # Where two loops share a weight, its gradient is complete in the later one. Each edit makes new
     # nodes, so a loop is found again by its first output.
     for first in [n.outputs[0] for n in loops if not backward.isdisjoint(n.inputs)][::-1]:
         for node in [n for n in program.nodes if n.scan and first in n.outputs]:
             loop = _BackwardScan(program, node, aliases, cuttable)
-            obstacles += loop.reasons
+            reasons += loop.reasons
             layer_bytes = max(layer_bytes, loop.layer_bytes)
             program = spliced(program, [loop.edit()]) if loop.stacked else program
     leaves = {*marks.values()} - {*gradients_in(program).values()}
-    return Moved(program, leaves, obstacles, layer_bytes)
+    return FusedScans(program, leaves, reasons, layer_bytes)
 
 
 class _BackwardScan:

@@ -17,6 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxckpt.ir import params
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.program import Node, Program
+from jaxckpt.ir.splice import leading_to
 from jaxckpt.types import PyTree, Value
 
 _COTANGENT, _GRADIENT = "jaxckpt.seed", "jaxckpt.gradient."
@@ -33,7 +34,7 @@ class MarkedStep(NamedTuple):
     aliases: Mapping[int, int]
 
 
-def as_seed(cotangent: Value) -> Value:
+def mark_cotangent(cotangent: Value) -> Value:
     """Marks a cotangent with which the backward pass starts."""
     return checkpoint_name(cotangent, _COTANGENT)
 
@@ -43,10 +44,12 @@ def _mark_cotangent(loss: Value) -> Value:
     return loss
 
 
-_mark_cotangent.defvjp(lambda loss: (loss, None), lambda _, cotangent: (as_seed(cotangent),))
+_mark_cotangent.defvjp(lambda loss: (loss, None), lambda _, cotangent: (mark_cotangent(cotangent),))
 
 
-def with_seed(objective: Callable[..., tuple[Value, Any]]) -> Callable[..., tuple[Value, Any]]:
+def with_marked_cotangent(
+    objective: Callable[..., tuple[Value, Any]],
+) -> Callable[..., tuple[Value, Any]]:
     """Wraps `objective` so that the cotangent of its first result, the loss, is marked."""
 
     def marked(*args: PyTree) -> tuple[Value, Any]:
@@ -56,7 +59,7 @@ def with_seed(objective: Callable[..., tuple[Value, Any]]) -> Callable[..., tupl
     return marked
 
 
-def as_gradients(grads: PyTree) -> Any:
+def mark_gradients(grads: PyTree) -> Any:
     """Marks each leaf of `grads` as the whole gradient of the weight at the same position."""
     leaves, treedef = jax.tree.flatten(grads)
     marked = [checkpoint_name(g, f"{_GRADIENT}{i}") for i, g in enumerate(leaves)]
@@ -85,11 +88,18 @@ def gradients_in(program: Program) -> dict[int, int]:
     return {node.outputs[0]: leaf for node, leaf in found if leaf is not None}
 
 
+def read_by_gradients(program: Program) -> set[int]:
+    """Returns the positions of the step's arguments that its marked gradients depend on."""
+    read = {v for node in leading_to(program.nodes, gradients_in(program)) for v in node.inputs}
+    return {i for i, v in enumerate(program.inputs) if v in read}
+
+
 def infer_aliases(program: Program) -> dict[int, int]:
-    """Maps each output to the first unclaimed input of its shape and dtype that it depends on.
+    """Maps each output to an unclaimed input of its shape and dtype that it depends on.
 
     Both go by position. A dependence through a gradient or a scalar does not count, since that
-    would link every new weight to all of the old ones.
+    would link every new weight to all of the old ones. A new weight also depends on its moments, so
+    the outputs with the fewest such inputs choose first, and take optimizer state before weights.
     """
     marks = gradients_in(program)
 
@@ -105,8 +115,11 @@ def infer_aliases(program: Program) -> dict[int, int]:
         found = functools.reduce(operator.or_, (sources.get(v, 0) for v in node.inputs), 0)
         sources |= {v: found for v in node.outputs if v not in marks and program.shape(v)}
     aliases: dict[int, int] = {}
-    for i, v in enumerate(program.outputs):
+    weights = sum(1 << i for i in read_by_gradients(program))
+    counts = [(sources.get(v, 0) & free[form(v)]).bit_count() for v in program.outputs]
+    for i, v in sorted(enumerate(program.outputs), key=lambda x: (counts[x[0]], x[1])):
         if alike := sources.get(v, 0) & free[form(v)]:
+            alike = alike & ~weights or alike
             aliases[i] = (alike & -alike).bit_length() - 1  # The lowest bit that is set.
             free[form(v)] ^= 1 << aliases[i]
     return aliases

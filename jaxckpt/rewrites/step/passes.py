@@ -23,7 +23,7 @@ from jaxckpt.types import Value
 _SEVERAL = -1
 
 
-def summaries(program: Program) -> list[int]:
+def gradient_summaries(program: Program) -> list[int]:
     """Returns the scalars that are reduced straight from gradients, and that the update waits for.
 
     Scalars that are only reported, and so lead to no array among the results, are left out.
@@ -50,7 +50,7 @@ def summaries(program: Program) -> list[int]:
     return [v for v in found if v in awaited]
 
 
-def meeting(program: Program, known: Collection[int] = ()) -> Node | None:
+def where_gradients_meet(program: Program, known: Collection[int] = ()) -> Node | None:
     """Returns the node at which a new weight first depends on the gradients of several weights.
 
     It returns None if each weight's update needs its own gradient alone. A dependence through one
@@ -73,14 +73,14 @@ def meeting(program: Program, known: Collection[int] = ()) -> Node | None:
 
 
 def unrepeatable(program: Program) -> Node | None:
-    """Returns an operation with a side effect that `twice` would run twice, if there is one."""
-    nodes = leading_to(_repeated(program), [*summaries(program), *gradients_in(program)])
+    """Returns an operation with a side effect that two backward passes would repeat, if any."""
+    nodes = leading_to(_repeated(program), [*gradient_summaries(program), *gradients_in(program)])
     return next((n for n in nodes if n.has_effects), None)
 
 
-def twice(program: Program) -> Program:
-    """Rewrites a marked step to run one backward pass for its `summaries`, and one for the rest."""
-    numbers, cotangents = summaries(program), first_cotangents(program)
+def with_two_backward_passes(program: Program) -> Program:
+    """Rewrites a marked step to run a backward pass for its `gradient_summaries` first."""
+    numbers, cotangents = gradient_summaries(program), first_cotangents(program)
     repeated = _repeated(program)
     again, first = set(repeated), set(leading_to(repeated, numbers))
 

@@ -21,7 +21,7 @@ from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, trace
 from jaxckpt.rewrites.half.softmax import softmaxes_in, unshifted
-from jaxckpt.rewrites.tiling.cuts import Obstacle, Slots, follow, input_states
+from jaxckpt.rewrites.tiling.cuts import NotTileable, Slots, follow, input_states
 from jaxckpt.rewrites.tiling.masks.score_ops import ScoreOps
 from jaxckpt.rewrites.tiling.masks.terms import KEYS
 from jaxckpt.rewrites.tiling.masks.visibility import Visibility
@@ -65,7 +65,7 @@ class Grid:
         tiled = trace(of_queries, np.int32(0), *(cutting.avals[v] for v in cutting.outputs))
         axes = analyse(tiled, [None, *input_states(self.keys)], self.keys.length)
         if axes.unknown or list(axes.wanted) != list(self.keys.wanted):
-            raise Obstacle("its queries and keys cannot be cut at once")
+            raise NotTileable("its queries and keys cannot be cut at once")
         return lambda queries, keys, parts: run_tile(axes, keys, [queries.start, *parts])[0]
 
 
@@ -174,7 +174,7 @@ def attention_in(region: Region) -> Attention | None:
         if len(softmax.axes) == 1 and not softmax.transposes:
             logits = unshifted(whole, softmax)
             if any(logits in node.outputs for node in whole.nodes):
-                with contextlib.suppress(Obstacle):
+                with contextlib.suppress(NotTileable):
                     return _split_at_softmax(region, logits, weights, *softmax.axes)
     return None
 
@@ -183,7 +183,7 @@ def _split_at_softmax(region: Region, logits: int, weights: int, keys: int) -> A
     """Splits a region at the softmax from `logits` to `weights` over the dimension `keys`.
 
     Raises:
-        Obstacle: The two halves cannot run in blocks.
+        NotTileable: The two halves cannot run in blocks.
     """
     scores, mix = region.excerpt([logits]), region.excerpt(first=[weights])
     rows = dict(_rows(mix.program, keys))
@@ -191,7 +191,7 @@ def _split_at_softmax(region: Region, logits: int, weights: int, keys: int) -> A
     mix_by_key = follow(mix.program, weights, keys)
     is_sum = list(mix_by_key.wanted) == [SUM] and is_linear(mix.program, [0])
     if not (is_sum and all(map(_is_plain, _weighing(mix.program)))):
-        raise Obstacle("its result is no plain weighted sum over the keys")
+        raise NotTileable("its result is no plain weighted sum over the keys")
     queries = _queries(scores.program, rows, scores_by_key)
     first = Grid(follow(scores.program, logits, queries), scores_by_key)
     second = Grid(follow(mix.program, weights, queries), mix_by_key)
@@ -244,7 +244,7 @@ def _rows(mix: Program, keys: int) -> Iterator[tuple[int, int]]:
             (state,) = axes.wanted
             is_kept = isinstance(state, Mapped) and not axes.unknown
             if not is_kept or mix.shape(mix.outputs[0])[state.dim] != length:  # type: ignore[union-attr]
-                raise Obstacle("its result does not keep the rows of the scores apart")
+                raise NotTileable("its result does not keep the rows of the scores apart")
             yield dim, state.dim  # type: ignore[union-attr]
 
 
@@ -255,10 +255,10 @@ def _queries(scores: Program, rows: dict[int, int], keys: Axes) -> int:
     def merit(dim: int) -> tuple[bool, int, int]:
         try:
             pairs = Grid(follow(scores, logits, dim), keys).states
-        except Obstacle:
+        except NotTileable:
             return False, 0, dim
         return any(k and not q for q, k in pairs), scores.shape(logits)[dim], dim
 
     if not rows:
-        raise Obstacle("it has one query")
+        raise NotTileable("it has one query")
     return max(rows, key=merit)

@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 
 from jaxckpt.ir import params
+from jaxckpt.ir.axes.loop import repeat, zero_after
 from jaxckpt.ir.axes.tiles import Tile
-from jaxckpt.rewrites.tiling.loops import repeat, zero_after
 from jaxckpt.rewrites.tiling.masks.bands import keys_shown, map_eagerly
 from jaxckpt.rewrites.tiling.masks.terms import Inputs
 from jaxckpt.rewrites.tiling.masks.visibility import Visibility

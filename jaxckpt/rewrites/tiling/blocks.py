@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from jaxckpt.ir import params
+from jaxckpt.ir.axes.loop import repeat, wide, zero_after, zeros
 from jaxckpt.ir.axes.states import Mapped, State
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.derivatives import zeros_of
@@ -25,7 +26,6 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import is_float
 from jaxckpt.rewrites.tiling.attention import Attention
 from jaxckpt.rewrites.tiling.block_order import BlockRow, TiledAxis, live_blocks, sweep
-from jaxckpt.rewrites.tiling.loops import repeat, wide, zero_after, zeros
 from jaxckpt.rewrites.tiling.masks.score_ops import computes_in_float16
 from jaxckpt.rewrites.tiling.masks.terms import KEYS, QUERIES
 from jaxckpt.rewrites.tiling.passes import AttentionPasses, replaced
@@ -58,7 +58,7 @@ def waits_for_host(attention: Attention, sizes: Sequence[int]) -> bool:
     return sizes[1] < attention.lengths[1] and not attention.visibility.is_known_ahead
 
 
-def sums_rows_apart(attention: Attention) -> bool:
+def sweeps_twice(attention: Attention) -> bool:
     """Returns whether the backward pass goes over the blocks twice, as in half precision."""
     mix = attention.mix.program
     made = (mix.avals[v] for node in mix.nodes for v in (*node.inputs, *node.outputs))
@@ -238,7 +238,7 @@ class Blocks:
         two round apart, and offsets in keys and values multiply the gap until it swamps the
         queries' gradient. So there it takes a sweep of its own.
         """
-        if not sums_rows_apart(self._attention):
+        if not sweeps_twice(self._attention):
             terms = rows.result.astype(self._dtype) * cotangent.astype(self._dtype)
             return self._as_scores(terms, rows.peaks)
 

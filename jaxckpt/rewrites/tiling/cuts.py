@@ -20,11 +20,11 @@ from jaxckpt.ir.program import Node, Program, trace
 from jaxckpt.rewrites.tiling.regions import SMALL_SHARE
 
 
-class Obstacle(Exception):
+class NotTileable(Exception):
     """A region cannot be tiled in some way. The message is a clause that gives the reason."""
 
     @classmethod
-    def at(cls, node: Node, reason: str) -> "Obstacle":
+    def at(cls, node: Node, reason: str) -> "NotTileable":
         """Returns the error for a `reason` that follows a node's name and source line."""
         return cls(f"the {params.label(node)} at {node.source} {reason}")
 
@@ -61,21 +61,21 @@ def follow(program: Program, v: int, dim: int, *, may_be_sharded: bool = False) 
         may_be_sharded: Whether the caller's tiles take their share of every shard.
 
     Raises:
-        Obstacle: Some operation mixes the axis, or would make a whole large value in each tile.
+        NotTileable: Some operation mixes the axis, or would make a whole large value in each tile.
     """
     length, shards = program.shape(v)[dim], shards_along(program, v, dim)
     if shards > 1 and not may_be_sharded:
-        raise Obstacle("that axis is sharded")
+        raise NotTileable("that axis is sharded")
     if shards > 1 and (length == shards or length % shards):
-        raise Obstacle(f"that axis is sharded, and its {shards} shards cannot all be cut alike")
+        raise NotTileable(f"that axis is sharded, and its {shards} shards cannot all be cut alike")
     axes = analyse(program, _input_states_for(_with_output(program, v), dim), length)
     for state in (*axes.wanted, *([Unknown(axes.unknown)] if axes.unknown else ())):
         if isinstance(state, Mixed):
-            raise Obstacle.at(state.node, "mixes its slices")
+            raise NotTileable.at(state.node, "mixes its slices")
         if isinstance(state, Unknown):
-            raise Obstacle.at(state.node, "could not be checked")
+            raise NotTileable.at(state.node, "could not be checked")
     if axes.states.get(v) != Mapped(dim) or None in axes.wanted:
-        raise Obstacle("a result does not follow that axis")
+        raise NotTileable("a result does not follow that axis")
     _require_tiles_alone(axes, SMALL_SHARE * math.prod(program.shape(v)))
     return axes
 
@@ -93,7 +93,7 @@ def require_joinable(axes: Axes, needs_grad: Collection[int]) -> None:
     for i, (v, state) in enumerate(zip(axes.program.outputs, axes.wanted, strict=True)):
         if isinstance(state, Reduced) and state != SUM and i in needs_grad:
             maker = next(node for node in axes.program.nodes if v in node.outputs)
-            raise Obstacle.at(maker, "shares its gradient among ties")
+            raise NotTileable.at(maker, "shares its gradient among ties")
 
 
 def before(node: Node, program: Program, state: State, position: int, length: int) -> State:
@@ -141,6 +141,8 @@ def _require_tiles_alone(axes: Axes, limit: float) -> None:
         cut = [v for v in node.outputs if any(reads.get(v, ()))]
         if cut and not any(state for match in matches for state in match.results):
             if node.is_a(Op.RANDOM_BITS):
-                raise Obstacle.at(node, "cannot draw a tile's numbers alone, as Threefry keys can")
+                raise NotTileable.at(
+                    node, "cannot draw a tile's numbers alone, as Threefry keys can"
+                )
             if any(math.prod(axes.program.shape(v)) > limit for v in cut):
-                raise Obstacle.at(node, "cannot make a tile of its result alone")
+                raise NotTileable.at(node, "cannot make a tile of its result alone")

@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxckpt.ir import params
 from jaxckpt.ir.axes import loop
 from jaxckpt.ir.axes.analysis import Axes
-from jaxckpt.ir.axes.loop import ByPosition, empty_total, joined, repeat, wide, zero_after, zeros
+from jaxckpt.ir.axes.loop import ByPosition, empty_total, zero_after
 from jaxckpt.ir.axes.states import SUM, Mapped, State
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.derivatives import as_residuals, from_residuals, perturbed, zeros_of
@@ -27,12 +27,11 @@ from jaxckpt.rewrites.tiling.cuts import Slots, input_states
 from jaxckpt.rewrites.tiling.fusible import fusibly
 from jaxckpt.types import PyTree, Value
 
-__all__ = ["Function", "Loop", "empty_total", "joined", "repeat", "wide", "zero_after", "zeros"]
 Function = Callable[..., list[Value]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class RegionLoop:
     """A region in tiles of `size` slices, each of which takes its share of all `shards`.
 
     Its methods return functions that take an array for each slot, and give the region's outputs.

@@ -13,12 +13,12 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxckpt.ir import opaque
+from jaxckpt.ir.axes.loop import repeat, wide
 from jaxckpt.ir.axes.tiles import run_tile
 from jaxckpt.ir.derivatives import as_residuals, from_residuals, perturbed, zeros_of
 from jaxckpt.ir.opaque import KernelCost
 from jaxckpt.rewrites.tiling.attention import Attention
 from jaxckpt.rewrites.tiling.block_order import TiledAxis
-from jaxckpt.rewrites.tiling.loops import repeat, wide
 from jaxckpt.rewrites.tiling.masks.terms import KEYS, QUERIES
 from jaxckpt.types import PyTree, Value
 

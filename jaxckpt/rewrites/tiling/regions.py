@@ -23,13 +23,13 @@ class Region:
     """Nodes of a program that take in and hand on far less than their largest value holds.
 
     Attributes:
-        seed: The largest value, from which the region was grown.
+        largest: The largest value, from which the region was grown.
         nodes: The region's own nodes, in order, which its tiles replace.
         outputs: The values that it hands on.
     """
 
     graph: Graph
-    seed: int
+    largest: int
     nodes: Sequence[Node]
     outputs: Sequence[int]
 
@@ -63,14 +63,14 @@ def regions_of(graph: Graph, smallest: int) -> list[Region]:
         region = None if v in seen else _grown(graph, v, set(), taken, seen)
         while region and (cycle := graph.between(region.nodes, (x.nodes for x in regions))):
             cycle.update(region.nodes)
-            largest = next(x.seed for x in regions if x.nodes[0] in cycle)
+            largest = next(x.largest for x in regions if x.nodes[0] in cycle)
             region = _grown(graph, largest, cycle, taken - cycle, seen)
         if region:
             own = set(region.nodes)
             regions = [*(x for x in regions if x.nodes[0] not in own), region]
             taken |= own
             seen.update(w for node in region.all_nodes for w in node.outputs)
-    return sorted(regions, key=lambda region: -graph.width(region.seed))
+    return sorted(regions, key=lambda region: -graph.width(region.largest))
 
 
 def to_a_scalar(region: Region, taken: Collection[Node]) -> Region | None:
@@ -87,7 +87,9 @@ def to_a_scalar(region: Region, taken: Collection[Node]) -> Region | None:
             feeds_loss = not graph.behind_loss.isdisjoint(node.outputs)
             if node in nodes or made.isdisjoint(node.inputs) or not feeds_loss:
                 continue
-            is_large = max(map(graph.width, node.outputs)) > SMALL_SHARE * graph.width(region.seed)
+            is_large = max(map(graph.width, node.outputs)) > SMALL_SHARE * graph.width(
+                region.largest
+            )
             if node in taken or is_large or matmuls_in([node]) or not _may_join(node):
                 return None
             nodes.add(node)
@@ -96,7 +98,7 @@ def to_a_scalar(region: Region, taken: Collection[Node]) -> Region | None:
         losses = [v for v in outputs if _reaches_loss(graph, v, nodes)]
         if len(losses) == 1 and graph.width(losses[0]) == 1 and losses[0] in graph.needs_grad:
             others = [v for v in outputs if v not in losses]
-            return Region(graph, region.seed, graph.ordered(nodes), [*losses, *others])
+            return Region(graph, region.largest, graph.ordered(nodes), [*losses, *others])
     return None
 
 

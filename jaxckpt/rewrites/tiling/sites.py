@@ -24,17 +24,17 @@ from jaxckpt.ir.derivatives import zeros_of
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import outline
 from jaxckpt.ir.program import Node, Program, Split
-from jaxckpt.ir.sharding import divided
+from jaxckpt.ir.sharding import with_shardings
 from jaxckpt.ir.splice import Edit, spliced
 from jaxckpt.rewrites.tiling import cuts
 from jaxckpt.rewrites.tiling.attention import Attention, attention_in, resembles_attention
 from jaxckpt.rewrites.tiling.blocks import Blocks
-from jaxckpt.rewrites.tiling.cuts import Obstacle, Slots
-from jaxckpt.rewrites.tiling.fused.fused import Fused
-from jaxckpt.rewrites.tiling.fused.problem import Kernel
-from jaxckpt.rewrites.tiling.fused.standard import Standard, standard_in
+from jaxckpt.rewrites.tiling.cuts import NotTileable, Slots
+from jaxckpt.rewrites.tiling.fused.fused import FusedAttention
+from jaxckpt.rewrites.tiling.fused.problem import FusedKernel
+from jaxckpt.rewrites.tiling.fused.standard import StandardAttention, standard_in
 from jaxckpt.rewrites.tiling.graph import Graph, is_open
-from jaxckpt.rewrites.tiling.loops import Function, Loop
+from jaxckpt.rewrites.tiling.loops import Function, RegionLoop
 from jaxckpt.rewrites.tiling.prepare import around, prepared
 from jaxckpt.rewrites.tiling.regions import Region, regions_of, to_a_scalar
 from jaxckpt.types import Value
@@ -93,11 +93,11 @@ class TilingMethod:
     operands: Sequence[int]
     cuts: Sequence[tuple[bool, ...]]
     build: Callable[[Sequence[int]], Function]
-    source: Axes | Attention | Standard
+    source: Axes | Attention | StandardAttention
     shards: int = 1
 
     @property
-    def method(self) -> str:
+    def description(self) -> str:
         """The words for this method in a plan's report."""
         if isinstance(self.source, Attention) and self.source.skips:
             return f"{_METHODS[self.form]}, hidden ones skipped"
@@ -113,14 +113,14 @@ class TilingMethod:
         return self.form != "blocks" or math.prod(counts) <= _MAX_BLOCKS
 
     @property
-    def seed_dims(self) -> Sequence[int]:
+    def cut_dims(self) -> Sequence[int]:
         """The dimensions of the region's largest value that the method cuts."""
         if isinstance(self.source, Axes):
             return [self.dim]
-        if isinstance(self.source, Standard):
+        if isinstance(self.source, StandardAttention):
             return []
         grid = self.source.scores
-        states = [axes.states.get(self.region.seed) for axes in (grid.queries, grid.keys)]
+        states = [axes.states.get(self.region.largest) for axes in (grid.queries, grid.keys)]
         return [
             s.dim if isinstance(s, Mapped) else d
             for s, d in zip(states, self.source.dims, strict=True)
@@ -133,15 +133,15 @@ class TileableRegion:
 
     Attributes:
         enclosing: The loops, branches and checkpoints around it, outermost first.
-        ways: The methods.
-        obstacle: If there is no method, a clause that gives the reason.
+        methods: The methods.
+        reason: If there is no method, a clause that gives the reason.
         unfused: If it is attention that none of the device's kernels could run, the reason.
     """
 
     region: Region
     enclosing: tuple[Node, ...]
-    ways: Sequence[TilingMethod]
-    obstacle: str
+    methods: Sequence[TilingMethod]
+    reason: str
     unfused: str = ""
 
     @functools.cached_property
@@ -150,8 +150,8 @@ class TileableRegion:
         graph, (program, operands) = self.region.graph, self.region.excerpt()
         numbers = (program.literals.get(v) for node in program.nodes for v in node.inputs)
         scalars = [str(x) for x in numbers if x is not None and not np.ndim(x)]
-        ways = [(way.form, way.dim) for way in self.ways]
-        return repr((outline(program, exact=True), scalars, ways, graph.needing_grad(operands)))
+        methods = [(method.form, method.dim) for method in self.methods]
+        return repr((outline(program, exact=True), scalars, methods, graph.needing_grad(operands)))
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -160,9 +160,13 @@ class TileableRegion:
         return max(self.region.graph.program.sizes[v] for v in made)
 
     @property
-    def kernel_ways(self) -> list[tuple[int, TilingMethod, Standard]]:
-        """The methods that run a fused kernel, each with its index in `ways` and its analysis."""
-        return [(n, x, x.source) for n, x in enumerate(self.ways) if isinstance(x.source, Standard)]
+    def kernel_methods(self) -> list[tuple[int, TilingMethod, StandardAttention]]:
+        """The methods that run a fused kernel, each with its index and its analysis."""
+        return [
+            (n, x, x.source)
+            for n, x in enumerate(self.methods)
+            if isinstance(x.source, StandardAttention)
+        ]
 
     @property
     def repeats(self) -> int:
@@ -174,10 +178,12 @@ class TileableRegion:
         """Whether a gradient flows through any of the region's outputs."""
         return not self.region.graph.needs_grad.isdisjoint(self.region.outputs)
 
-    def way(self, form: str, dim: int) -> TilingMethod:
+    def method(self, form: str, dim: int) -> TilingMethod:
         """Returns the method of this name along `dim`, or raises `KeyError`."""
-        ways: dict[tuple[str, int], TilingMethod] = {(way.form, way.dim): way for way in self.ways}
-        return ways[form, dim]
+        methods: dict[tuple[str, int], TilingMethod] = {
+            (method.form, method.dim): method for method in self.methods
+        }
+        return methods[form, dim]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -207,7 +213,7 @@ class TileableRegions(Sequence[TileableRegion]):
         graph: Graph,
         splits: Mapping[int, Split] | None = None,
         smallest: int = SMALLEST,
-        kernels: Mapping[str, Kernel] | None = None,
+        kernels: Mapping[str, FusedKernel] | None = None,
     ) -> None:
         self._program, self._smallest, self.kernels = graph.program, smallest, kernels or {}
         self._root = self._survey(graph, splits or {}, ())
@@ -228,23 +234,23 @@ class TileableRegions(Sequence[TileableRegion]):
     def offers(self, tiling: Tiling) -> bool:
         """Tells whether each choice names a method that exists here and takes its sizes."""
 
-        def fits(way: TilingMethod, choice: TileChoice) -> bool:
-            return (way.form, way.dim) == choice[1:3] and way.takes(choice.sizes)
+        def fits(method: TilingMethod, choice: TileChoice) -> bool:
+            return (method.form, method.dim) == choice[1:3] and method.takes(choice.sizes)
 
         return all(
-            c.site < len(self) and any(fits(w, c) for w in self[c.site].ways) for c in tiling
+            c.site < len(self) and any(fits(w, c) for w in self[c.site].methods) for c in tiling
         )
 
     def works(self, choice: TileChoice) -> bool:
         """Tells by a trial trace of both passes whether JAX takes the tiles and their shardings."""
         site = self[choice.site]
-        key = (site.kind, *choice[1:3], *(x.problem for _, _, x in site.kernel_ways[:1]))
+        key = (site.kind, *choice[1:3], *(x.problem for _, _, x in site.kernel_methods[:1]))
         if key not in self._works:
             try:
-                _trace_both_passes(site.way(choice.form, choice.dim), choice.sizes)
+                _trace_both_passes(site.method(choice.form, choice.dim), choice.sizes)
                 self._works[key] = True
             except Exception as error:
-                tolerate(error, "A region cannot run in tiles.", (Obstacle, UnfitRule))
+                tolerate(error, "A region cannot run in tiles.", (NotTileable, UnfitRule))
                 self._works[key] = False
         return self._works[key]
 
@@ -252,7 +258,7 @@ class TileableRegions(Sequence[TileableRegion]):
         self, graph: Graph, splits: Mapping[int, Split], enclosing: tuple[Node, ...]
     ) -> _Body:
         graph = prepared(graph, self._smallest)
-        graph = graph.on(divided(graph.program, splits)) if splits else graph
+        graph = graph.on(with_shardings(graph.program, splits)) if splits else graph
         units = {region: region.nodes for region in regions_of(graph, self._smallest)}
         taken = {node for nodes in units.values() for node in nodes}
         sites = [_site(region, enclosing, taken, units, self.kernels) for region in units]
@@ -266,9 +272,9 @@ class TileableRegions(Sequence[TileableRegion]):
     def _rebuilt(self, body: _Body, chosen: Mapping[TileableRegion, TileChoice]) -> Program:
         edits = []
         for site in (site for site in body.sites if site in chosen):
-            way = site.way(*chosen[site][1:3])
-            fn = way.build(chosen[site].sizes)
-            edits.append(Edit(way.region.nodes, way.operands, way.region.outputs, fn))
+            method = site.method(*chosen[site][1:3])
+            fn = method.build(chosen[site].sizes)
+            edits.append(Edit(method.region.nodes, method.operands, method.region.outputs, fn))
         for node, bodies in body.inner.items():
             if any(site in chosen for inner in bodies for site in inner.walk()):
                 programs = [self._rebuilt(inner, chosen) for inner in bodies]
@@ -292,7 +298,7 @@ def _site(
     enclosing: tuple[Node, ...],
     taken: set[Node],
     units: dict[Region, Sequence[Node]],
-    kernels: Mapping[str, Kernel],
+    kernels: Mapping[str, FusedKernel],
 ) -> TileableRegion:
     """Finds a region's methods, those along its longest axes first.
 
@@ -300,31 +306,33 @@ def _site(
         taken: The nodes of all regions. A loss head adds the nodes that it is extended by.
         units: The nodes that run as one for each region, which a loss head extends likewise.
     """
-    graph, ways, reasons = region.graph, [], []
+    graph, methods, reasons = region.graph, [], []
     head = to_a_scalar(region, taken)
     if head and (graph.between(head.nodes, units.values()) or not _scales_later(head)):
         head = None
     # Regions in the bodies that a head takes in are not listed. Stored plans hold indices, and
     # may be from a release that cut no sharded axis, so such an axis must not cause that.
     hides_regions = head and any(map(is_open, {*head.nodes} - {*region.nodes}))
-    shape, split = graph.program.shape(region.seed), graph.program.split(region.seed)
+    shape, split = graph.program.shape(region.largest), graph.program.split(region.largest)
     for dim in sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: (-shape[d], d)):
         if head and not (split[dim] and hides_regions):
-            with contextlib.suppress(Obstacle):
-                ways.append(_along(head, "summed", dim))
+            with contextlib.suppress(NotTileable):
+                methods.append(_along(head, "summed", dim))
                 taken.update(head.nodes)
                 units[region] = head.nodes
         try:
-            ways.append(_along(region, "recomputed", dim))
-        except Obstacle as reason:
+            methods.append(_along(region, "recomputed", dim))
+        except NotTileable as reason:
             reasons.append(str(reason))
     attention_ways, unfused = _as_attention(region, kernels)
-    ways += attention_ways
-    reason_whole = "" if ways else next(iter(reasons), "")
-    return TileableRegion(region, enclosing, ways, reason_whole, unfused)
+    methods += attention_ways
+    reason_whole = "" if methods else next(iter(reasons), "")
+    return TileableRegion(region, enclosing, methods, reason_whole, unfused)
 
 
-def _as_attention(region: Region, kernels: Mapping[str, Kernel]) -> tuple[list[TilingMethod], str]:
+def _as_attention(
+    region: Region, kernels: Mapping[str, FusedKernel]
+) -> tuple[list[TilingMethod], str]:
     """Returns the region's methods for attention, and the reason if no kernel is among them."""
     if not (found := attention_in(region)):
         reason = (
@@ -332,23 +340,23 @@ def _as_attention(region: Region, kernels: Mapping[str, Kernel]) -> tuple[list[T
             "have another use or gradient"
         )
         return [], reason if kernels and resembles_attention(region) else ""
-    method = functools.partial(
+    make = functools.partial(
         TilingMethod, dim=found.dims[0], region=region, operands=found.operands
     )
     is_cut, build = [(bool(q), bool(k)) for q, k in found.states], functools.partial(Blocks, found)
-    ways = [method("blocks", lengths=found.lengths, cuts=is_cut, build=build, source=found)]
+    methods = [make("blocks", lengths=found.lengths, cuts=is_cut, build=build, source=found)]
     if not kernels:
-        return ways, ""
+        return methods, ""
     try:
         standard = standard_in(found, region.graph)
-    except Obstacle as obstacle:
-        return ways, str(obstacle)
+    except NotTileable as obstacle:
+        return methods, str(obstacle)
 
-    def fused(form: Any, kernel: Kernel) -> TilingMethod:
-        uncut, build = [()] * len(found.operands), lambda _: Fused(standard, kernel)
-        return method(form, lengths=(), cuts=uncut, build=build, source=standard)
+    def fused(form: Any, kernel: FusedKernel) -> TilingMethod:
+        uncut, build = [()] * len(found.operands), lambda _: FusedAttention(standard, kernel)
+        return make(form, lengths=(), cuts=uncut, build=build, source=standard)
 
-    return [*ways, *map(fused, kernels, kernels.values())], ""
+    return [*methods, *map(fused, kernels, kernels.values())], ""
 
 
 def _scales_later(head: Region) -> bool:
@@ -363,29 +371,29 @@ def _scales_later(head: Region) -> bool:
 
 
 def _along(region: Region, form: MethodName, dim: int) -> TilingMethod:
-    """Returns the method that loops along `dim` of the largest value, or raises `Obstacle`."""
+    """Returns the method that loops along `dim` of the largest value, or raises `NotTileable`."""
     program, sources = region.excerpt()
-    axes = cuts.follow(program, region.seed, dim, may_be_sharded=True)
+    axes = cuts.follow(program, region.largest, dim, may_be_sharded=True)
     cuts.require_joinable(axes, region.graph.needing_grad(region.outputs))
     if form == "summed" and axes.wanted[0] != SUM:
-        raise Obstacle("its loss is no sum over that axis")
-    states, shards = cuts.input_states(axes), cuts.shards_along(program, region.seed, dim)
+        raise NotTileable("its loss is no sum over that axis")
+    states, shards = cuts.input_states(axes), cuts.shards_along(program, region.largest, dim)
     slots = Slots.of(list(zip(sources, states, strict=True)))
 
     def build(sizes: Sequence[int]) -> Function:
-        loop = Loop(axes, slots, sizes[0], shards)
+        loop = RegionLoop(axes, slots, sizes[0], shards)
         return loop.summed() if form == "summed" else loop.recomputed()
 
     operands, is_cut = [sources[i] for i in slots.first], [(bool(states[i]),) for i in slots.first]
     return TilingMethod(form, dim, region, (axes.length,), operands, is_cut, build, axes, shards)
 
 
-def _trace_both_passes(way: TilingMethod, sizes: Sequence[int]) -> None:
-    graph, fn = way.region.graph, way.build(sizes)
-    inputs, losses = graph.needing_grad(way.operands), graph.needing_grad(way.region.outputs)
+def _trace_both_passes(method: TilingMethod, sizes: Sequence[int]) -> None:
+    graph, fn = method.region.graph, method.build(sizes)
+    inputs, losses = graph.needing_grad(method.operands), graph.needing_grad(method.region.outputs)
 
     def both_passes(*args: Value) -> object:
         results, pullback = vjp_at(lambda xs: fn(*xs), args, inputs, losses)
         return pullback([zeros_of(jax.typeof(results[i])) for i in losses])
 
-    jax.make_jaxpr(both_passes)(*(graph.program.avals[v] for v in way.operands))
+    jax.make_jaxpr(both_passes)(*(graph.program.avals[v] for v in method.operands))

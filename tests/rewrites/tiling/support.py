@@ -46,9 +46,11 @@ class Case:
         """The program with each site that has this form in it, along its longest such axis."""
         tiling = []
         for i, site in enumerate(self.sites):
-            ways = [w for w in site.ways if w.form == form and length in (None, *w.lengths[:1])]
-            tiling += [TileChoice(i, form, way.dim, sizes) for way in ways[:1]]
-        assert tiling, [(site.obstacle, [w.form for w in site.ways]) for site in self.sites]
+            methods = [
+                w for w in site.methods if w.form == form and length in (None, *w.lengths[:1])
+            ]
+            tiling += [TileChoice(i, form, method.dim, sizes) for method in methods[:1]]
+        assert tiling, [(site.reason, [w.form for w in site.methods]) for site in self.sites]
         return self.sites.tiled(tuple(tiling))
 
     def gradient(self, program):

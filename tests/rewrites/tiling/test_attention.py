@@ -196,8 +196,8 @@ def test_blocks_give_the_plain_result_and_hold_no_square(name):
     program = case.tiled("blocks", 8, 7)
     case.check(program)
     assert case.most_along(program, L) == 1 + (name == "constant mask")
-    ways = [way for site in case.sites for way in site.ways if way.form == "blocks"]
-    assert {way.source.skips for way in ways} == {skips}
+    methods = [method for site in case.sites for method in site.methods if method.form == "blocks"]
+    assert {method.source.skips for method in methods} == {skips}
 
 
 @pytest.mark.slow_after(1)
@@ -225,7 +225,10 @@ reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
 )
 def test_weights_with_another_gradient_or_few_bits_leave_the_keys_whole(change):
     case = case_of(weighed(lambda scores: change(jax.nn.softmax(scores))))
-    assert {way.form for site in case.sites for way in site.ways} <= {"recomputed", "summed"}
+    assert {method.form for site in case.sites for method in site.methods} <= {
+        "recomputed",
+        "summed",
+    }
     case.check(case.tiled("recomputed", 15))
 
 
@@ -239,7 +242,10 @@ def test_a_users_derivative_is_still_theirs_in_half_precision():
         return theirs(jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k)), v)
 
     case = case_of(attend, rewrite=HalfPrecision(jnp.dtype("bfloat16")))
-    assert {way.form for site in case.sites for way in site.ways} == {"recomputed", "summed"}
+    assert {method.form for site in case.sites for method in site.methods} == {
+        "recomputed",
+        "summed",
+    }
 
 
 def test_hidden_blocks_are_not_computed():
@@ -308,7 +314,7 @@ def test_weights_that_are_used_again_leave_the_keys_whole():
         return jnp.einsum("bhqk,bkhd->bqhd", weights**2, v)
 
     case = case_of(attend)
-    assert "blocks" not in {way.form for way in case.sites[0].ways}
+    assert "blocks" not in {method.form for method in case.sites[0].methods}
     case.check(case.tiled("recomputed", 8))
 
 
@@ -320,5 +326,5 @@ def test_other_generators_are_refused_with_the_reason():
         )
 
     (site,) = case_of(attend).sites
-    assert not site.ways
-    assert "cannot draw a tile's numbers alone" in site.obstacle
+    assert not site.methods
+    assert "cannot draw a tile's numbers alone" in site.reason

@@ -111,7 +111,7 @@ def test_a_head_takes_its_gradient_in_the_tile_and_repeats_no_product(name):
 )
 def test_a_head_whose_cotangents_come_later_is_recomputed(head):
     case = head_case(head)
-    assert {way.form for way in case.sites[0].ways} == {"recomputed"}
+    assert {method.form for method in case.sites[0].methods} == {"recomputed"}
     case.check(case.tiled("recomputed", 8))
 
 
@@ -137,7 +137,7 @@ def test_a_head_ends_where_an_effect_waits_for_it():
         return (losses * scale[...]).mean()
 
     case = head_case(head)
-    assert {way.form for way in case.sites[0].ways} == {"recomputed"}
+    assert {method.form for method in case.sites[0].methods} == {"recomputed"}
     case.check(case.tiled("recomputed", 8))
 
 
@@ -158,13 +158,13 @@ def test_a_head_after_a_checkpoint_around_the_whole_model():
 @pytest.mark.parametrize(("dtype", "form"), [("bfloat16", "summed"), ("float16", "recomputed")])
 def test_a_head_in_half_precision(dtype, form):
     case = head_case(HEADS["z-loss"], rewrite=HalfPrecision(jnp.dtype(dtype)))
-    assert case.sites[0].ways[0].form == form
+    assert case.sites[0].methods[0].form == form
     case.check(case.tiled(form, 8), 2e-2)
 
 
 def test_a_maximum_with_a_gradient_is_not_cut():
     case = head_case(lambda logits, data: logits.max())
-    assert "ties" in case.sites[0].obstacle
+    assert "ties" in case.sites[0].reason
 
 
 def gated(w, x):
@@ -228,10 +228,10 @@ def random_loss(seed):
 def test_random_programs_in_each_way(seed):
     case = Case(random_loss(seed), normal(0, 2, 3, 20), normal(1, 3, 13, 3), jax.random.key(0))
     (site,) = case.sites
-    assert site.ways
-    for way in site.ways[seed % 2 :: 2] or site.ways:
-        sizes = [max(length // 3, 1) for length in way.lengths]
-        case.check(case.tiled(way.form, *sizes, length=way.lengths[0]))
+    assert site.methods
+    for method in site.methods[seed % 2 :: 2] or site.methods:
+        sizes = [max(length // 3, 1) for length in method.lengths]
+        case.check(case.tiled(method.form, *sizes, length=method.lengths[0]))
 
 
 @pytest.mark.slow_after(1)

@@ -109,14 +109,14 @@ def test_the_hidden_axis_of_a_tensor_parallel_mlp(mesh):
 
 def test_only_sizes_that_span_the_shards_are_taken(mesh):
     (site,) = case_on(mesh, head, "a", "b").sites
-    assert [size for size in range(1, 7) if site.way("summed", 1).takes([size])] == [2, 4, 6]
+    assert [size for size in range(1, 7) if site.method("summed", 1).takes([size])] == [2, 4, 6]
     # Each device holds a single row, which no tile could make smaller.
-    assert {way.dim for way in site.ways} == {1}
+    assert {method.dim for method in site.methods} == {1}
 
 
 def test_attention_is_not_cut_into_blocks_along_sharded_queries(mesh):
     (site,) = case_on(mesh, attention, None, ("a", "b")).sites
-    assert all(way.lengths[0] != L for way in site.ways if way.form == "blocks")
+    assert all(method.lengths[0] != L for method in site.methods if method.form == "blocks")
 
 
 @pytest.mark.slow_after(1)

@@ -16,7 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxckpt.rewrites.tiling.fused.problem import MAX_BATCH, BatchMask, Kernel, Operands, Problem
+from jaxckpt.rewrites.tiling.fused.problem import (
+    MAX_BATCH,
+    BatchMask,
+    FusedKernel,
+    Operands,
+    Problem,
+)
 from jaxckpt.types import PyTree, Value
 
 # How the user's mask treats a query that sees no key. With "selected" every score is the same fill.
@@ -33,7 +39,7 @@ class CorrectedKernel:
     It is the static argument of its jitted methods, so that a model's equal layers are traced once.
     """
 
-    kernel: Kernel
+    kernel: FusedKernel
     problem: Problem
     blind: Blind = "selected"
 

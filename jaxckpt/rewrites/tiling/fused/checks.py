@@ -14,9 +14,9 @@ import numpy as np
 
 from jaxckpt.ir.axes.tiles import Tile
 from jaxckpt.rewrites.tiling.fused.call import Blind
-from jaxckpt.rewrites.tiling.fused.problem import BatchMask, Kernel, Operands
+from jaxckpt.rewrites.tiling.fused.problem import BatchMask, FusedKernel, Operands
 from jaxckpt.rewrites.tiling.fused.seen import as_array, runs_of, with_blind
-from jaxckpt.rewrites.tiling.fused.standard import Standard
+from jaxckpt.rewrites.tiling.fused.standard import StandardAttention
 from jaxckpt.rewrites.tiling.masks.factors import Factor, among
 from jaxckpt.rewrites.tiling.masks.score_ops import ScoreOps
 from jaxckpt.rewrites.tiling.masks.terms import QUERIES
@@ -40,7 +40,7 @@ def blind_rule(ops: ScoreOps) -> Blind | None:
     return "added" if len(ops.masks) == 1 and not (ops.biases or ops.cap) else None
 
 
-def fallbacks(standard: Standard, kernel: Kernel) -> list[str]:
+def fallbacks(standard: StandardAttention, kernel: FusedKernel) -> list[str]:
     """Lists, as clauses for the plan, the usual batches that fail the checks for a kernel."""
     problem, found = standard.problem, []
     if problem.pairs and not kernel.is_dense(problem):
@@ -53,7 +53,7 @@ def fallbacks(standard: Standard, kernel: Kernel) -> list[str]:
 
 
 def read_mask(
-    standard: Standard, slots: Sequence[Value], is_dense: bool, runs: Sequence[Value] = ()
+    standard: StandardAttention, slots: Sequence[Value], is_dense: bool, runs: Sequence[Value] = ()
 ) -> tuple[BatchMask, list[Value]]:
     """Computes a batch's mask in a kernel's terms, and the conditions for that to be right.
 
@@ -101,7 +101,7 @@ def read_mask(
 
 
 def score_conditions(
-    standard: Standard, slots: Sequence[Value], seen: BatchMask
+    standard: StandardAttention, slots: Sequence[Value], seen: BatchMask
 ) -> Iterator[Value]:
     """Yields what must hold for hidden keys to weigh nothing, and blind queries to be known."""
     ops, x = standard.attention.score_ops, standard.operands(slots)

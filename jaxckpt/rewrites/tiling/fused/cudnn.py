@@ -13,10 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt.devices.cudnn import absent_obstacle
+from jaxckpt.devices.cudnn import why_not_deviceless
 from jaxckpt.devices.targets import compute_capability
 from jaxckpt.ir.opaque import KernelCost
-from jaxckpt.rewrites.tiling.fused.problem import BatchMask, Kernel, KernelOutput, Operands, Problem
+from jaxckpt.rewrites.tiling.fused.problem import (
+    BatchMask,
+    FusedKernel,
+    KernelOutput,
+    Operands,
+    Problem,
+)
 from jaxckpt.rewrites.tiling.fused.residuals import from_statistics, with_statistics
 from jaxckpt.rewrites.tiling.masks.bands import CAUSAL, Band
 from jaxckpt.types import Value
@@ -26,7 +32,7 @@ _EFFICIENCY, _EFFICIENCY_WITH_BIAS = 0.6, 0.35
 
 
 @dataclasses.dataclass(frozen=True)
-class Cudnn(Kernel):
+class Cudnn(FusedKernel):
     """The cuDNN kernel. `attend` has the signature of `jax.nn.dot_product_attention`."""
 
     name = "cuDNN"
@@ -46,7 +52,7 @@ class Cudnn(Kernel):
         return ""
 
     def missing(self, attached: bool) -> str:
-        return "" if attached else absent_obstacle()
+        return "" if attached else why_not_deviceless()
 
     def is_dense(self, problem: Problem) -> bool:
         # A bias cannot be rotated cheaply, and cuDNN takes no window beside one.

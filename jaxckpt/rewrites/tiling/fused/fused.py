@@ -22,18 +22,18 @@ from jaxckpt.rewrites.tiling.blocks import Blocks
 from jaxckpt.rewrites.tiling.fused.call import CorrectedKernel, uncentred
 from jaxckpt.rewrites.tiling.fused.checks import blind_rule, read_mask, score_conditions
 from jaxckpt.rewrites.tiling.fused.mesh import Shards, typed_as
-from jaxckpt.rewrites.tiling.fused.problem import Kernel
-from jaxckpt.rewrites.tiling.fused.standard import Standard
+from jaxckpt.rewrites.tiling.fused.problem import FusedKernel
+from jaxckpt.rewrites.tiling.fused.standard import StandardAttention
 from jaxckpt.rewrites.tiling.passes import AttentionPasses, replaced
 from jaxckpt.types import PyTree, Value
 
 _SMALLEST_BLOCK = 64
 
 
-class Fused:
+class FusedAttention:
     """A differentiable function of an attention's operands that runs it on `kernel`."""
 
-    def __init__(self, standard: Standard, kernel: Kernel) -> None:
+    def __init__(self, standard: StandardAttention, kernel: FusedKernel) -> None:
         self._standard, self._kernel, self._problem = standard, kernel, standard.problem
         self._shards = Shards(*([axis.name for axis in axes] for axes in standard.mesh_axes))
         self._is_dense = kernel.is_dense(self._problem)

@@ -113,7 +113,7 @@ KernelOutput = tuple[Value, Sequence[Value]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel(abc.ABC):
+class FusedKernel(abc.ABC):
     """A vendor's attention kernel on one kind of device.
 
     Attributes:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxckpt.ir.axes.loop import repeat
 from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile
 from jaxckpt.rewrites.tiling.block_order import TiledAxis
 from jaxckpt.rewrites.tiling.fused.problem import BatchMask
-from jaxckpt.rewrites.tiling.loops import repeat
 from jaxckpt.rewrites.tiling.masks.bands import Band
 from jaxckpt.types import Value
 

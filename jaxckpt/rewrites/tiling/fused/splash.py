@@ -11,7 +11,13 @@ import numpy as np
 from jax import lax
 
 from jaxckpt.ir.opaque import KernelCost
-from jaxckpt.rewrites.tiling.fused.problem import BatchMask, Kernel, KernelOutput, Operands, Problem
+from jaxckpt.rewrites.tiling.fused.problem import (
+    BatchMask,
+    FusedKernel,
+    KernelOutput,
+    Operands,
+    Problem,
+)
 from jaxckpt.rewrites.tiling.fused.residuals import from_statistics, with_statistics
 from jaxckpt.rewrites.tiling.masks.bands import Band
 from jaxckpt.types import Value
@@ -27,7 +33,7 @@ _MAX_BLOCKS = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
-class Splash(Kernel):
+class Splash(FusedKernel):
     """The Splash kernel. With `interpret`, Pallas runs it in plain JAX, on any device."""
 
     name = "Splash"

@@ -20,7 +20,7 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import MeshAxis, Node, Program, is_float
 from jaxckpt.ir.splice import Excerpt, excerpt
 from jaxckpt.rewrites.tiling.attention import Attention
-from jaxckpt.rewrites.tiling.cuts import Obstacle, before
+from jaxckpt.rewrites.tiling.cuts import NotTileable, before
 from jaxckpt.rewrites.tiling.fused.layout import KernelLayout, Labels
 from jaxckpt.rewrites.tiling.fused.problem import BiasType, Operands, Problem
 from jaxckpt.rewrites.tiling.graph import Graph, matmuls_in, up_to
@@ -36,7 +36,7 @@ _Use = tuple[Node, int]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Standard:
+class StandardAttention:
     """Attention in the standard form, with the place and layout of each of a kernel's arrays.
 
     Attributes:
@@ -140,49 +140,49 @@ class Standard:
         return BiasType(self.dtype if is_exact else np.dtype(np.float32), (batch, heads, queries))
 
 
-def standard_in(attention: Attention, graph: Graph) -> Standard:
+def standard_in(attention: Attention, graph: Graph) -> StandardAttention:
     """Finds the matmuls and their layout in attention that lies in `graph`.
 
     Raises:
-        Obstacle: No kernel could run it. The message is a clause about the attention.
+        NotTileable: No kernel could run it. The message is a clause about the attention.
     """
     scores, mix = attention.scores.program, attention.mix.program
     ops = attention.score_ops
     first, relayed = ops.start.maker, _relayed(mix)
     if ops.unsupported:
-        raise Obstacle(ops.unsupported)
+        raise NotTileable(ops.unsupported)
     if first is None or matmuls_in(scores.nodes) != 1 or matmuls_in(mix.nodes) != 1:
-        raise Obstacle("its scores or its result come from more than one matmul")
+        raise NotTileable("its scores or its result come from more than one matmul")
     second, side = relayed[-1]
     after = excerpt(mix, mix.nodes, mix.outputs, second.outputs)
     if not (params.matmul_dims(first) and params.matmul_dims(second)):
-        raise Obstacle(_UNUSUAL_LAYOUT)
+        raise NotTileable(_UNUSUAL_LAYOUT)
     dtype = _dtype(attention, graph, first, mix.avals[second.inputs[1 - side]].dtype)
     if dtype.itemsize >= 4 and any(map(params.asks_for_precision, (first, second))):
-        raise Obstacle("its matmuls ask for a higher precision than a kernel's")
+        raise NotTileable("its matmuls ask for a higher precision than a kernel's")
     labels = [_label(state) for state in ops.start.states]
     weights = _weight_labels(attention, relayed)
     long = [d for d, n in enumerate(scores.shape(ops.start.v)) if n > 1]
     if sorted(labels) != long or sorted(weights.values()) != long:
-        raise Obstacle(_UNUSUAL_LAYOUT)
+        raise NotTileable(_UNUSUAL_LAYOUT)
     # The layout that a `Term` returns, before its labels are grouped.
     lengths = ops.start.scores.lengths
     shape, names = (1, *lengths[2:], *lengths[:2]), [None, *labels[2:], *labels[:2]]
     square = KernelLayout(ops.start.v, shape, names, [])
     terms = [factor.term for mask in ops.masks for factor in mask.factors]
     if any(UNTRACED in term.axes for term in (*terms, *(bias.term for bias in ops.biases))):
-        raise Obstacle("its mask or bias cannot be lined up with its heads")
+        raise NotTileable("its mask or bias cannot be lined up with its heads")
     masked = {label for term in terms for label in _labels_of(term, square)}
     arrays = _layouts(attention, first, relayed[-1], weights, masked)
     batch, queries, heads, _ = arrays[0].groups
     square = square._replace(groups=[batch, heads, queries, [labels[KEYS]]])
-    return Standard(attention, *arrays, square, after, dtype)
+    return StandardAttention(attention, *arrays, square, after, dtype)
 
 
 def _label(state: State) -> int:
     """Returns the dimension that an axis fills, or raises if it is only a part of one."""
     if not isinstance(state, Mapped) or state.inner != 1:
-        raise Obstacle(_UNUSUAL_LAYOUT)
+        raise NotTileable(_UNUSUAL_LAYOUT)
     return state.dim
 
 
@@ -207,10 +207,10 @@ def _dtype(attention: Attention, graph: Graph, first: Node, dtype: np.dtype) -> 
             node = makers.get(v)
             is_wider = program.avals[v].dtype.itemsize > dtype.itemsize
             if node is None or not (is_wider and node.is_a(*LAYOUT, Op.CAST)):
-                raise Obstacle("its queries, keys and values have different types")
+                raise NotTileable("its queries, keys and values have different types")
             v = node.inputs[0]
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize not in (2, 4):
-        raise Obstacle(f"it is in {dtype.name}")
+        raise NotTileable(f"it is in {dtype.name}")
     return dtype
 
 
@@ -228,9 +228,11 @@ def _relayed(mix: Program) -> list[_Use]:
         v = node.outputs[0]
         if not (node.is_a(*LAYOUT, Op.CAST) and is_float(mix.avals[v])):
             if any(inner.is_a(Op.RANDOM_BITS) for inner in mix.walk()):
-                raise Obstacle("it has dropout on its weights, which a kernel would draw otherwise")
-            raise Obstacle(f"the {params.label(node)} at {node.source} changes its weights")
-    raise Obstacle("it uses its weights more than once")
+                raise NotTileable(
+                    "it has dropout on its weights, which a kernel would draw otherwise"
+                )
+            raise NotTileable(f"the {params.label(node)} at {node.source} changes its weights")
+    raise NotTileable("it uses its weights more than once")
 
 
 def _weight_labels(attention: Attention, relayed: Sequence[_Use]) -> dict[int, int]:
@@ -271,7 +273,7 @@ def _layouts(
     batch = [d for d in long if d in sides[of_keys]]
     groups = [d for d in long if d not in batch]
     if masked.intersection(groups):
-        raise Obstacle("its mask differs between heads that share their keys")
+        raise NotTileable("its mask differs between heads that share their keys")
     # Kernels take one mask a row. Otherwise the heads stay where they are, which spares a copy.
     heads = [d for d in batch[-1:] if d not in masked and shape[d] <= _MAX_HEADS]
     if len(batch) == 1 and sides[1 - of_keys].index(batch[0]) < sides[1 - of_keys].index(queries):
@@ -294,5 +296,5 @@ def _layouts(
         array(mix, second.outputs[0], of_result, *for_queries),
     )
     if not all(x.is_complete for x in found):
-        raise Obstacle(_UNUSUAL_LAYOUT)
+        raise NotTileable(_UNUSUAL_LAYOUT)
     return found

@@ -22,7 +22,13 @@ import numpy as np
 
 from jaxckpt.ir.opaque import KernelCost
 from jaxckpt.rewrites.tiling.fused.pieces import Documents, Keys, Queries, Windows
-from jaxckpt.rewrites.tiling.fused.problem import BatchMask, Kernel, KernelOutput, Operands, Problem
+from jaxckpt.rewrites.tiling.fused.problem import (
+    BatchMask,
+    FusedKernel,
+    KernelOutput,
+    Operands,
+    Problem,
+)
 from jaxckpt.rewrites.tiling.masks.bands import CAUSAL, Band
 from jaxckpt.types import Value
 
@@ -31,7 +37,7 @@ _EFFICIENCY, _EFFICIENCY_WITH_BIAS = 0.57, 0.35
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokamax(Kernel):
+class Tokamax(FusedKernel):
     """The Tokamax kernel. With `in_small_pieces`, even short packed rows are cut into blocks."""
 
     name = "Tokamax"

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxckpt.devices.cudnn import absent_options
+from jaxckpt.devices.cudnn import deviceless_options
 from jaxckpt.rewrites.tiling.fused.call import CorrectedKernel, uncentred
-from jaxckpt.rewrites.tiling.fused.problem import BatchMask, Kernel, Operands, Problem
+from jaxckpt.rewrites.tiling.fused.problem import BatchMask, FusedKernel, Operands, Problem
 from jaxckpt.rewrites.tiling.fused.seen import as_array, with_blind
 from jaxckpt.rewrites.tiling.masks.bands import Band
 from jaxckpt.types import PyTree, Value
@@ -26,7 +26,7 @@ _OFFSET = 2.0
 _TOLERANCE = 3.0
 
 
-def trial_failure(kernel: Kernel, problem: Problem, attached: bool) -> str:
+def trial_failure(kernel: FusedKernel, problem: Problem, attached: bool) -> str:
     """Returns how a kernel differs from plain attention, as words to follow its name, or "".
 
     A driver or a compiler may raise any error.
@@ -34,7 +34,7 @@ def trial_failure(kernel: Kernel, problem: Problem, attached: bool) -> str:
     sharding = jax.sharding.make_single_device_sharding(kernel.device)
     options: dict[str, Any] = {}
     if kernel.device.platform == "gpu":
-        options = {"xla_gpu_autotune_level": 0} | ({} if attached else absent_options())
+        options = {"xla_gpu_autotune_level": 0} | ({} if attached else deviceless_options())
 
     def abstract(x: Value) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
@@ -79,7 +79,7 @@ def _shortened(problem: Problem) -> Problem:
     return short._replace(band=Band(low, None if high is None else max(high, 0)))
 
 
-def _cases(kernel: Kernel, problem: Problem) -> Iterator[tuple[Operands, BatchMask, Value]]:
+def _cases(kernel: FusedKernel, problem: Problem) -> Iterator[tuple[Operands, BatchMask, Value]]:
     """Yields operands, a mask and a cotangent, for each form that the problem's mask may take."""
     streams = iter(jax.random.split(jax.random.key(0), 7))
 

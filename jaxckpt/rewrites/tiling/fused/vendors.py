@@ -8,13 +8,13 @@ from jaxckpt.devices.targets import compute_capability
 from jaxckpt.fallbacks import tolerate
 from jaxckpt.ir.ahead import outside_any_trace
 from jaxckpt.rewrites.tiling.fused.cudnn import Cudnn
-from jaxckpt.rewrites.tiling.fused.problem import Kernel, Problem
+from jaxckpt.rewrites.tiling.fused.problem import FusedKernel, Problem
 from jaxckpt.rewrites.tiling.fused.splash import Splash
 from jaxckpt.rewrites.tiling.fused.tokamax import Tokamax
 from jaxckpt.rewrites.tiling.fused.trial import trial_failure
 
 
-def kernels_for(device: Any) -> dict[str, Kernel]:
+def kernels_for(device: Any) -> dict[str, FusedKernel]:
     """Returns the kernels that are made for a device, under the names that plans store."""
     if device.platform == "tpu":
         return {"splash": Splash(device)}
@@ -29,7 +29,7 @@ class Vendors:
     def __init__(self, placement: Placement) -> None:
         self._attached, self.kernels = placement.attached, kernels_for(placement.device)
 
-    def objection(self, kernel: Kernel, problem: Problem) -> str:
+    def why_unusable(self, kernel: FusedKernel, problem: Problem) -> str:
         """Returns a sentence on why a kernel cannot run a problem here, or "" if it can."""
         if refusal := kernel.refusal(problem):
             return f"{kernel.name} {refusal}."
@@ -39,7 +39,7 @@ class Vendors:
 
 
 @functools.cache
-def _tried(kernel: Kernel, problem: Problem, attached: bool) -> str:
+def _tried(kernel: FusedKernel, problem: Problem, attached: bool) -> str:
     """Runs a kernel's trial once for each problem, and returns a sentence on its failure, or ""."""
     try:
         with outside_any_trace():

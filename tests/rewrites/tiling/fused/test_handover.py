@@ -339,7 +339,7 @@ def test_a_kernel_gives_the_plain_result(name, form, monkeypatch):
     without_blocks(monkeypatch)
     attend, *found, _ = FORMS[name]
     case = case_of(attend)
-    problems = {x.problem for site in case.sites for _, _, x in site.kernel_ways}
+    problems = {x.problem for site in case.sites for _, _, x in site.kernel_methods}
     assert [[x.band, x.padding, x.pairs] for x in problems] == [found]
     case.check(case.tiled(form))
 
@@ -395,5 +395,5 @@ def precisely(precision):
 )
 def test_what_a_kernel_would_compute_otherwise_is_named(attend, reason):
     site = case_of(attend).sites[0]
-    assert not site.kernel_ways
+    assert not site.kernel_methods
     assert re.search(reason, site.unfused)

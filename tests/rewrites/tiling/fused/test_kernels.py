@@ -20,7 +20,7 @@ from jaxckpt.rewrites.tiling.fused.splash import Splash
 from jaxckpt.rewrites.tiling.fused.vendors import kernels_for
 from jaxckpt.rewrites.tiling.masks.bands import CAUSAL, Band
 
-usable = pytest.mark.skipif(bool(cudnn.absent_obstacle()), reason=cudnn.absent_obstacle())
+usable = pytest.mark.skipif(bool(cudnn.why_not_deviceless()), reason=cudnn.why_not_deviceless())
 
 
 def card(capability):

@@ -33,7 +33,7 @@ def case_of(length, visible, data):
 
     qkv = [normal(i, 2, length, *heads, 8) for i, heads in enumerate([(1, 2), (1,), (1,)])]
     case = Case(loss, (), qkv, data, kernels={"tokamax": KERNEL})
-    return case, case.sites[0].kernel_ways[0][2].problem
+    return case, case.sites[0].kernel_methods[0][2].problem
 
 
 @pytest.mark.slow_after(1)

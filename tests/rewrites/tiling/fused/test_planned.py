@@ -1,7 +1,6 @@
 """The planner with fused kernels: its trials, its notes, its stored plans, and meshes."""
 
 import dataclasses
-import json
 import re
 
 import jax
@@ -99,7 +98,7 @@ def test_a_kernel_that_lost_the_search_does_not_spoil_a_stored_plan(monkeypatch)
     use(monkeypatch)
     plan = planned(strided, budget="4MiB").plan
     assert any(re.search("needs .*MiB for a dense mask.* times as long", x) for x in plan.notes)
-    assert json.loads(plan.to_json())["traces"][0]["declined"] == [0]
+    assert zoo.decisions_of(plan)["tiles"][0]["declined"] == [0]
     assert planned(strided, budget="4MiB", plan=plan).plan.compiles == 1
 
 

@@ -1,0 +1,152 @@
+"""Turns each loss that a user's step differentiates into the planner's kind of `Gradient`.
+
+Such a loss is a bare program. Which of its inputs are the batch, and on an automatic mesh how they
+are sharded, has to be guessed. A wrong guess costs memory or time, and never changes a result.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.shardings import axes_of, spec_of
+from jaxckpt.ir.axes import rules
+from jaxckpt.ir.axes.states import Mapped
+from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.program import Program, byte_size, is_ref, trace
+from jaxckpt.ir.splice import leading_to
+from jaxckpt.jitting.tracing import TracedLoss
+from jaxckpt.problem.gradient import Gradient
+from jaxckpt.problem.runner import Runner
+from jaxckpt.recompute.rebuild import Recomputer
+from jaxckpt.types import Aval, Value
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class StepContext:
+    """What all gradients of one step share.
+
+    Attributes:
+        arrays: The step's abstract arguments, with their shardings.
+        given_bytes: What the real arguments take of the device already.
+        batch_axis: The axis that holds the batch's rows, or if the caller gave one for each
+            argument, a list of each array's shape and its axis.
+    """
+
+    placement: Placement
+    arrays: Sequence[jax.ShapeDtypeStruct]
+    given_bytes: int
+    precision: str | None
+    lazy_reduction: bool
+    batch_axis: int | Sequence[tuple[Shape, int | None]]
+
+    def placed(self, aval: Aval, axis: int | None = None) -> jax.ShapeDtypeStruct:
+        """Returns an abstract array for a traced value, whose rows lie along `axis` if it has any.
+
+        On an automatic mesh a trace shows no sharding, so that of a like argument is taken.
+        """
+        spec, mesh = aval.sharding.spec, self.placement.mesh
+        if mesh is not None and not mesh.explicit_axes:
+            specs = [x.sharding.spec for x in self.arrays if x.shape == aval.shape]
+            if axis is not None:
+                rows = (x for x in self.arrays if x.shape[axis:][:1] == aval.shape[axis:][:1])
+                specs += (spec_of([*[()] * axis, axes_of(x)[axis]]) for x in rows)
+            spec = specs[0] if specs else PartitionSpec()
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=self.placement.sharding(spec))
+
+    def possible_batch_axes(self, shape: Shape) -> list[int]:
+        """Lists the axes that could hold the rows of a loss's input, by `batch_axis`."""
+        if isinstance(axis := self.batch_axis, int):
+            return [axis % len(shape)] if -len(shape) <= axis < len(shape) else []
+        # An input with no argument's shape was computed in the step, as by slicing the tokens.
+        alike = [(x, i) for x, i in axis if x == shape] or axis
+        return [i for x, i in alike if i is not None and shape[i : i + 1] == (x[i],)]
+
+
+class FlatLoss:
+    """A traced loss with its inputs in the planner's order: trained, other, and the batch.
+
+    A function that has no gradient gets a constant as its loss, so that it can run in tiles too.
+    """
+
+    def __init__(self, loss: TracedLoss, context: StepContext, index: int) -> None:
+        self.loss, program = loss, loss.program
+        axes = _batch_axes(program, loss.trained, context)
+        model = [*dict.fromkeys([*loss.trained, *range(len(program.inputs))])]
+        model = [i for i in model if i not in axes]
+        self._order = [*model, *axes]
+        self.gradient = Gradient(
+            name=loss.name,
+            trace=lambda inputs: trace(self._reordered, *inputs),
+            inputs=[
+                context.placed(program.avals[program.inputs[i]], axes.get(i)) for i in self._order
+            ],
+            trained=len(loss.trained),
+            weights=len(model),
+            batch_axes=[axes.get(i) for i in self._order],
+            placement=context.placement,
+            precision=context.precision,
+            lazy_reduction=context.lazy_reduction,
+            index=index,
+        )
+
+    def run(self, runner: Runner, args: list[Value]) -> tuple[list[Value], list[Value]]:
+        """Returns the traced loss's results and gradients, for its own arguments."""
+        results, grads = runner([args[i] for i in self._order])
+        return (results if self.loss.trained else results[1:]), grads
+
+    def _reordered(self, *inputs: Value) -> list[Value]:
+        program, given = self.loss.program, dict(zip(self._order, inputs, strict=True))
+        # A function that takes refs runs as it is. This trace of it is only for estimates.
+        args = [
+            jax.new_ref(given[i]) if is_ref(program.avals[v]) else given[i]
+            for i, v in enumerate(program.inputs)
+        ]
+        results = [jnp.asarray(x) for x in Recomputer(program)(args, ())]
+        return results if self.loss.trained else [jnp.zeros(()), *results]
+
+
+def _batch_axes(program: Program, trained: Sequence[int], context: StepContext) -> dict[int, int]:
+    """Maps the position of each input that looks like a part of the batch to its batch axis."""
+    nodes = leading_to(program.nodes, program.outputs[:1] if trained else program.outputs)
+    readers = collections.defaultdict(list)
+    for node in nodes:
+        for position, v in enumerate(node.inputs):
+            readers[v].append((node, position))
+
+    def keeps_rows(v: int, axis: int) -> Iterator[bool]:
+        """Tells for each reader whether rows stay in front, as a frozen weight's axes do not."""
+        for node, position in readers[v]:
+            given = [Mapped(axis) if i == position else None for i in range(len(node.inputs))]
+            if node.scan:
+                yield axis > 0 or position < node.scan.consts + node.scan.carry
+            elif node.bodies:
+                yield True
+            elif isinstance(
+                sides := rules.forward(node, program, given, program.shape(v)[axis]), tuple
+            ):
+                kept = [s.dim for s in sides[1] if isinstance(s, Mapped) and s.dim <= axis]
+                is_view = kept and node.is_a(Op.VIEW, Op.CAST)
+                yield from keeps_rows(node.outputs[0], kept[0]) if is_view else [bool(kept)]
+
+    found = {
+        i: (axis, program.shape(v)[axis])
+        for i, v in enumerate(program.inputs)
+        for axis in reversed(context.possible_batch_axes(program.shape(v)))
+        if i not in trained and any(keeps_rows(v, axis))
+    }
+    made = [program.avals[v] for node in nodes for v in node.outputs]
+    depth = 1 + max((axis for axis, _ in found.values()), default=0)
+
+    def bytes_with(length: int) -> int:
+        return sum(byte_size(x) for x in made if length in getattr(x, "shape", ())[:depth])
+
+    # Of several lengths, the batch's is the one that most of the activations have.
+    length = max(sorted({n for _, n in found.values()} - {1}), key=bytes_with, default=None)
+    return {i: axis for i, (axis, n) in found.items() if n == length}

@@ -1,0 +1,191 @@
+"""A user's own function, in the form that the planner takes.
+
+In a first trace, each of jaxckpt's gradients hands over its loss. Every plan is then a new trace of
+the function, in which the planned passes take the plain ones' places.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxckpt.accumulation.rows import describe_node
+from jaxckpt.devices import agreement
+from jaxckpt.devices.shardings import tree_bytes
+from jaxckpt.errors import ConfigError
+from jaxckpt.ir.derivatives import open_rule_in
+from jaxckpt.ir.evaluate import run
+from jaxckpt.ir.identity import digest, fingerprint
+from jaxckpt.ir.program import Program, read
+from jaxckpt.jitting import tracing
+from jaxckpt.jitting.arguments import place_of
+from jaxckpt.jitting.gradient_handler import (
+    GradientHandler,
+    has_changed,
+    is_differentiated_again,
+    plain_gradient,
+)
+from jaxckpt.jitting.losses import FlatLoss
+from jaxckpt.jitting.request import Request
+from jaxckpt.jitting.tracing import TracedLoss
+from jaxckpt.problem.gradient import Gradient
+from jaxckpt.problem.runner import Runner
+from jaxckpt.problem.step import FixedMemory, Staged, Step, StepEdit, constant_bytes
+from jaxckpt.rewrites.step.marks import MarkedStep, infer_aliases, read_by_gradients
+from jaxckpt.sizes import format_size
+from jaxckpt.types import Value
+
+
+class UserStep(Step):
+    """One call of a jitted function. Each jaxckpt gradient in it is planned, or else all of it.
+
+    Attributes:
+        key: A value that is equal for calls which can share a plan.
+    """
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        traced = request.trace(handler := GradientHandler())
+        if node := next(filter(None, (open_rule_in(x.program) for x in handler.losses)), None):
+            request = dataclasses.replace(request, is_plain=True)
+            traced = request.trace(handler := GradientHandler())
+            handler.decline(
+                f"{request.name} runs as it is, since the custom derivative at {node.source} "
+                "closes over a traced value. Pass that value to it as an argument."
+            )
+        context, program, losses = request.context, read(traced.jaxpr), list(handler.losses)
+        self.request, self.placement, self.given_bytes = (
+            request,
+            context.placement,
+            context.given_bytes,
+        )
+        self.notes, self.compiler_options = handler.notes, request.compiler_options
+        # Each later trace checks the losses, and this checks what lies around them.
+        if not request.traces_alike():
+            raise has_changed(request.name)
+        if agreement.spans_processes(self.placement):
+            agreement.gather(self.placement, digest(program))
+        self.key = fingerprint(program), *map(place_of, context.arrays)
+        self._constants, self._results = (
+            constant_bytes(program, self.placement),
+            self._new_results(traced),
+        )
+        if not handler.notes and (node := plain_gradient(program)):
+            handler.decline(
+                f"The gradient through {describe_node(node)} is not planned, as a plain grad or "
+                "value_and_grad takes it. Change that name to jaxckpt.grad or "
+                "jaxckpt.value_and_grad. If an optimizer takes it, give it "
+                "value_fn=jaxckpt.value_and_grad(loss).value."
+            )
+        whole = None if losses or handler.notes else _whole_function(request, handler)
+        self._is_evaluated, self.is_rewritable = bool(whole), bool(losses or whole)
+        if context.precision and not self.is_rewritable:
+            raise ConfigError(f"precision= cannot apply. {' '.join(self.notes)}")
+        # In a loop over tiles, JAX would drop custom rules from a second derivative, and add up its
+        # terms in the weights' own precision.
+        if self.is_rewritable and is_differentiated_again(program):
+            self.is_rewritable = False
+            handler.decline(
+                "Nothing is tiled or recomputed, since a plain derivative is taken of a planned "
+                "gradient. Take the outer one with jaxckpt.grad too."
+            )
+        losses = losses or [TracedLoss(request.name, whole or program, ())]
+        self._losses = [FlatLoss(loss, context, i) for i, loss in enumerate(losses)]
+        self.gradients = [loss.gradient for loss in self._losses]
+        self._state = functools.cache(self._find_state)
+
+    def stage(
+        self,
+        runners: Sequence[Runner],
+        edit: StepEdit | None,
+        on_host: Sequence[int],
+        **jit_options: Any,
+    ) -> Staged:
+        handler = self._handler(runners)
+
+        def evaluated(program: Program, args: list[Value]) -> list[Value]:
+            return handler.differentiate(self._losses[0].loss._replace(program=program), args)[0]
+
+        def edited(program: Program, args: list[Value]) -> list[Value]:
+            assert edit is not None
+            return run(edit(MarkedStep(program, infer_aliases(program))), args)
+
+        whole = evaluated if self._is_evaluated else edited if edit else None
+        return self.request.stage(handler, whole, on_host, jit_options)
+
+    def optimizer_state(self, gradient: Gradient) -> Mapping[int, jax.ShapeDtypeStruct]:
+        return self._state(gradient)
+
+    def remedies(self, uses: Mapping[str, int], excess: int) -> list[str]:
+        if not self.gradients[0].trained or uses["results"] < uses["parameters"]:
+            return []
+        size = format_size(uses["results"])
+        return [f"donate_argnums= for the state that the step replaces: up to {size} less."]
+
+    def _count_fixed_memory(self, gradient: Gradient, on_host: tuple[int, ...]) -> FixedMemory:
+        others = tree_bytes(self.placement.resident(self.request.context.arrays))
+        others -= tree_bytes([self._state(gradient)[i] for i in on_host])
+        # A loss's inputs may be computed in the step, and then exceed its arguments.
+        parameters = min(tree_bytes(gradient.params), others)
+        batch = min(tree_bytes(gradient.inputs[gradient.weights :]), others - parameters)
+        uses = {
+            "parameters": parameters,
+            "other arguments": others - parameters - batch,
+            "results": self._results,
+            "closed-over arrays": self._constants,
+            "batch": batch,
+        }
+        return FixedMemory(uses)
+
+    def _trace_marked(self, gradient: Gradient) -> MarkedStep | None:
+        if not gradient.trained:
+            return None
+        runners: list[Runner | None] = [None] * len(self.gradients)
+        runners[gradient.index] = Runner.plain(gradient, marked=True)
+        program = self.request.whole_program(self._handler(runners))
+        return MarkedStep(program, infer_aliases(program)) if program else None
+
+    def _find_state(self, gradient: Gradient) -> dict[int, jax.ShapeDtypeStruct]:
+        """Finds the donated arguments that a result replaces and the gradient does not read."""
+        # The caller's own shardings name the device's memory, and would bring the state back.
+        is_open = not any(map(self.request.options.get, ("in_shardings", "out_shardings")))
+        if not (is_open and (marked := self.marked(gradient))):
+            return {}
+        replaced, donated = set(marked.aliases.values()), self.request.donated_on_device()
+        # A donated buffer that no result replaces could take a like one's result. See `donation`.
+        spare = {(x.shape, x.dtype) for i, x in donated.items() if i not in replaced}
+        state = replaced - read_by_gradients(marked.program)
+        return {i: x for i, x in donated.items() if i in state and (x.shape, x.dtype) not in spare}
+
+    def _handler(self, runners: Sequence[Runner | None]) -> GradientHandler:
+        pairs = zip(self._losses, runners, strict=True)
+        return GradientHandler(
+            [(x.loss, runner and functools.partial(x.run, runner)) for x, runner in pairs]
+        )
+
+    def _new_results(self, traced: jax.stages.Traced) -> int:
+        """Counts the bytes of the results that find no donated argument to overwrite."""
+        given = jax.tree.leaves(traced.args_info)
+        donated, total = collections.Counter((x.shape, x.dtype) for x in given if x.donated), 0
+        for aval in traced.jaxpr.out_avals:
+            is_host = aval.memory_space == jax.memory.Space.Host and self.placement.has_host_memory
+            if donated[aval.shape, aval.dtype]:
+                donated[aval.shape, aval.dtype] -= 1
+            elif not is_host:
+                total += tree_bytes(self.request.context.placed(aval))
+        return total
+
+
+def _whole_function(request: Request, handler: GradientHandler) -> Program | None:
+    """Returns the program of a function that has no gradient, unless it must run as it is."""
+    program = request.whole_program(handler)
+    if program and tracing.open_values(program):
+        handler.decline(
+            f"{request.name} runs as it is, since it takes a jax.Ref and has no planned gradient. "
+            "Close over the ref, or pass and return an array."
+        )
+        return None
+    return program

@@ -1,0 +1,122 @@
+"""Compiles a step under given plans, and reads its peak memory from the compiler.
+
+This is the only place where a step is lowered, so it is the judge of every budget.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxckpt.devices import agreement
+from jaxckpt.devices.exhaustion import is_out_of_memory, needed_bytes
+from jaxckpt.devices.shardings import axes_of
+from jaxckpt.ir import params, versions
+from jaxckpt.ir.identity import digest
+from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.program import read
+from jaxckpt.problem.executable import Executable
+from jaxckpt.problem.plan import Plan
+from jaxckpt.problem.step import Staged, constant_bytes
+from jaxckpt.problem.xla_options import compiler_options
+
+_UNTUNED = (
+    "XLA's autotuner ran out of memory, so the step has default kernels, which may be slower. To "
+    "give it room, plan from abstract arrays before you make the real ones."
+)
+
+
+def compile_step(plans: Sequence[Plan], *, to_run: bool = True) -> Executable:
+    """Compiles the step with one plan for each gradient. Only the first may edit the step.
+
+    A step that is not `to_run` is only measured, which one process of several can do alone.
+    """
+    main, step, placement = plans[0], plans[0].step, plans[0].step.placement
+    options_for = functools.partial(
+        compiler_options,
+        placement.device.platform,
+        attached=placement.attached,
+        overrides=step.compiler_options,
+    )
+    options, untuned = options_for(autotune=to_run), options_for(autotune=False)
+    staged = _staged(plans, options)
+    program = read(staged.traced.jaxpr)
+    if to_run and agreement.spans_processes(placement):
+        shardings = [axes_of(x) for gradient in step.gradients for x in gradient.inputs]
+        donated = [x.donated for x in jax.tree.leaves(staged.traced.args_info)]
+        text = repr((digest(program), shardings, donated, [plan.schedules for plan in plans]))
+        agreement.gather(placement, re.sub(r" at 0x\w+", "", text))  # Policies print addresses.
+    lasting = {**main.fixed_memory.uses, "closed-over arrays": constant_bytes(program, placement)}
+    executable = Executable(
+        plans=plans,
+        call=staged.call,
+        compiled=None,
+        peak=0,
+        lasting=lasting | {"accumulator": main.accumulator_bytes},
+        has_effects=any(node.prints or not node.repeatable for node in program.nodes),
+        needs_real_data=any(
+            node.is_a(Op.WHILE, Op.CALLBACK) and not params.loops_over_tiles(node)
+            for node in program.walk()
+        ),
+    )
+    try:
+        try:
+            executable = _measured(executable, staged)
+        except jax.errors.JaxRuntimeError as error:
+            if options == untuned or not is_out_of_memory(error):
+                raise
+            # The autotuner allocates operands at full size, and its error names just one of them.
+            # Without it the compiler gives the whole peak, which the search needs for its next try.
+            executable = _measured(executable, _staged(plans, untuned), _UNTUNED)
+    except jax.errors.JaxRuntimeError as error:
+        peak = needed_bytes(str(error), sum(lasting.values()) + main.fixed_memory.unlisted)
+        if peak is None:
+            raise
+        executable = dataclasses.replace(executable, peak=peak)
+    if not to_run:
+        return executable
+    # Each host's compiler tunes for itself. The largest peak counts on all, and so does a refusal.
+    peak = max(agreement.gather(placement, "peak", executable.peak))
+    is_refused = any(agreement.gather(placement, "refusal", int(executable.compiled is None)))
+    compiled = None if is_refused else executable.compiled
+    return dataclasses.replace(executable, compiled=compiled, peak=peak)
+
+
+def _staged(plans: Sequence[Plan], options: dict[str, Any]) -> Staged:
+    main = plans[0]
+    runners = [plan.runner() for plan in sorted(plans, key=lambda plan: plan.gradient.index)]
+    edit = main.rewrite_step if any(runner.marked for runner in runners) else None
+    stage = functools.partial(
+        main.step.stage, runners, edit, main.on_host, compiler_options=options
+    )
+    staged = stage()
+    # An argument that the step does not read is on the device all the same, so it must be counted.
+    return stage(keep_unused=True) if versions.drops_arguments(staged.traced) else staged
+
+
+def _measured(executable: Executable, staged: Staged, *notes: str) -> Executable:
+    """Compiles the step, and fills the compiler's figures into `executable`."""
+    compiled, lasting = staged.compile(), dict(executable.lasting)
+    memory: Any = compiled.memory_analysis()
+    # XLA's own `peak_memory_in_bytes` leaves out the temporaries on a CPU.
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    peak = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+    peak += 0 if versions.constants_are_arguments() else lasting["closed-over arrays"]
+    host = memory.host_argument_size_in_bytes + memory.host_output_size_in_bytes
+    host -= memory.host_alias_size_in_bytes
+    lasting["accumulator"] = min(lasting["accumulator"], memory.temp_size_in_bytes)
+    if "results" in lasting:
+        lasting["results"] = results
+    return dataclasses.replace(
+        executable,
+        call=staged.call,
+        compiled=compiled,
+        peak=peak,
+        lasting=lasting,
+        host_bytes=host + memory.host_temp_size_in_bytes,
+        given_host_bytes=0 if executable.plan.on_host else host,
+        notes=notes,
+    )

@@ -1,0 +1,189 @@
+"""The planner's way in: takes a `Step` and its limits, and returns the fastest one that fits.
+
+`jaxckpt.jit`, `make_train_step` and `recommend_settings` all come through here.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxckpt.errors import ConfigError
+from jaxckpt.planning import stored
+from jaxckpt.planning.budget import Budget, Limits
+from jaxckpt.planning.candidates import Candidates, with_defaults
+from jaxckpt.planning.compile import compile_step
+from jaxckpt.planning.progress import Progress, reporting
+from jaxckpt.planning.refusal import explained, over_budget
+from jaxckpt.planning.search import Candidate, Search, smallest_of
+from jaxckpt.planning.tuning import Selection, TrialRuns, Tuner
+from jaxckpt.problem.executable import Executable
+from jaxckpt.problem.options import Options
+from jaxckpt.problem.plan import Plan
+from jaxckpt.problem.step import Step
+from jaxckpt.report.build import build_report
+from jaxckpt.report.train_plan import TrainPlan
+from jaxckpt.sizes import format_size
+from jaxckpt.transforms import TRANSFORMS
+from jaxckpt.transforms.batch import plain_peak
+from jaxckpt.transforms.offload import Offload, pool_shortage
+from jaxckpt.transforms.tiles.transform import Tiles
+
+
+class Planned(NamedTuple):
+    """A compiled step, the budget that it met, and a function that returns its report."""
+
+    executable: Executable
+    budget: Budget
+    report: Callable[[], TrainPlan]
+
+
+def plan_step(
+    step: Step,
+    limits: Limits,
+    options: Options,
+    trial_runs: Callable[[], TrialRuns],
+    given: stored.StoredPlan | None = None,
+) -> Planned:
+    """Compiles the fastest step within the first of the budgets that any step fits.
+
+    Args:
+        trial_runs: Sets up the arguments to time plans on. It is called only for tuning.
+        given: A stored plan, which takes the place of the search if its decisions still apply.
+
+    Raises:
+        BudgetError: Nothing fits.
+    """
+    host_bytes = limits.host_bytes if step.placement.has_host_memory else 0
+    options = dataclasses.replace(options, host_bytes=host_bytes)
+    with explained(), reporting() as progress:
+        if given and given.plans:
+            progress("Compiling the given plan")
+            executable = compile_step(given.plans)
+            selection, budget = given.selection(executable), _confirmed(executable, limits)
+            options = Options(recompute=executable.plan[Tiles].is_active)
+        elif not limits.budgets[0].size:
+            progress("Compiling")
+            options = dataclasses.replace(options, recompute=False)
+            executable = compile_step([with_defaults(x, TRANSFORMS, options) for x in _roots(step)])
+            selection, budget = Selection(executable), _confirmed(executable, limits)
+        else:
+            tuner = Tuner(step.placement, limits.tune, trial_runs()) if limits.tune else None
+            candidates = candidates_for(step, options)
+            selection, budget = _searched(candidates, limits, tuner, progress)
+            options = candidates.options
+
+    @functools.cache
+    def report() -> TrainPlan:
+        executable, timings = selection.executable, selection.timings
+        notes = [*budget.notes, *limits.host_notes, *step.notes, *selection.notes]
+        with jax.core.eval_context(), explained():
+            plain = with_defaults(Plan.empty(step, executable.plan.gradient), TRANSFORMS, Options())
+            return build_report(
+                executable,
+                plain,
+                options,
+                budget=budget.size,
+                notes=notes,
+                compiles=selection.compiles,
+                timings=timings,
+                measure_plain=functools.partial(_plain_peak, executable),
+                encode=lambda: stored.encode(
+                    executable.plans, budget.size, limits.host_bytes, timings
+                ),
+            )
+
+    return Planned(selection.executable, budget, report)
+
+
+def candidates_for(step: Step, options: Options) -> Candidates:
+    """Returns the search space of a whole step."""
+    if not step.is_rewritable:
+        options = dataclasses.replace(options, recompute=False, split=False)
+    main, *others = _roots(step)
+    lesser = dataclasses.replace(options, edit_step=False, on_host=())
+    return Candidates(main, options, [Candidates(root, lesser) for root in others])
+
+
+def search_for(candidates: Candidates, budget: int, progress: Progress) -> Search[Executable]:
+    """Returns the search over `candidates`, with the real compiler as its judge."""
+    limit = candidates.options.host_bytes
+
+    def compiler(candidate: Candidate) -> Executable:
+        executable = compile_step(candidate.plan())
+        # One that offloads counts as refused if the compiler moved no bytes, or too many.
+        if (
+            limit
+            and executable.plan[Offload].is_active
+            and not 0 < executable.offloaded_bytes <= limit
+        ):
+            return dataclasses.replace(executable, compiled=None)
+        return executable
+
+    return Search(candidates, compiler, budget, progress)
+
+
+def _roots(step: Step) -> list[Plan]:
+    """Returns an empty plan for each gradient, with the one that takes most memory first."""
+    roots = [Plan.empty(step, gradient) for gradient in step.gradients]
+    main = max(roots, key=plain_peak) if len(roots) > 1 else roots[0]
+    return [main, *(root for root in roots if root is not main)]
+
+
+def _searched(
+    candidates: Candidates, limits: Limits, tuner: Tuner | None, progress: Progress
+) -> tuple[Selection, Budget]:
+    search = search_for(candidates, 0, progress)
+    for budget in limits.budgets:
+        search.budget = budget.size
+        if budget is not limits.budgets[-1] and _is_hopeless(candidates, budget.size):
+            continue
+        best = search.choose()
+        if search.fits(search.trials[best]):
+            untuned = Selection(search.trials[best], len(search.trials))
+            return tuner.select(search, best, progress) if tuner else untuned, budget
+    raise over_budget(candidates, search.trials[best], budget.size, limits.host_shortfall)
+
+
+def _is_hopeless(candidates: Candidates, budget: int) -> bool:
+    """Tells without a compile whether the step's arguments and results alone are too large."""
+    unsplit = candidates.of_size(candidates.sizes[0])
+    return all(c.fixed > budget for c in unsplit) and smallest_of(candidates).fixed > budget
+
+
+def _confirmed(executable: Executable, limits: Limits) -> Budget:
+    """Returns the first budget that a step fits which was not searched for, or raises."""
+    plan, peak, offloaded = executable.plan, executable.peak, executable.offloaded_bytes
+    budget = next((x for x in limits.budgets if peak <= x.size), limits.budgets[-1])
+    if executable.compiled is None and not budget.size:
+        raise ConfigError(
+            f"The step needs {format_size(peak)}, more than the device has. "
+            'Set a budget, such as MemoryConfig("auto").'
+        )
+    if plan[Offload].is_active:
+        shortage = pool_shortage(plan, offloaded, executable.given_host_bytes)
+        if shortage and plan.step.placement.attached:
+            raise ConfigError(f"{shortage} Or leave plan= out to plan again.")
+        if offloaded > limits.host_bytes:
+            remedy = "Raise max_host_bytes, or leave plan= out to plan again."
+            raise ConfigError(
+                f"plan keeps {format_size(offloaded)} in the host's memory, and the limit is "
+                f"{format_size(limits.host_bytes)}. {limits.host_shortfall or remedy}"
+            )
+    if executable.compiled is None or 0 < budget.size < peak:
+        raise ConfigError(
+            f"plan needs {format_size(peak)} here, and the budget is {format_size(budget.size)}. "
+            "Raise max_memory_bytes, or leave plan= out to plan again."
+        )
+    return budget
+
+
+def _plain_peak(executable: Executable) -> int:
+    """Returns the compiler's peak for the same step with nothing done to it."""
+    plans: Sequence[Plan] = executable.plans
+    if all(plan.is_plain for plan in plans):
+        return executable.peak
+    with jax.core.eval_context():
+        return compile_step([Plan.empty(x.step, x.gradient) for x in plans], to_run=False).peak

@@ -1,0 +1,139 @@
+"""`Step`: the planner's input, which is a traced function with its gradients and its aliases.
+
+`jaxckpt.jit` makes one from a function of the user's, and `make_train_step` writes the function
+first. The planner asks a step for a new trace with each plan that it wants to compile.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.shardings import tree_bytes
+from jaxckpt.ir.program import Program, byte_size
+from jaxckpt.ir.versions import constants_are_arguments
+from jaxckpt.problem.gradient import Gradient
+from jaxckpt.problem.runner import Runner
+from jaxckpt.problem.splits import BatchSplit
+from jaxckpt.recompute.layers import Selector
+from jaxckpt.rewrites.step.marks import MarkedStep
+from jaxckpt.rewrites.step.passes import where_gradients_meet
+from jaxckpt.types import Arrays
+
+# Takes the program of a whole step to one with the same arguments and results.
+StepEdit = Callable[[MarkedStep], Program]
+
+
+class FixedMemory(NamedTuple):
+    """The bytes that a step holds on each device from start to end, whatever it recomputes.
+
+    Attributes:
+        uses: The bytes by use, under the names that reports show.
+        unlisted: Those of small arguments and results, which reports count with the activations.
+    """
+
+    uses: Mapping[str, int]
+    unlisted: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(self.uses.values()) + self.unlisted
+
+
+class Staged(NamedTuple):
+    """A step under `jax.jit`: the function to call, its trace, and a function that compiles it."""
+
+    call: Callable[..., Any]
+    traced: jax.stages.Traced
+    compile: Callable[[], jax.stages.Compiled]
+
+
+class Step(abc.ABC):
+    """A function of abstract arguments, which can be traced with any plan for its gradients.
+
+    Attributes:
+        given_bytes: What the caller's own arguments take of the device already.
+        held_bytes: What the caller may keep there beside the arguments, such as a second model.
+        layers: The caller's `layers=`, if they named any.
+        donates_state: Whether the new optimizer state overwrites the old one.
+        returns_gradients: Whether the gradients are among the results, and so exist whole.
+        is_rewritable: False if its gradients must run as they are written.
+        notes: What every report and every `BudgetError` should say about it.
+        named_params: The trained arrays under the model's own names, if the step knows those.
+        compiler_options: The caller's own options for XLA.
+    """
+
+    placement: Placement
+    gradients: Sequence[Gradient]
+    given_bytes: int
+    held_bytes: int = 0
+    layers: Sequence[Selector] | None = None
+    donates_state: bool = True
+    returns_gradients: bool = False
+    is_rewritable: bool = True
+    notes: Sequence[str] = ()
+    named_params: Arrays = None
+    compiler_options: Mapping[str, Any] | None = None
+
+    def __init__(self) -> None:
+        self.fixed_memory = functools.cache(self._count_fixed_memory)
+        self.marked = functools.cache(self._trace_marked)
+        self.update_needs_all_gradients = functools.cache(self._update_needs_all_gradients)
+
+    @abc.abstractmethod
+    def stage(
+        self,
+        runners: Sequence[Runner],
+        edit: StepEdit | None,
+        on_host: Sequence[int],
+        **jit_options: Any,
+    ) -> Staged:
+        """Traces the step under `jax.jit`, with each gradient computed by its runner.
+
+        Args:
+            runners: One for each gradient. If there is an `edit`, one of them is marked.
+            edit: A rewrite to apply to the program of the whole step.
+            on_host: The positions of the `optimizer_state` that arrives in the host's memory.
+            **jit_options: More arguments for `jax.jit`. The caller's own take precedence.
+        """
+
+    @abc.abstractmethod
+    def optimizer_state(self, gradient: Gradient) -> Mapping[int, jax.ShapeDtypeStruct]:
+        """Returns the arrays that only the update reads and replaces, by position in `marked`."""
+
+    def microbatches(self, gradient: Gradient) -> BatchSplit | None:
+        """Returns the split that runs the loss on smaller batches, if the step can do that."""
+        return None
+
+    def remedies(self, uses: Mapping[str, int], excess: int) -> list[str]:
+        """Lists the caller's own options that would shed some of `excess` bytes, given `uses`."""
+        return []
+
+    def closed_over_bytes(self) -> int:
+        """Counts the closed-over arrays that are on the device already and are part of the peak."""
+        arrays = self.gradients[0].program.constants() if constants_are_arguments() else ()
+        return self.placement.bytes_in(arrays)
+
+    @abc.abstractmethod
+    def _count_fixed_memory(self, gradient: Gradient, on_host: tuple[int, ...]) -> FixedMemory:
+        """Counts arguments, results and constants, with `gradient`'s own inputs told apart."""
+
+    @abc.abstractmethod
+    def _trace_marked(self, gradient: Gradient) -> MarkedStep | None:
+        """Traces the unplanned step with marks on one gradient, unless it cannot be rewritten."""
+
+    def _update_needs_all_gradients(self, gradient: Gradient) -> bool:
+        """Tells whether a weight's update reads other weights' gradients, as clipping does."""
+        marked = self.marked(gradient)
+        return marked is None or where_gradients_meet(marked.program) is not None
+
+
+def constant_bytes(program: Program, placement: Placement) -> int:
+    """Counts what a program's closed-over arrays, such as a teacher's weights, take of a device."""
+    arrays = program.constants()
+    if constants_are_arguments():
+        return tree_bytes(placement.resident(arrays))
+    return sum(map(byte_size, arrays))  # They are built into the executable, and so not sharded.

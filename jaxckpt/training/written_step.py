@@ -1,0 +1,231 @@
+"""The step that `make_train_step` writes, in the form that the planner takes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxckpt.accumulation.objective import Extras, Objective, Summary, make_objective, summarize
+from jaxckpt.accumulation.sinks import Sink
+from jaxckpt.devices.shardings import tree_bytes
+from jaxckpt.errors import ConfigError
+from jaxckpt.ir.evaluate import run
+from jaxckpt.ir.identity import same_results
+from jaxckpt.ir.program import Program, byte_size, read, trace
+from jaxckpt.models.calls import Call, trace_call
+from jaxckpt.models.marks import marking
+from jaxckpt.numerics.compression import saved_bytes
+from jaxckpt.problem.gradient import Gradient
+from jaxckpt.problem.options import saving
+from jaxckpt.problem.runner import Runner
+from jaxckpt.problem.step import FixedMemory, Staged, Step, StepEdit, constant_bytes
+from jaxckpt.rewrites.step.marks import MarkedStep
+from jaxckpt.training.function import step_function
+from jaxckpt.training.microbatches import PinnedMicrobatches
+from jaxckpt.training.spec import StepSpec
+from jaxckpt.types import Arrays, Batch, Key, Model, PyTree, Value
+
+
+class WrittenStep(Step):
+    """A function of `(state, batch)` with one gradient, which a `StepSpec` describes."""
+
+    def __init__(self, spec: StepSpec) -> None:
+        super().__init__()
+        self.spec, self.placement, self.layers = spec, spec.placement, spec.layers
+        self.given_bytes, self.held_bytes = spec.given_bytes, spec.held_bytes
+        self.donates_state, self.returns_gradients = spec.donate, spec.return_gradients
+        self.named_params, self._microbatches = spec.params, functools.cache(self._pinned)
+        trained, rest = (len(jax.tree.leaves(part)) for part in spec.args[:2])
+        self.gradient = Gradient(
+            name="the loss",
+            trace=self._trace_loss,
+            inputs=jax.tree.leaves(spec.args),
+            trained=trained,
+            weights=trained + rest,
+            batch_axes=(*[None] * (trained + rest), *spec.axes.dims, None),
+            placement=spec.placement,
+            precision=spec.arithmetic.precision,
+            lazy_reduction=spec.lazy,
+        )
+        self.gradients = [self.gradient]
+        self._calls: list[Call] = []
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        """What the loss gives besides its value."""
+        objective = self.objective(Runner.plain(self.gradient).forward)
+        with self.placement.context():
+            return summarize(objective, *self.spec.args)
+
+    def objective(self, forward: Callable[..., list[Value]], replicas: int = 1) -> Objective:
+        """Wraps a `Runner.forward` as a function of the model's pytrees and one replica's batch."""
+
+        def objective(
+            params: Arrays, rest: Arrays, batch: Batch, key: Key, *sinks: Sink
+        ) -> tuple[jax.Array, Extras]:
+            rows = self.spec.axes.length(batch) * replicas
+            results = forward(rows, jax.tree.leaves((params, rest, batch, key)), sinks)
+            count = len(results) - len(sinks)
+            value, extras = self.unflatten(results[:count])
+            return value, dataclasses.replace(extras, sinks=tuple(results[count:]))
+
+        return objective
+
+    def unflatten(self, outputs: Sequence[Value]) -> tuple[jax.Array, Extras]:
+        """Turns the outputs of the loss's program into its value and all else that it gave."""
+        return self._calls[0].finish(outputs)
+
+    def has_same_loss(self, other: "WrittenStep") -> bool:
+        """Tells whether both steps' losses have the very same results and gradients."""
+
+        def differentiated(step: WrittenStep) -> Program:
+            fn = jax.value_and_grad(
+                step.objective(Runner.plain(step.gradient).forward), has_aux=True
+            )
+            with step.placement.context():
+                return trace(lambda *args: jax.tree.leaves(fn(*args)), *step.spec.args, expand=True)
+
+        return self.summary == other.summary and same_results(*map(differentiated, (self, other)))
+
+    def stage(
+        self,
+        runners: Sequence[Runner],
+        edit: StepEdit | None,
+        on_host: Sequence[int],
+        **jit_options: Any,
+    ) -> Staged:
+        spec, state = self.spec, self.spec.state_with(on_host)
+        fn: Callable[..., Any] = self._function(runners[0])
+        with self.placement.context():
+            if edit:
+                marked, results = self._traced(fn)
+                program = edit(marked)
+
+                def fn(*args: PyTree) -> PyTree:
+                    return results.unflatten(run(program, jax.tree.leaves(args)))
+
+            jitted = jax.jit(
+                fn,
+                out_shardings=(jax.tree.map(lambda x: x.sharding, state), None),
+                donate_argnums=(0,) if spec.donate else (),
+                **jit_options,
+            )
+            traced = _on_own_devices(jitted.trace, state, spec.batch)
+
+        def compile() -> jax.stages.Compiled:
+            with self.placement.context():
+                return _on_own_devices(traced.lower).compile()
+
+        return Staged(jitted, traced, compile)
+
+    def optimizer_state(self, gradient: Gradient) -> Mapping[int, jax.ShapeDtypeStruct]:
+        # The state's leaves are the count of steps, the model, the optimizer's state and the key.
+        return dict(enumerate(jax.tree.leaves(self.spec.state.opt_state), 1 + gradient.weights))
+
+    def microbatches(self, gradient: Gradient) -> PinnedMicrobatches:
+        return self._microbatches(gradient)
+
+    def remedies(self, uses: Mapping[str, int], excess: int) -> list[str]:
+        spec, remedies = self.spec, []
+        copies = 1 if spec.donate else 2
+        for bits, option in ((8, "True"), (4, "4")):
+            if (gain := copies * min(self._compressible_bytes(bits), uses["optimizer state"])) > 0:
+                remedies.append(f"MemoryConfig(compress_state={option}): {saving(gain, excess)}.")
+        if not spec.donate:
+            gain = uses["second copy of the state"]
+            remedies.append(f"use_memory_pool=True: {saving(gain, excess)}.")
+        if spec.return_gradients:
+            remedies.append(f"return_gradients=False: {saving(uses['parameters'], excess)}.")
+        return remedies
+
+    def _count_fixed_memory(self, gradient: Gradient, on_host: tuple[int, ...]) -> FixedMemory:
+        spec, state = self.spec, self.optimizer_state(gradient)
+        moved = tree_bytes([state[i] for i in on_host])
+        aux = sum(
+            byte_size(x) // (gradient.reduction.shards if x.shape[:1] == (gradient.length,) else 1)
+            for x in jax.tree.leaves(self.summary.aux)
+        )
+        uses = {
+            "parameters": tree_bytes(spec.params),
+            "other model state": tree_bytes(spec.rest),
+            "optimizer state": tree_bytes(spec.state.opt_state) - moved,
+            "second copy of the state": 0 if spec.donate else tree_bytes(spec.state) - moved,
+            "closed-over arrays": constant_bytes(gradient.program, spec.placement),
+            "batch": tree_bytes(spec.batch),
+            "accumulator": 0,
+            "gradients": tree_bytes(spec.params) if spec.return_gradients else 0,
+        }
+        return FixedMemory(uses, unlisted=tree_bytes((spec.state.step, spec.key)) + aux)
+
+    def _trace_marked(self, gradient: Gradient) -> MarkedStep:
+        fn = self._function(Runner.plain(gradient, marked=True))
+        with self.placement.context():
+            return self._traced(fn)[0]
+
+    def _update_needs_all_gradients(self, gradient: Gradient) -> bool:
+        # The optimizer alone is far quicker to trace than the whole step.
+        def last_weight(*args: PyTree) -> list[jax.Array]:
+            return jax.tree.leaves(self.spec.updater.without_loss(*args)[0])[-1:]
+
+        params = self.spec.params
+        with self.placement.context():
+            program = trace(last_weight, params, self.spec.state.opt_state, params)
+        return sum(v in program.last_use for v in program.inputs[: gradient.trained]) > 1
+
+    def _function(self, runner: Runner) -> Callable[..., Any]:
+        replicas = runner.split and runner.split.replicas
+        objective = self.objective(runner.forward, replicas.count if replicas else 1)
+        return step_function(self.spec, runner, objective, self.summary, self.unflatten)
+
+    def _traced(self, fn: Callable[..., Any]) -> tuple[MarkedStep, Any]:
+        """Traces the step, and returns it with the structure of its results."""
+        jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(self.spec.state, self.spec.batch)
+        aliases = {i: i for i in range(len(jax.tree.leaves(self.spec.state)))}
+        return MarkedStep(read(jaxpr), aliases), jax.tree.structure(results)
+
+    def _pinned(self, gradient: Gradient) -> PinnedMicrobatches:
+        return PinnedMicrobatches(gradient, self.spec, self.summary, self.objective)
+
+    def _trace_loss(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Program:
+        def marked(model: Model, batch: Batch, key: Key) -> object:
+            with marking(((model,), {})):
+                return self.spec.loss_fn(model, batch, key)
+
+        args = jax.tree.unflatten(jax.tree.structure(self.spec.args), inputs)
+        try:
+            self._calls.append(trace_call(make_objective(marked, self.spec.layout), args, {}))
+        except NameError as error:
+            if "unbound axis name" not in str(error):
+                raise
+            raise ConfigError(
+                f"The loss uses a named axis outside any map over it: {error} The step maps over "
+                "no axis, as it shards under jit, where a mean covers the whole batch. Leave "
+                "axis_name out of BatchNorm and the like, or call them inside jax.vmap(axis_name=)."
+            ) from error
+        return self._calls[-1].program
+
+    def _compressible_bytes(self, bits: int) -> int:
+        """Returns what moments of so many bits would save on a device, over the step's own."""
+        spec = self.spec
+        with spec.placement.context():
+            native = spec.updater.native(spec.params)
+            saved = saved_bytes(spec.optimizer, native, bits)
+            if spec.arithmetic.bits:
+                saved -= saved_bytes(spec.optimizer, native, spec.arithmetic.bits)
+        whole = sum(map(byte_size, jax.tree.leaves(spec.params)))
+        return saved * tree_bytes(spec.params) // max(whole, 1)
+
+
+def _on_own_devices(fn: Callable[..., Any], *args: PyTree) -> Any:
+    """Calls a stage of `jax.jit`, and explains its error if the loss names other devices."""
+    try:
+        return fn(*args)
+    except ValueError as error:
+        if "incompatible devices" not in str(error):
+            raise
+        raise ConfigError(
+            "The loss names devices or holds arrays that the step is not compiled for. Give "
+            "its constraints as bare PartitionSpecs, or on the mesh of the model and the batch."
+        ) from error

@@ -1,0 +1,1 @@
+"""The transform that runs large regions of a loss in tiles, with its offers and its report."""
