@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxckpt import checks
 from jaxckpt.numerics.inplace import UpdatedLeaf, update_and_store
 from jaxckpt.optimizers import with_extra_args
 from jaxckpt.types import PyTree
@@ -21,6 +20,7 @@ from jaxckpt.types import PyTree
 MIN_SCALE, INITIAL_SCALE, MAX_SCALE = 2.0**-14, 2.0**15, 2.0**24
 # More overflows in a row than there are halvings from the largest scale to the smallest.
 HOPELESS_OVERFLOWS = 50
+GROWTH_INTERVAL = 2000
 Objective = Callable[..., tuple[jax.Array, Any]]
 
 
@@ -43,15 +43,14 @@ class LossScaleState(NamedTuple):
 
 
 def with_loss_scaling(
-    optimizer: optax.GradientTransformation, *, growth_interval: int = 2000
+    optimizer: optax.GradientTransformation,
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps `optimizer` to take gradients that were multiplied by `state.loss_scale`.
 
     If any is not finite, the updates change no weight, the optimizer's state stays as it is and
-    the scale halves. The scale doubles after `growth_interval` good steps in a row.
+    the scale halves. The scale doubles after `GROWTH_INTERVAL` good steps in a row.
     """
     inner = with_extra_args(optimizer)
-    interval = checks.whole_number("growth_interval", growth_interval, minimum=1)
 
     def init(params: PyTree) -> LossScaleState:
         return initial_scale_state(inner.init(params))
@@ -74,7 +73,7 @@ def with_loss_scaling(
         updates, inner_state = update_and_store(run, before, structure, alone, store)
         # Adding -0.0 changes no bit, whereas 0.0 would turn a weight of -0.0 into 0.0.
         updates = jax.tree.map(lambda u: jnp.where(finite, u, -jnp.zeros_like(u)), updates)
-        grows = finite & (state.good_steps + 1 >= interval)
+        grows = finite & (state.good_steps + 1 >= GROWTH_INTERVAL)
         scale = state.loss_scale * jnp.where(finite, jnp.where(grows, 2.0, 1.0), 0.5)
         return updates, LossScaleState(
             loss_scale=jnp.clip(scale, MIN_SCALE, MAX_SCALE),

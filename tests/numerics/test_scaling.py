@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxckpt import ConfigError, compress_state
+from jaxckpt import compress_state
 from jaxckpt.numerics import scaling
 from jaxckpt.numerics.scaling import scale_gradient, unscale, with_loss_scaling
 from jaxckpt.rewrites.half.casting import autocast
@@ -44,8 +44,9 @@ def test_overflow_touches_nothing(bad, wrap):
     assert np.isfinite(resumed).all() and (resumed != after).all()
 
 
-def test_good_steps_are_the_optimizers_and_the_scale_grows():
-    tx = with_loss_scaling(ADAMW, growth_interval=2)
+def test_good_steps_are_the_optimizers_and_the_scale_grows(monkeypatch):
+    monkeypatch.setattr(scaling, "GROWTH_INTERVAL", 2)
+    tx = with_loss_scaling(ADAMW)
     step, params, state, want, plain, scales = stepper(tx), W, tx.init(W), W, ADAMW.init(W), []
     for _ in range(4):
         params, state = step(params, state, W)
@@ -56,8 +57,9 @@ def test_good_steps_are_the_optimizers_and_the_scale_grows():
     assert scales == [2**15, 2**16, 2**16, 2**17]
 
 
-def test_the_scale_is_bounded_and_endless_overflow_is_counted():
-    tx = with_loss_scaling(optax.sgd(0.1), growth_interval=1)
+def test_the_scale_is_bounded_and_endless_overflow_is_counted(monkeypatch):
+    monkeypatch.setattr(scaling, "GROWTH_INTERVAL", 1)
+    tx = with_loss_scaling(optax.sgd(0.1))
     step, state = stepper(tx), tx.init(W)
     for _ in range(12):
         _, state = step(W, state, W)
@@ -101,8 +103,3 @@ def test_the_state_is_not_copied():
 
     # All gradients wait for the verdict, which is one copy of the weights. The state is two.
     assert temporaries(with_loss_scaling(optax.adamw(0.1))) < 1.25 * 8 * 256 * 256 * 4
-
-
-def test_a_bad_interval_is_refused():
-    with pytest.raises(ConfigError, match="growth_interval"):
-        with_loss_scaling(ADAMW, growth_interval=0)
