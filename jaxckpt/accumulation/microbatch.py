@@ -115,8 +115,10 @@ def _warn_if_changed(
     def trace_at(rows: int) -> Program:
         return trace(flat, params, rest, axes.resized(batch, rows), key)
 
+    trained, others, keys = (len(jax.tree.leaves(part)) for part in (params, rest, key))
+    dims = (*[None] * (trained + others), *axes.dims, *[None] * keys)
     try:
-        rows = BatchAnalysis.of(trace_at(length), (params, rest, batch, key), axes)
+        rows = BatchAnalysis(trace_at(length), trained, dims, length)
     except Exception:  # The loss may be written for a microbatch alone. Any other error recurs.
         return
     if reason := reason_for_change(rows, size, mode, extras[0].weight is not None, trace_at):

@@ -6,18 +6,14 @@ Cheap work on the data alone may mix rows, since it can run on the whole batch b
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import jax
-
-from jaxckpt.accumulation.batches import BatchAxes
 from jaxckpt.cost.operations import is_matmul
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse
-from jaxckpt.ir.axes.states import Mapped, Mixed, State
+from jaxckpt.ir.axes.states import Mapped, Mixed
 from jaxckpt.ir.flow import downstream, needed
 from jaxckpt.ir.program import Node, Program
-from jaxckpt.types import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,13 +30,6 @@ class BatchAnalysis:
     dims: Sequence[int | None]
     length: int
     group: int = 1
-
-    @classmethod
-    def of(cls, program: Program, args: PyTree, axes: BatchAxes) -> "BatchAnalysis":
-        """Analyses a loss that was traced with `args`, which are `(params, rest, batch, key)`."""
-        trained, rest, _, keys = (len(jax.tree.leaves(part)) for part in args)
-        dims = (*[None] * (trained + rest), *axes.dims, *[None] * keys)
-        return cls(program, trained, dims, axes.length(args[2]))
 
     @functools.cached_property
     def heavy(self) -> set[int]:
@@ -89,10 +78,8 @@ class BatchAnalysis:
         Returns:
             The analysis for those groups, and the first reshape that needs them, if any does.
         """
-        states: Iterable[State] = (
-            s for v, s in self.axes.states.items() if v in self.behind_loss[1]
-        )
-        states = itertools.chain(self.axes.lifted.values() if of_data else (), states)
+        behind = (s for v, s in self.axes.states.items() if v in self.behind_loss[1])
+        states = itertools.chain(self.axes.lifted.values() if of_data else (), behind)
         found = next((s for s in states if isinstance(s, Mixed) and s.group > 1), None)
         group = self.group * (found.group if found else 1)
         if not found or self.length % group or group == self.length:
