@@ -253,20 +253,16 @@ class _BackwardScan:
 
         Unless the scan waits for them, XLA copies the buffers before the scan overwrites them.
         """
-        arrays, found = set(buffers), []
-        for node in self.program.nodes:
-            if arrays.intersection(node.inputs) and self._later.isdisjoint(node.outputs):
-                arrays.update(v for v in node.outputs if self.program.shape(v))
-                found += [v for v in node.outputs if v not in arrays]
-        return found
+        early = [n for n in self.program.nodes if self._later.isdisjoint(n.outputs)]
+        arrays = downstream(early, buffers, lambda n: filter(self.program.shape, n.outputs))
+        readers = (n for n in early if arrays.intersection(n.inputs))
+        return [v for n in readers for v in n.outputs if v not in arrays]
 
     def _views(self, buffers: Iterable[int], xs: Sequence[int]) -> _PerLayer:
         """Returns those of `xs` that are `buffers`, or views, casts or transposes of them."""
-        found, nodes = set(buffers), set()
-        for node in self.program.nodes:
-            if node.is_a(Op.VIEW, Op.CAST, Op.TRANSPOSE) and found.intersection(node.inputs):
-                found.update(node.outputs)
-                nodes.add(node)
+        views = [n for n in self.program.nodes if n.is_a(Op.VIEW, Op.CAST, Op.TRANSPOSE)]
+        found = downstream(views, buffers)
+        nodes = {n for n in views if found.intersection(n.inputs)}
         outputs = [v for v in dict.fromkeys(xs) if v in found]
         return self._part(nodes, outputs, [Mapped(0)] * len(outputs), ())
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxckpt.ir.evaluate import Values, evaluate, run, run_node
+from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.order import waiting_for
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, trace
@@ -32,20 +33,16 @@ def gradient_summaries(program: Program) -> list[int]:
     def is_array(v: int) -> bool:
         return math.prod(program.shape(v)) > 1
 
-    direct = set(gradients_in(program))
-    found: list[int] = []
-    later: set[int] = set()
-    for node in program.nodes:
-        if not later.isdisjoint(node.inputs):
-            later.update(node.outputs)
-        elif not direct.isdisjoint(node.inputs):
-            is_number = node.is_a(Op.REDUCTION, Op.MATMUL) and not any(map(is_array, node.outputs))
-            if is_number:
-                later.update(node.outputs)
-                found += node.outputs
-            else:
-                direct.update(node.outputs)
-    needed = leading_to(program.nodes, filter(is_array, program.outputs))
+    def is_number(node: Node) -> bool:
+        return node.is_a(Op.REDUCTION, Op.MATMUL) and not any(map(is_array, node.outputs))
+
+    nodes = program.nodes
+    direct = downstream(nodes, gradients_in(program), lambda n: () if is_number(n) else n.outputs)
+    reductions = [n for n in nodes if is_number(n) and not direct.isdisjoint(n.inputs)]
+    # A number that waits for another, as the norm of clipped gradients does, is not among them.
+    later = downstream(nodes, (v for n in reductions for v in n.outputs))
+    found = [v for n in reductions if later.isdisjoint(n.inputs) for v in n.outputs]
+    needed = leading_to(nodes, filter(is_array, program.outputs))
     awaited = {v for node in needed for v in node.inputs}
     return [v for v in found if v in awaited]
 
@@ -117,7 +114,9 @@ def with_loops_opened(program: Program) -> Program:
     closed = {n for n in later if n.is_a(Op.CHECKPOINT) and any(x.scan for x in n.bodies[0].nodes)}
     if not closed:
         return program
-    computed = _computed(program) | backward
+    # These are all values but the arguments and mere views of them.
+    made = (v for node in program.nodes if not node.is_a(Op.VIEW) for v in node.outputs)
+    computed = downstream(program.nodes, made) | backward
 
     def apply(node: Node, operands: list[Value]) -> list[Value]:
         if node not in closed:
@@ -134,12 +133,3 @@ def with_loops_opened(program: Program) -> Program:
         return [jnp.asarray(values[v]) for v in program.outputs]
 
     return with_loops_opened(trace(step, *(program.avals[v] for v in program.inputs)))
-
-
-def _computed(program: Program) -> set[int]:
-    """Returns the values that the program computes, without mere views of its arguments."""
-    found: set[int] = set()
-    for node in program.nodes:
-        if not (node.is_a(Op.VIEW) and found.isdisjoint(node.inputs)):
-            found.update(node.outputs)
-    return found

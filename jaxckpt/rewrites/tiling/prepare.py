@@ -18,6 +18,7 @@ from jaxckpt.ir.axes.indexing import with_batched_indexing
 from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
+from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.ir.scalars import scalar_of
@@ -199,10 +200,8 @@ def _from_its_matmul(graph: Graph, v: int) -> list[Node]:
     if matmuls_in(nodes) != 1:
         return []
     # What lies between, such as the sums of a `log_softmax`, must be sliced too.
-    made = {w for node in nodes for w in node.outputs}
     start = min(graph.places[node] for node in nodes)
-    for node in graph.program.nodes[start : graph.places[graph.makers[v]]]:
-        if not made.isdisjoint(node.inputs) and not (node.bodies or node.has_effects):
-            nodes.add(node)
-            made.update(node.outputs)
-    return graph.ordered(nodes)
+    stretch = graph.program.nodes[start : graph.places[graph.makers[v]]]
+    plain = [node for node in stretch if not (node.bodies or node.has_effects)]
+    made = downstream(plain, (w for node in nodes for w in node.outputs))
+    return graph.ordered(nodes.union(node for node in plain if made.intersection(node.inputs)))

@@ -81,15 +81,14 @@ def to_a_scalar(region: Region, taken: Collection[Node]) -> Region | None:
     """
     graph, nodes = region.graph, set(region.nodes)
     made = {v for node in nodes for v in node.outputs}
+    limit = SMALL_SHARE * graph.width(region.largest)
     # None comes first, as the region may end in that number already.
     for node in (None, *graph.program.nodes[graph.places[region.nodes[0]] :]):
         if node is not None:
             feeds_loss = not graph.behind_loss.isdisjoint(node.outputs)
             if node in nodes or made.isdisjoint(node.inputs) or not feeds_loss:
                 continue
-            is_large = max(map(graph.width, node.outputs)) > SMALL_SHARE * graph.width(
-                region.largest
-            )
+            is_large = max(map(graph.width, node.outputs)) > limit
             if node in taken or is_large or matmuls_in([node]) or not _may_join(node):
                 return None
             nodes.add(node)

@@ -178,12 +178,9 @@ class TileableRegion:
         """Whether a gradient flows through any of the region's outputs."""
         return not self.region.graph.needs_grad.isdisjoint(self.region.outputs)
 
-    def method(self, form: str, dim: int) -> TilingMethod:
+    def method(self, form: MethodName, dim: int) -> TilingMethod:
         """Returns the method of this name along `dim`, or raises `KeyError`."""
-        methods: dict[tuple[str, int], TilingMethod] = {
-            (method.form, method.dim): method for method in self.methods
-        }
-        return methods[form, dim]
+        return {(method.form, method.dim): method for method in self.methods}[form, dim]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -231,7 +231,7 @@ def _relayed(mix: Program) -> list[_Use]:
                 raise NotTileable(
                     "it has dropout on its weights, which a kernel would draw otherwise"
                 )
-            raise NotTileable(f"the {params.label(node)} at {node.source} changes its weights")
+            raise NotTileable.at(node, "changes its weights")
     raise NotTileable("it uses its weights more than once")
 
 
