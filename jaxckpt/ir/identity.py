@@ -58,10 +58,7 @@ def fingerprint(program: Program) -> str:
 def digest(program: Program) -> str:
     """Hashes all that decides a program's results, in the same way in every process."""
     text, constants = _spelt_out(program)
-    found = hashlib.sha256(text.encode())
-    for x in constants:
-        found.update(_content(x))
-    return found.hexdigest()
+    return hashlib.sha256(text.encode() + b"".join(map(_content, constants))).hexdigest()
 
 
 def is_same(one: Program, other: Program) -> bool:

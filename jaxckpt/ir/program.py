@@ -257,6 +257,11 @@ class Program:
         return math.prod(axis.size for axes in self.splits.get(v, ()) for axis in axes)
 
     @functools.cached_property
+    def makers(self) -> dict[int, Node]:
+        """Maps each value that is neither an input nor a constant to the node that computes it."""
+        return {v: node for node in self.nodes for v in node.outputs}
+
+    @functools.cached_property
     def last_use(self) -> dict[int, int]:
         """Maps each value to the position of its last reader, or the end for an output."""
         last = {v: i for i, node in enumerate(self.nodes) for v in node.inputs}

@@ -62,7 +62,7 @@ def scalar_of(program: Program, v: int) -> float | None:
     if v in program.given:
         is_number = isinstance(dtype, np.dtype) and dtype.kind != "c" and not program.shape(v)
         return float(program.given[v]) if is_number else None
-    node = next((node for node in program.nodes if v in node.outputs), None)
+    node = program.makers.get(v)
     # NumPy gives bfloat16 and the 8-bit floats the kind "V".
     if node is None or not isinstance(dtype, np.dtype) or dtype.kind not in "fV":
         return None

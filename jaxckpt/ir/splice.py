@@ -91,8 +91,8 @@ def spliced(program: Program, edits: Sequence[Edit]) -> Program:
                 avals.append(aval)
         literals |= {number[v]: x for v, x in new.literals.items()}
         closed |= {number[v]: x for v, x in new.closed_over.items()}
-        frames = _shared([node.frames for node in edit.nodes])
-        stack = source_info_util.NameStack(_shared([n.name_stack.stack for n in edit.nodes]))
+        frames = common_prefix([node.frames for node in edit.nodes])
+        stack = source_info_util.NameStack(common_prefix([n.name_stack.stack for n in edit.nodes]))
         callers = (edit.nodes[0].eqn, *edit.nodes[0].callers)
         for node in new.nodes:
             ins, outs = (tuple(number[v] for v in side) for side in (node.inputs, node.outputs))
@@ -120,7 +120,7 @@ def _reading(node: Node, rename: Callable[[int], int]) -> Node:
     return dataclasses.replace(node, inputs=inputs).with_bodies(node.bodies)
 
 
-def _shared(stacks: Sequence[Sequence[T]]) -> tuple[T, ...]:
+def common_prefix(stacks: Sequence[Sequence[T]]) -> tuple[T, ...]:
     """Returns the longest prefix that all `stacks` have in common, by identity."""
     columns = zip(*stacks, strict=False)
     return tuple(c[0] for c in itertools.takewhile(lambda c: all(x is c[0] for x in c), columns))

@@ -48,9 +48,8 @@ class _SplitTree:
         self._others = [None if _is_traced(leaf) else leaf for leaf in leaves]
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
-        leaves = list(self._others)
-        for i, array in zip(self._positions, arrays, strict=True):
-            leaves[i] = array
+        given = dict(zip(self._positions, arrays, strict=True))
+        leaves = [given.get(i, x) for i, x in enumerate(self._others)]
         return jax.tree.unflatten(self._treedef, leaves)
 
 
@@ -144,6 +143,4 @@ def _is_traced(leaf: Value) -> bool:
 def _differs(value: Any, before: list[Any] | None) -> bool:
     """Returns whether a variable is new, or holds other arrays than the leaves `before`."""
     after = jax.tree.leaves(value)
-    if before is None or len(before) != len(after):
-        return True
-    return any(old is not new for old, new in zip(before, after, strict=True))
+    return before is None or list(map(id, before)) != list(map(id, after))

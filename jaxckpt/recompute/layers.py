@@ -19,6 +19,7 @@ from jaxckpt.cost.operations import is_matmul
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Frame, Node, Program
+from jaxckpt.ir.splice import common_prefix
 from jaxckpt.models.marks import parse_mark
 
 # One entry of the user's `layers=`: a module class, or a glob of paths.
@@ -200,9 +201,7 @@ def _grow(root: Scope, program: Program, taken: Counter[str]) -> None:
     for position, node in enumerate(program.nodes):
         hidden, has_parts = _inside_checkpoint(node)
         wanted = _own_frames(node.frames) + hidden
-        shared = 0
-        while shared < min(len(frames), len(wanted)) and frames[shared] is wanted[shared]:
-            shared += 1
+        shared = len(common_prefix([frames, wanted]))
         del stack[shared + 1 :]
         frames = wanted
         for frame in wanted[shared:]:
@@ -233,8 +232,8 @@ def _inside_checkpoint(node: Node) -> tuple[list[Frame], bool]:
     if not node.is_a(Op.CHECKPOINT):
         return [], False
     stacks = [_own_frames(inner.frames) for inner in node.bodies[0].nodes if is_matmul(inner)]
-    shared = list(itertools.takewhile(lambda same: len(set(same)) == 1, zip(*stacks, strict=False)))
-    frames = [Frame(same[0].name, same[0].jitted) for same in shared]
+    shared = common_prefix(stacks)
+    frames = [Frame(frame.name, frame.jitted) for frame in shared]
     return frames or [Frame("checkpoint", jitted=True)], any(len(s) > len(shared) for s in stacks)
 
 

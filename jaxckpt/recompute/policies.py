@@ -22,16 +22,16 @@ _READY_MADE = (
 )
 
 
-def checked_policy(policy: Any, setting: str = "policy") -> Policy | None:
+def checked_policy(policy: Any) -> Policy | None:
     """Returns `policy` as a function or None. A ready-made policy may be given by its name.
 
-    Anything else raises a `ConfigError`, which calls the argument `setting`.
+    Anything else raises a `ConfigError`.
     """
     if isinstance(policy, str) and policy in _READY_MADE:
         return getattr(jax.checkpoint_policies, policy)
     if policy is not None and not callable(policy):
         raise ConfigError(
-            f"{setting} must be one of jax.checkpoint_policies, or None, not {policy!r}. "
+            f"policy must be one of jax.checkpoint_policies, or None, not {policy!r}. "
             f"These also go by name: {', '.join(_READY_MADE)}."
         )
     return policy

@@ -21,6 +21,7 @@ from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Reduced, State, Unknown, 
 from jaxckpt.ir.derivatives import Rule, full_rule_of
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, Scan
+from jaxckpt.ir.scans import split_operands
 
 
 class TileRun(NamedTuple):
@@ -205,7 +206,7 @@ def _match(
     found: rules.Sides | State = Unknown(node)
     if node.is_a(*nesting.CONTROL_FLOW) and node.repeatable:
         if scan := node.scan:
-            scanned = given[scan.consts + scan.carry :]
+            _, _, scanned = split_operands(scan, given)
             if across := [s for s in scanned if isinstance(s, Mapped) and not s.dim]:
                 return _scanned_along(node, scan, given, across[0])
         if nesting.is_control_flow(node) or not node.is_a(Op.COND, Op.SCAN):

@@ -16,18 +16,14 @@ from jaxckpt.ir.program import Node, Program
 def with_batched_indexing(program: Program) -> Program:
     """Returns the program with batching dimensions in place of indices that only count."""
     indexing = [n for n in program.nodes if n.name == "gather" or n.name.startswith("scatter")]
-    makers = {v: node for node in program.nodes for v in node.outputs} if indexing else {}
-    changed = {node: new for node in indexing if (new := _batched(node, program, makers))}
+    changed = {node: new for node in indexing if (new := _batched(node, program))}
     nodes = tuple(changed.get(node, node) for node in program.nodes)
     return dataclasses.replace(program, nodes=nodes, calls={}) if changed else program
 
 
-def _batched(node: Node, program: Program, makers: dict[int, Node]) -> Node | None:
-    """Returns a gather or scatter with batching dimensions, if all but one index only counts.
-
-    `makers` maps each value to the node that computes it.
-    """
-    numbers, joined = node.params["dimension_numbers"], makers.get(node.inputs[1])
+def _batched(node: Node, program: Program) -> Node | None:
+    """Returns a gather or scatter with batching dimensions, if all but one index only counts."""
+    numbers, joined = node.params["dimension_numbers"], program.makers.get(node.inputs[1])
     window, collapsed, indexed, batching, index_batching = numbers
     if not joined or joined.name != "concatenate" or len(joined.inputs) != len(indexed):
         return None
@@ -36,7 +32,7 @@ def _batched(node: Node, program: Program, makers: dict[int, Node]) -> Node | No
         return None
     pairs, others = dict(zip(batching, index_batching, strict=True)), []
     for column, dim in zip(joined.inputs, indexed, strict=True):
-        along = _counts_along(column, program, makers)
+        along = _counts_along(column, program)
         fits = along is not None and dim in collapsed and shape[along] == operand[dim]
         if fits and along not in pairs.values():
             pairs[dim] = along
@@ -51,9 +47,9 @@ def _batched(node: Node, program: Program, makers: dict[int, Node]) -> Node | No
     return dataclasses.replace(batched, inputs=(node.inputs[0], column, *node.inputs[2:]))
 
 
-def _counts_along(v: int, program: Program, makers: dict[int, Node]) -> int | None:
+def _counts_along(v: int, program: Program) -> int | None:
     """Returns the dimension along which the value `v` is 0, 1, 2 and so on, if there is one."""
-    shape, node = program.shape(v), makers.get(v)
+    shape, node = program.shape(v), program.makers.get(v)
     long = [d for d, size in enumerate(shape) if size > 1]
     if node is None:
         known = isinstance(program.given.get(v), np.ndarray) and len(long) == 1
@@ -62,15 +58,15 @@ def _counts_along(v: int, program: Program, makers: dict[int, Node]) -> int | No
     if node.name == "iota":
         return node.params["dimension"]
     if node.name == "select_n":  # JAX adds the length to an index below zero, and a count has none.
-        test = makers.get(node.inputs[0])
+        test = program.makers.get(node.inputs[0])
         wraps = test and test.name == "lt" and test.inputs[0] == node.inputs[1]
         is_zero = wraps and test and np.array_equal(program.literals.get(test.inputs[1], 1), 0)
-        return _counts_along(node.inputs[1], program, makers) if is_zero else None
+        return _counts_along(node.inputs[1], program) if is_zero else None
     if node.is_a(Op.CAST):  # A dtype of fewer than 32 bits might wrap around.
         is_wide = program.sizes[v] >= 4 * np.prod(shape)
-        return _counts_along(node.inputs[0], program, makers) if is_wide else None
+        return _counts_along(node.inputs[0], program) if is_wide else None
     moves = node.is_a(Op.BROADCAST) or node.name == "reshape"
-    if not moves or (along := _counts_along(node.inputs[0], program, makers)) is None:
+    if not moves or (along := _counts_along(node.inputs[0], program)) is None:
         return None
     dims = long if node.name == "reshape" else [node.params["broadcast_dimensions"][along]]
     size = program.shape(node.inputs[0])[along]
