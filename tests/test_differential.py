@@ -7,7 +7,7 @@ from benchmarks.differential import compare
 from benchmarks.differential.grammar import Step
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_step_gives_what_jax_jit_does(seed):
     outcome = compare.outcome_of(Step.of(seed))

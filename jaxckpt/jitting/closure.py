@@ -55,7 +55,7 @@ class LossClosure:
         return results[0]
 
     def undo(self) -> None:
-        """Takes back what a trace did to the arguments, so that `fn` can run as it is."""
+        """Takes back what a trace did to the arguments, so that `fn` can run unplanned."""
         for container, before in self._before:
             if _identities(container) != _identities(before):  # Some dicts refuse any change.
                 container.clear()

@@ -108,6 +108,8 @@ class TraceKeys:
 
 
 def _guarded(step: Callable[..., Any], order: tuple[int, ...]) -> Callable[..., Any]:
+    """Wraps `step` so that tracing or lowering it outside `permitting` raises."""
+
     @functools.wraps(step, updated=())
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if is_eager() and not jax.config.values["jax_disable_jit"]:

@@ -43,6 +43,7 @@ class GradientHandler:
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def differentiate(self, loss: TracedLoss, args: list[Value]) -> tuple[list[Value], list[Value]]:
+        """Returns the loss's results and gradients, from its runner or else from `jax.grad`."""
         if runner := self._runner_for(loss):
             return runner(args)
 

@@ -62,7 +62,7 @@ def _transformed(
         # A plain gradient around this one keeps all that it computes, whatever is planned.
         if (handler := current()) and not is_being_differentiated():
             if options.get("with_logs"):
-                handler.decline(f"{name_of(fun)} runs as it is, since with_logs= is given.")
+                handler.decline(f"{name_of(fun)} runs unplanned, since with_logs= is given.")
             else:
                 loss = planned(fun)
         if is_for_nnx or holds_nnx((args, kwargs)):

@@ -245,6 +245,7 @@ class Jitted:
         return self._latest
 
     def _planned(self, step: UserStep, arguments: Arguments) -> _PlannedCall:
+        """Plans and compiles a step. Tuning, if asked for, runs on copies of `arguments`."""
         # A new trace of the same program, as after `jax.clear_caches`, needs no new search.
         report = self._plans.get(step.key)
         if not (report and (executable := _repeated(step, report))):
@@ -356,6 +357,7 @@ def _as_given(arguments: Arguments, in_shardings: PyTree) -> PyTree:
 
 
 def _require_real(arrays: list[Value]) -> None:
+    """Raises if a call's arrays are traced, abstract or already donated."""
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         raise UnplannedCall
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays):

@@ -103,7 +103,7 @@ class FlatLoss:
 
     def _reordered(self, *inputs: Value) -> list[Value]:
         program, given = self.loss.program, dict(zip(self._order, inputs, strict=True))
-        # A function that takes refs runs as it is. This trace of it is only for estimates.
+        # A function that takes refs runs unplanned. This trace of it is only for estimates.
         args = [
             jax.new_ref(given[i]) if is_ref(program.avals[v]) else given[i]
             for i, v in enumerate(program.inputs)

@@ -70,7 +70,7 @@ class Request:
         return self._traced(jit(self._step(handler, whole), **self.options), self.arguments)
 
     def whole_program(self, handler: GradientHandler) -> Program | None:
-        """Returns the function's program, or None if it can only run as it is written."""
+        """Returns the function's program, or None if it can only run unplanned."""
         found: list[Program] = []
 
         def record(program: Program, args: list[Value]) -> list[Value]:

@@ -44,7 +44,7 @@ class Handler(Protocol):
         """Returns the loss's results, and the gradients of its trained inputs."""
 
     def decline(self, note: str) -> None:
-        """Records why some function runs as it is written."""
+        """Records why some function runs unplanned."""
 
 
 # JAX keeps the traces of jitted functions and loop bodies. This is part of their keys.
@@ -92,7 +92,7 @@ def traced(
         return trace_call(fn, args, kwargs, trial=holds_nnx((args, kwargs)), variables=True)
     except Declined:
         handler.decline(
-            f"{name_of(fn)} runs as it is, since it sets an attribute of an NNX object or returns "
+            f"{name_of(fn)} runs unplanned, since it sets an attribute of an NNX object or returns "
             "one. Do that outside it, as with model.train() before the call."
         )
         return None
@@ -116,12 +116,12 @@ def planned(fn: Callable[..., Any]) -> Callable[..., Any]:
         program, arrays = explicit(call, closure.arrays)
         if uses_axes := _is_mapped(program):
             handler.decline(
-                f"{name_of(fn)} runs as it is, since it lies in a shard_map or uses a named axis. "
+                f"{name_of(fn)} runs unplanned, since it lies in a shard_map or uses a named axis. "
                 "Shard the arguments instead, or wrap the model in jaxckpt.remat."
             )
         if uses_refs := any(is_ref(program.avals[v]) for v in program.inputs):
             handler.decline(
-                f"{name_of(fn)} runs as it is, since it uses a jax.Ref that the step takes or "
+                f"{name_of(fn)} runs unplanned, since it uses a jax.Ref that the step takes or "
                 "makes. Read and write the ref outside the loss."
             )
         if uses_axes or uses_refs or not _is_loss(program):

@@ -53,7 +53,7 @@ class UserStep(Step):
             request = dataclasses.replace(request, is_plain=True)
             traced = request.trace(handler := GradientHandler())
             handler.decline(
-                f"{request.name} runs as it is, since the custom derivative at {node.source} "
+                f"{request.name} runs unplanned, since the custom derivative at {node.source} "
                 "closes over a traced value. Pass that value to it as an argument."
             )
         context, program, losses = request.context, read(traced.jaxpr), list(handler.losses)
@@ -180,11 +180,11 @@ class UserStep(Step):
 
 
 def _whole_function(request: Request, handler: GradientHandler) -> Program | None:
-    """Returns the program of a function that has no gradient, unless it must run as it is."""
+    """Returns the program of a function that has no gradient, unless it must run unplanned."""
     program = request.whole_program(handler)
     if program and tracing.open_values(program):
         handler.decline(
-            f"{request.name} runs as it is, since it takes a jax.Ref and has no planned gradient. "
+            f"{request.name} runs unplanned, since it takes a jax.Ref and has no planned gradient. "
             "Close over the ref, or pass and return an array."
         )
         return None

@@ -67,6 +67,7 @@ def resolve_limits(
 
 
 def _resolve_budgets(asked: int | float | str, step: Step) -> list[Budget]:
+    """Turns a size or "auto" into the budgets to try. With a target, 0 also means "auto"."""
     placement = step.placement
     if asked == "auto" or (placement.target and not asked):
         first, last = _of_attached(step) if placement.attached else [_of_absent(placement)] * 2

@@ -140,6 +140,8 @@ class Candidates:
         return list(found.values())
 
     def _candidate(self, draft: Plan, options: Options, variant: int) -> Candidate:
+        """Estimates a plan whose last offers are unsettled, and defers settling them."""
+
         def settled() -> list[Plan]:
             plan = draft.before(draft[Remat])
             for offer in draft.decisions[len(plan.decisions) :]:
@@ -160,6 +162,7 @@ class Candidates:
         )
 
     def _joined(self, own: Candidate) -> Candidate:
+        """Adds to a candidate the best plan of each other gradient that needs no more memory."""
         chosen = [own]
         for other in self._others:
             fitting = fastest_of(other, lambda c: c.temporaries <= own.temporaries)

@@ -86,6 +86,7 @@ def compile_step(plans: Sequence[Plan], *, to_run: bool = True) -> Executable:
 
 
 def _staged(plans: Sequence[Plan], options: dict[str, Any]) -> Staged:
+    """Traces the step under `jax.jit` with the plans applied, and with XLA's `options`."""
     main = plans[0]
     runners = [plan.runner() for plan in sorted(plans, key=lambda plan: plan.gradient.index)]
     edit = main.rewrite_step if any(runner.marked for runner in runners) else None

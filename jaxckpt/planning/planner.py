@@ -104,6 +104,7 @@ def candidates_for(step: Step, options: Options) -> Candidates:
         options = dataclasses.replace(options, recompute=False, split=False)
     main, *others = _roots(step)
     lesser = dataclasses.replace(options, edit_step=False, on_host=())
+    options = options if main.gradient.trained else lesser  # An evaluation has no backward pass.
     return Candidates(main, options, [Candidates(root, lesser) for root in others])
 
 
@@ -135,6 +136,7 @@ def _roots(step: Step) -> list[Plan]:
 def _searched(
     candidates: Candidates, limits: Limits, tuner: Tuner | None, progress: Progress
 ) -> tuple[Selection, Budget]:
+    """Returns the best step within the first budget that any fits, and that budget."""
     search = search_for(candidates, 0, progress)
     for budget in limits.budgets:
         search.budget = budget.size

@@ -72,7 +72,7 @@ def over_budget(
 def _offloading(candidates: Candidates, smallest: Executable, excess: int) -> str:
     """Suggests the least host memory that is estimated to be enough, or else all that is of use."""
     plan, options = smallest.plan, candidates.options
-    if not (plan.step.placement.has_host_memory and plan.gradient.trained):
+    if not (plan.step.placement.has_host_memory and options.edit_step):
         return ""
     now, more = (
         candidates.completions(plan.before(plan[Remat]), dataclasses.replace(options, host_bytes=n))

@@ -217,6 +217,7 @@ class Search(Generic[Result]):
         return self.compile(smallest_of(self.space))
 
     def fits(self, trial: Result) -> bool:
+        """Tells whether a compiled candidate is within the budget."""
         return trial.compiled is not None and trial.peak <= self.budget
 
     def is_likely_to_fit(self, candidate: Candidate) -> bool:
@@ -274,6 +275,8 @@ class Search(Generic[Result]):
         return low
 
     def _is_near_minimum(self) -> bool:
+        """Tells whether the budget is so tight that only the smallest candidates may fit."""
+
         def is_near(c: Candidate) -> bool:
             return self.budget < c.fixed + _NEAR * c.temporaries
 

@@ -162,6 +162,7 @@ class Tuner:
     def _result(
         self, race: Race, winner: Candidate, favourite: Candidate, notes: list[str]
     ) -> Selection:
+        """Returns a race's winner, with every candidate's timing and notes on the race."""
         search = race.search
         device = self.placement.device.device_kind
         timings = tuple(

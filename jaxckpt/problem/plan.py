@@ -38,13 +38,13 @@ class Decision:
 
     Attributes:
         key: The transform's name in stored plans, which therefore cannot change.
-        label: The label of its line in a report.
+        label: The label of its line in a report, if it has one.
         edits_loss: False if neither `rewrite_loss` nor `adjust_analysis` is overridden.
         edits_step: Whether `rewrite_step` is, which costs another trace of the whole step.
     """
 
     key: ClassVar[str]
-    label: ClassVar[str]
+    label: ClassVar[str] = ""
     edits_loss: ClassVar[bool] = True
     edits_step: ClassVar[bool] = False
 
@@ -280,6 +280,7 @@ class Plan:
         return program
 
     def _plain_analysis(self, rows: int) -> Analysis:
+        """Returns the analysis of the rewritten loss, before any decision adjusts it."""
         step, gradient, program = self.step, self.gradient, self.program(rows)
         splits = self.input_splits(program)
         program = with_shardings(program, splits) if splits else program

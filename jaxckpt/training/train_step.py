@@ -238,6 +238,7 @@ class TrainStep:
 
 
 def _compiled(planned: Planned) -> jax.stages.Compiled:
+    """Returns the executable of a plan that fitted."""
     assert planned.executable.compiled is not None
     return planned.executable.compiled
 

@@ -45,6 +45,7 @@ class _TrialState:
         return run
 
     def _start(self, on_host: tuple[int, ...]) -> None:
+        """Makes a new state and batch, with the state's leaves at `on_host` on the host."""
         spec, self._state, self._on_host = self._step.spec, None, on_host
 
         def shared(x: Value, like: Value) -> jax.Array:

@@ -189,6 +189,8 @@ class WrittenStep(Step):
         return PinnedMicrobatches(gradient, self.spec, self.summary, self.objective)
 
     def _trace_loss(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Program:
+        """Traces the user's loss on flat abstract inputs, and keeps the form of its results."""
+
         def marked(model: Model, batch: Batch, key: Key) -> object:
             with marking(((model,), {})):
                 return self.spec.loss_fn(model, batch, key)

@@ -36,7 +36,7 @@ class Offload(Decision):
         state: The positions of the optimizer state to offload, among the step's arguments.
     """
 
-    key, label, edits_loss, edits_step = "offload", "Offloaded", False, True
+    key, edits_loss, edits_step = "offload", False, True
     activations: int = 0
     state: tuple[int, ...] = ()
 

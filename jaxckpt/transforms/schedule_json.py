@@ -64,6 +64,7 @@ def _decode_range(item: Any, body: Program) -> ScanRange:
 
 
 def _encode_policy(policy: Policy | None) -> str | None:
+    """Returns a policy's name among JAX's own, and raises if it has none."""
     if policy is None:
         return None
     try:

@@ -18,7 +18,7 @@ from jaxckpt.rewrites.widening import with_late_widening
 class LateWidening(Decision):
     """Widens each narrow weight beside its reader, if `late`."""
 
-    key, label = "widening", "Widened"
+    key = "widening"
     late: bool = False
 
     @classmethod

@@ -120,6 +120,7 @@ class TileOffers:
         return math.ceil(max(_boundary_bytes(x) for x in self.regions if x.methods) / 2)
 
     def _within(self, cap: float) -> TilingOffer:
+        """Picks each region's fastest option within `cap` bytes, or its smallest if none is."""
         choices, seconds = [], 0.0
         for i, region in enumerate(self.regions):
             whole, *tiles = self._options_of(i)
