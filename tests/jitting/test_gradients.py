@@ -34,7 +34,7 @@ def test_a_dict_keeps_its_order_and_what_the_loss_writes_into_it():
         features, log = {"user": x[0, :2], "item": x[1, :2]}, []
         return lib.grad(loss)(w, features, log=log), features["total"], log
 
-    assert not [note for note in planned_like(step, W, X).notes if "as it is" in note]
+    assert not [note for note in planned_like(step, W, X).notes if "unplanned" in note]
 
 
 def test_other_arguments_need_be_no_pytrees_and_stay_concrete():

@@ -231,7 +231,7 @@ def test_a_state_is_a_plain_pytree_and_may_come_back_in_aux():
     before, ours = jax.tree.leaves(state), jaxckpt.jit(step, memory="1GiB", static_argnums=0)
     zoo.assert_close(ours(jaxckpt, state), jax.jit(step, static_argnums=0)(nnx, state))
     assert all(a is b for a, b in zip(jax.tree.leaves(state), before, strict=True))
-    assert not [note for note in ours.plan.notes if "as it is" in note]
+    assert not [note for note in ours.plan.notes if "unplanned" in note]
 
 
 def test_a_step_may_set_attributes_and_return_its_model():
