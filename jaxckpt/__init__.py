@@ -1,8 +1,6 @@
 """A Flax model and a memory budget in, the fastest training step that fits out."""
 
-import ast
 import importlib
-import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -47,14 +45,33 @@ if TYPE_CHECKING:
     from jaxckpt.training.state import TrainState as TrainState
     from jaxckpt.training.train_step import TrainStep as TrainStep
 
-# Each name loads on first use, so `import jaxckpt` imports neither JAX nor Orbax. The imports above
-# never run: type checkers read them, and so does this table of each public name's module.
-_HOME_OF = {
-    alias.name: node.module
-    for node in ast.walk(ast.parse(pkgutil.get_data(__name__, "__init__.py") or ""))
-    if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("jaxckpt.")
-    for alias in node.names
+# Each name loads on first use, so `import jaxckpt` imports neither JAX nor Orbax.
+_HOMES = {
+    "accumulation.accumulator": "GradientAccumulator",
+    "accumulation.loss": "Loss",
+    "accumulation.microbatch": "microbatch_value_and_grad",
+    "accumulation.modes": "GcAccumulationMode Mean Sum WeightedMean",
+    "accumulation.transform": "accumulate",
+    "devices.targets": "target_mesh",
+    "errors": "BudgetError CheckpointError ConfigError CorruptCheckpointError JaxckptError",
+    "jitting.gradients": "grad value_and_grad",
+    "jitting.jit": "jit",
+    "numerics.compression": "compress_state",
+    "config": "MemoryConfig MemorySettings",
+    "training.make": "make_train_step",
+    "training.recommend": "recommend_settings",
+    "report.train_plan": "TrainPlan",
+    "training.train_step": "TrainStep",
+    "recompute.report": "RematPlan",
+    "recompute.strategies": "CheckpointStrategy Custom MemoryBased SqrtStrategy Uniform",
+    "recompute.tiling": "tiled",
+    "recompute.transform": "explain remat",
+    "storage.checkpointer": "Checkpointer Restored",
+    "storage.config": "CheckpointConfig",
+    "storage.exporting": "export_weights",
+    "training.state": "TrainState",
 }
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = sorted(_HOME_OF)
 
@@ -62,7 +79,7 @@ __all__ = sorted(_HOME_OF)
 def __getattr__(name: str) -> Any:
     if name not in _HOME_OF:
         raise AttributeError(f"module 'jaxckpt' has no attribute {name!r}")
-    value = getattr(importlib.import_module(_HOME_OF[name]), name)
+    value = getattr(importlib.import_module(f"jaxckpt.{_HOME_OF[name]}"), name)
     globals()[name] = value
     return value
 
