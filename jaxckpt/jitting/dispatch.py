@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxckpt.errors import ConfigError
 from jaxckpt.frameworks import nnx
-from jaxckpt.jitting.donation import Reordered
+from jaxckpt.jitting.donation import Reordered, Unwrapping
 from jaxckpt.types import Value
 
 _is_permitted = contextvars.ContextVar("is_permitted", default=False)
@@ -69,7 +69,8 @@ def guarded_jit(
     `order` is that in which JAX should see the results, from `donation_order`.
     """
     if not is_nnx:
-        return jax.jit(_guarded(step, order), compiler_options=compiler_options, **options)
+        plain = jax.jit(_guarded(step, order), compiler_options=compiler_options, **options)
+        return Unwrapping(plain) if order else plain
     # `nnx.jit` takes no compiler options, so a second `jax.jit` goes around the one that it holds.
     jitted = nnx().jit(step, **options)
     shared = {name: options[name] for name in (*ARGUMENT_OPTIONS, "keep_unused") if name in options}

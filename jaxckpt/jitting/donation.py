@@ -9,7 +9,7 @@ that rule finds the right pairs.
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -36,7 +36,7 @@ def donation_order(traced: jax.stages.Traced) -> tuple[int, ...]:
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class Reordered:
-    """A jitted function's `results`, which JAX sees in `order` and the caller gets as they were."""
+    """A jitted function's `results`, whose leaves JAX sees in `order`."""
 
     results: PyTree
     order: tuple[int, ...]
@@ -46,7 +46,21 @@ class Reordered:
         return [leaves[i] for i in self.order], (form, self.order)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Sequence[Value]) -> PyTree:
+    def tree_unflatten(cls, static: Any, leaves: Sequence[Value]) -> Self:
         form, order = static
         placed = dict(zip(order, leaves, strict=True))
-        return jax.tree.unflatten(form, [placed[i] for i in sorted(order)])
+        return cls(jax.tree.unflatten(form, [placed[i] for i in sorted(order)]), order)
+
+
+class Unwrapping:
+    """Calls a jitted function, and takes its results out of `Reordered`.
+
+    `tree_unflatten` cannot do that itself, since JAX's fast dispatch flattens its result again.
+    """
+
+    def __init__(self, jitted: Any) -> None:
+        self._jitted, self.trace = jitted, jitted.trace
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        results = self._jitted(*args, **kwargs)
+        return results.results if isinstance(results, Reordered) else results

@@ -237,8 +237,16 @@ class Jitted:
             entries = self._entries.setdefault(self._trace_keys.of(*visible, is_nnx=is_nnx), {})
             places = tuple(map(parts.place_of, parts.arrays_in(dynamic)))
             if places not in entries:
-                with explained(), reporting():
-                    step = UserStep(self._request(visible, is_nnx=is_nnx, hides=hides))
+                try:
+                    with explained(), reporting():
+                        step = UserStep(self._request(visible, is_nnx=is_nnx, hides=hides))
+                except (TypeError, ValueError) as error:
+                    # Another jitted step may have left state on the host that this one cannot read.
+                    found = {(x.shape, x.dtype) for x in self._donated_on_host(fetched)}
+                    if "memory_space" not in str(error) or found <= self._offloaded:
+                        raise
+                    self._offloaded |= found
+                    return self._entry(arguments)
                 entries[places] = self._planned(step, arguments)
         self._latest = entries[places]
         self._shapes.add(self._latest, parts.by_key(arguments), self._static.among(arguments))
@@ -266,16 +274,19 @@ class Jitted:
         self._offloaded.update((x.shape, x.dtype) for x in state)
         return _PlannedCall(executable.call, report, step.request, plan.on_host)
 
+    def _donated_on_host(self, arguments: Arguments) -> list[Value]:
+        donate = ArgumentSet(self._options["donate_argnums"], self._options["donate_argnames"])
+        return list(filter(is_on_host, parts.arrays_in([*donate.among(arguments).values()])))
+
     def _as_on_device(self, arguments: Arguments) -> Arguments:
         """Puts abstract arrays on the device in place of the state that a plan has offloaded.
 
         The user's function expects its state there, wherever an earlier call left it.
         """
-        donate = ArgumentSet(self._options["donate_argnums"], self._options["donate_argnames"])
-        donated = set(map(id, parts.arrays_in([*donate.among(arguments).values()])))
+        hosted = set(map(id, self._donated_on_host(arguments)))
 
         def fetched(x: Value) -> Value:
-            if not (id(x) in donated and is_on_host(x) and (x.shape, x.dtype) in self._offloaded):
+            if not (id(x) in hosted and (x.shape, x.dtype) in self._offloaded):
                 return x
             sharding = x.sharding.with_memory_kind("device")
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)

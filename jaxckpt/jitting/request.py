@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax.experimental import checkify
+from jax.sharding import PartitionSpec
 
 from jaxckpt.devices.shardings import is_on_host
 from jaxckpt.frameworks import nnx
@@ -134,10 +135,13 @@ class Request:
             leaves, new = flat_leaves(dynamic), {}
             for i in self.donated_on_device():
                 if is_on_host(leaves[i]) != (i in on_host):
+                    x = leaves[i]
+                    if not getattr(x, "committed", False):  # The plan has it on every device.
+                        x = jax.device_put(x, self.context.placement.sharding(PartitionSpec()))
                     # Outside `jit`, a CPU cannot copy a step's result back from the host.
-                    x, copy = jax.device_put(leaves[i]), to_host if i in on_host else to_device
-                    new[i] = jax.jit(copy)(x).block_until_ready()
-                    x.delete()
+                    new[i] = jax.jit(to_host if i in on_host else to_device)(x).block_until_ready()
+                    if isinstance(leaves[i], jax.Array):
+                        leaves[i].delete()
             dynamic = replace_leaves(dynamic, new)
             return shown(dynamic) if self.hides else dynamic
 

@@ -34,7 +34,7 @@ from jaxckpt.jitting.tracing import TracedLoss
 from jaxckpt.problem.gradient import Gradient
 from jaxckpt.problem.runner import Runner
 from jaxckpt.problem.step import FixedMemory, Staged, Step, StepEdit, constant_bytes
-from jaxckpt.rewrites.step.marks import MarkedStep, infer_aliases, read_by_gradients
+from jaxckpt.rewrites.step.marks import MarkedStep, infer_aliases, optimizer_state_in
 from jaxckpt.sizes import format_size
 from jaxckpt.types import Value
 
@@ -68,7 +68,8 @@ class UserStep(Step):
             raise has_changed(request.name)
         if agreement.spans_processes(self.placement):
             agreement.gather(self.placement, digest(program))
-        self.key = fingerprint(program), *map(place_of, context.arrays)
+        # A Python number in the first call's state is an array in the second's.
+        self.key = fingerprint(program), *(place_of(x) for x in context.arrays if x.shape)
         self._constants, self._results = (
             constant_bytes(program, self.placement),
             self._new_results(traced),
@@ -149,7 +150,7 @@ class UserStep(Step):
         return MarkedStep(program, infer_aliases(program)) if program else None
 
     def _find_state(self, gradient: Gradient) -> dict[int, jax.ShapeDtypeStruct]:
-        """Finds the donated arguments that a result replaces and the gradient does not read."""
+        """Finds the optimizer's state among the donated arguments."""
         # The caller's own shardings name the device's memory, and would bring the state back.
         is_open = not any(map(self.request.options.get, ("in_shardings", "out_shardings")))
         if not (is_open and (marked := self.marked(gradient))):
@@ -157,7 +158,7 @@ class UserStep(Step):
         replaced, donated = set(marked.aliases.values()), self.request.donated_on_device()
         # A donated buffer that no result replaces could take a like one's result. See `donation`.
         spare = {(x.shape, x.dtype) for i, x in donated.items() if i not in replaced}
-        state = replaced - read_by_gradients(marked.program)
+        state = optimizer_state_in(marked)
         return {i: x for i, x in donated.items() if i in state and (x.shape, x.dtype) not in spare}
 
     def _handler(self, runners: Sequence[Runner | None]) -> GradientHandler:

@@ -98,6 +98,67 @@ def test_offloaded_state_moves_once_and_stays_on_the_host(optimizer):
     zoo.assert_close(*jax.device_get(((w, moments), want)))
 
 
+def on_devices(tree, spec):
+    if spec is None:
+        return jax.device_put(tree, jax.devices()[0])
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+    return jax.device_put(tree, jax.NamedSharding(mesh, spec))
+
+
+@pytest.mark.parametrize("where", ["one device", "a mesh", "a mesh, but for the state"])
+@pytest.mark.slow_after(1)
+def test_results_keep_their_places_under_fast_dispatch(where):
+    """JAX's C++ dispatch takes over from the second call with the same committed arguments."""
+    whole, rows = (None, None) if where == "one device" else (jax.P(), jax.P("data"))
+
+    def start():
+        w = zoo.mlp_weights(2)
+        moments = DECAYED.init(w)
+        return on_devices(w, whole), moments if "state" in where else on_devices(moments, whole)
+
+    (w, moments), want, x = start(), start(), on_devices(zoo.normal(0, 8, 16), rows)
+    fn, state = descending(jaxckpt.grad, DECAYED), range(len(jax.tree.leaves(moments)))
+    step = with_state_on_host(fn, state, moments, w, x, donate_argnums=(0, 1))
+    for _ in range(4):
+        w, moments = step(moments, w, x)
+        want = jax.jit(descending(jax.grad, DECAYED))(want[1], want[0], x)
+    assert (kinds(w), kinds(moments)) == ({"device"}, {"pinned_host"})
+    zoo.assert_close(*jax.device_get(((w, moments), want)))
+
+
+def test_a_step_that_is_made_again_takes_the_state_from_the_host():
+    def counting(grad):
+        return lambda moments, w, x, count: (*descending(grad, DECAYED)(moments, w, x), count + 1)
+
+    def start():
+        return (w := zoo.mlp_weights(1)), DECAYED.init(w), 0
+
+    got, want, x, fn = start(), start(), zoo.normal(0, 8, 16), counting(jaxckpt.grad)
+    first = with_state_on_host(fn, [0, 1], got[1], got[0], x, 0, donate_argnums=(0, 1))
+    second = jaxckpt.jit(fn, memory=0, donate_argnums=(0, 1))
+    for step in (first, first, second):  # The count is a Python number in the first call alone.
+        got = step(got[1], got[0], x, got[2])
+        want = jax.jit(counting(jax.grad))(want[1], want[0], x, want[2])
+        assert kinds(got[1]) == {"pinned_host" if step is first else "device"}
+    zoo.assert_close(got, want)
+
+
+def heavy_ball(before, w, x):
+    return w, w - jaxckpt.grad(lambda w: jnp.tanh(x @ w).sum())(w) + 0.9 * (w - before)
+
+
+def with_a_metric(moment, w, x):
+    moment = 0.9 * moment + jaxckpt.grad(lambda w: jnp.tanh(x @ w).sum())(w)
+    return 2 * moment, moment, w - moment
+
+
+@pytest.mark.parametrize("fn", [heavy_ball, with_a_metric])
+def test_state_is_not_offloaded_if_it_is_unclear_which_result_replaces_it(fn):
+    args = zoo.normal(0, 16, 16), zoo.normal(1, 16, 16), zoo.normal(2, 8, 16)
+    with pytest.raises(jaxckpt.ConfigError, match="state of another optimizer"):
+        with_state_on_host(fn, [0], *args, donate_argnums=(0, 1)).plan_for(*args)
+
+
 def test_an_nnx_optimizer_is_offloaded_in_place():
     def start():
         model = nnx.Linear(16, 4, rngs=nnx.Rngs(0))

@@ -88,38 +88,64 @@ def gradients_in(program: Program) -> dict[int, int]:
     return {node.outputs[0]: leaf for node, leaf in found if leaf is not None}
 
 
-def read_by_gradients(program: Program) -> set[int]:
-    """Returns the positions of the step's arguments that its marked gradients depend on."""
-    read = {v for node in leading_to(program.nodes, gradients_in(program)) for v in node.inputs}
-    return {i for i, v in enumerate(program.inputs) if v in read}
-
-
 def infer_aliases(program: Program) -> dict[int, int]:
     """Maps each output to an unclaimed input of its shape and dtype that it depends on.
 
-    Both go by position. A dependence through a gradient or a scalar does not count, since that
-    would link every new weight to all of the old ones. A new weight also depends on its moments, so
-    the outputs with the fewest such inputs choose first, and take optimizer state before weights.
+    Both go by position. A new weight also depends on its moments, so the outputs with the fewest
+    such inputs choose first, and take an input that the gradients do not read if they can.
+    """
+    weights, (_, alike) = _read_by_gradients(program), _sources(program)
+    aliases, taken = {}, 0
+    for i in sorted(range(len(alike)), key=lambda i: (alike[i].bit_count(), program.outputs[i])):
+        if free := alike[i] & ~taken:
+            free = free & ~weights or free
+            aliases[i] = (free & -free).bit_length() - 1  # The lowest bit that is set.
+            taken |= 1 << aliases[i]
+    return aliases
+
+
+def optimizer_state_in(step: MarkedStep) -> set[int]:
+    """Returns the positions of the inputs that are clearly the optimizer's state.
+
+    Such an input is replaced by one output, and goes into a new weight but into no gradient. One
+    that also goes into a like output which replaces nothing is left out, as either may be its own.
+    """
+    weights, (sources, alike) = _read_by_gradients(step.program), _sources(step.program)
+    used = unclear = 0
+    for i, j in ((i, step.aliases.get(i)) for i in range(len(sources))):
+        if j is None:
+            unclear |= alike[i]
+        elif weights >> j & 1:
+            used |= sources[i]
+    return {j for j in step.aliases.values() if (used & ~weights & ~unclear) >> j & 1}
+
+
+# Below, a set of inputs is the bits of an integer, as a deep model has thousands in each.
+
+
+def _read_by_gradients(program: Program) -> int:
+    """Returns the inputs that the marked gradients depend on."""
+    read = {v for node in leading_to(program.nodes, gradients_in(program)) for v in node.inputs}
+    return sum(1 << i for i, v in enumerate(program.inputs) if v in read)
+
+
+def _sources(program: Program) -> tuple[list[int], list[int]]:
+    """Returns the inputs that each output depends on, and of those the ones of its shape and dtype.
+
+    A dependence through a gradient or a scalar does not count, since that would link every new
+    weight to all of the old ones.
     """
     marks = gradients_in(program)
 
     def form(v: int) -> object:
         return program.shape(v), getattr(program.avals[v], "dtype", None)
 
-    # Sets of arguments are held as the bits of an integer, as a deep model has thousands in each.
     sources = {v: 1 << i for i, v in enumerate(program.inputs)}
-    free: dict[object, int] = collections.defaultdict(int)
+    by_form: dict[object, int] = collections.defaultdict(int)
     for v, bit in sources.items():
-        free[form(v)] |= bit
+        by_form[form(v)] |= bit
     for node in program.nodes:
         found = functools.reduce(operator.or_, (sources.get(v, 0) for v in node.inputs), 0)
         sources |= {v: found for v in node.outputs if v not in marks and program.shape(v)}
-    aliases: dict[int, int] = {}
-    weights = sum(1 << i for i in read_by_gradients(program))
-    counts = [(sources.get(v, 0) & free[form(v)]).bit_count() for v in program.outputs]
-    for i, v in sorted(enumerate(program.outputs), key=lambda x: (counts[x[0]], x[1])):
-        if alike := sources.get(v, 0) & free[form(v)]:
-            alike = alike & ~weights or alike
-            aliases[i] = (alike & -alike).bit_length() - 1  # The lowest bit that is set.
-            free[form(v)] ^= 1 << aliases[i]
-    return aliases
+    every = [sources.get(v, 0) for v in program.outputs]
+    return every, [bits & by_form[form(v)] for bits, v in zip(every, program.outputs, strict=True)]
