@@ -15,7 +15,7 @@ from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.opaque import KernelCost
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
-from jaxckpt.ir.sharding import exchange_of, with_shardings_like
+from jaxckpt.ir.sharding import exchange_of, resharded_bytes, with_shardings_like
 
 _FUSION = {
     Op.VIEW: Fusion.VIEW,
@@ -35,6 +35,8 @@ _THREEFRY_STEPS = 120
 def kind_of(node: Node, program: Program) -> Fusion:
     """Returns how XLA fuses the node, leaving aside what only accelerators do."""
     sizes = program.sizes
+    if resharded_bytes(node, program):
+        return Fusion.HEAVY
     if node.is_a(Op.BROADCAST, Op.CAST) and sizes[node.inputs[0]] == sizes[node.outputs[0]]:
         return Fusion.VIEW
     return next((_FUSION[op] for op in node.families if op in _FUSION), Fusion.HEAVY)
@@ -119,6 +121,8 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Operation:
     op = Operation(kind_of(node, program), node.inputs, node.outputs)
     if op.kind in (Fusion.VIEW, Fusion.BARRIER, Fusion.MOVE):
         return op
+    if received := resharded_bytes(node, program):
+        return op._replace(seconds=received / hardware.link)
     if node.is_a(Op.MATMUL):
         exchange = exchange_of(node, program)
         flops = params.matmul_flops(node, program) / exchange.devices

@@ -33,7 +33,7 @@ _TINY = 32
 
 
 class MeshAxis(NamedTuple):
-    """One axis of a device mesh. It is `leading` if it shards the batch axis."""
+    """One axis of a device mesh. It is `leading` if it shards the data, by rows or tokens."""
 
     name: str
     size: int

@@ -3,7 +3,7 @@
 On an automatic mesh only XLA knows the shardings, and asking it costs a compilation. But each
 operation runs some dimensions of its operands and results over one index. Mesh axes spread through
 those groups from the arguments and the constraints, as in XLA's own propagation, and those that
-shard the batch axis go first.
+shard the data, by rows or by tokens, go first.
 """
 
 import dataclasses
@@ -17,6 +17,9 @@ from jaxckpt.ir.program import MeshAxis, Node, Program, Split
 
 # A value: the program that it is in, and its number there.
 _Value = tuple[Program, int]
+# XLA pads data that a mesh does not divide, such as all tokens but the last. That is expected
+# of a dimension with at least this many slices for each device.
+_WORTH_PADDING = 4
 
 
 def split_of(sharding: Any, rank: int, leading: Collection[str] = ()) -> Split:
@@ -93,15 +96,27 @@ def exchange_of(node: Node, program: Program) -> Exchange:
     return Exchange(math.prod(axis.size for axis, _ in owner.values()), scratch, traffic)
 
 
+def resharded_bytes(node: Node, program: Program) -> int:
+    """Returns what a device receives for a constraint that changes its operand's sharding, or 0."""
+    if node.name not in ("sharding_constraint", "reshard"):
+        return 0
+    (before,), (after,) = node.inputs, node.outputs
+    pairs = zip(program.split(before), program.split(after), strict=True)
+    # A device slices what it holds, unless some dimension loses a mesh axis.
+    moves = any({a.name for a in old} - {a.name for a in new} for old, new in pairs)
+    return program.sizes[after] if moves else 0
+
+
 class _Propagation:
     """The shardings found so far for the values of a program and of its nested programs.
 
-    A `fixed` value has a stated sharding, and takes no further mesh axes.
+    A `fixed` dimension of a value has a stated sharding, and takes no further mesh axes.
     """
 
     def __init__(self, program: Program, known: Mapping[int, Split]) -> None:
         self.splits: dict[_Value, list[tuple[MeshAxis, ...]]] = {}
-        self.fixed: set[_Value] = set()
+        self.fixed: set[tuple[_Value, int]] = set()
+        self._knows_data = any(a.leading for split in known.values() for x in split for a in x)
         self.groups: list[list[tuple[_Value, int]]] = []
         self._read(program)
         for v, split in known.items():
@@ -132,35 +147,48 @@ class _Propagation:
         """Shards a dimension over `axis` if it can take that, and returns whether it did."""
         shape = _shape(value)
         split = self.splits.setdefault(value, [()] * len(shape))
-        if value in self.fixed or any(a.name == axis.name for axes in split for a in axes):
+        if axis.leading and (plain := axis._replace(leading=False)) in split[dim]:
+            split[dim] = tuple(axis if a == plain else a for a in split[dim])
+            return True
+        if (value, dim) in self.fixed or any(a.name == axis.name for axes in split for a in axes):
             return False
-        if shape[dim] % (axis.size * math.prod(a.size for a in split[dim])):
+        shards = axis.size * math.prod(a.size for a in split[dim])
+        if shape[dim] % shards and not (axis.leading and shape[dim] >= _WORTH_PADDING * shards):
             return False
         split[dim] += (axis,)
         return True
 
-    def _fix(self, value: _Value, split: Split) -> None:
+    def _fix(self, value: _Value, split: Split, but: Collection[int] = ()) -> None:
         self.splits[value] = list(split)
-        self.fixed.add(value)
+        self.fixed.update((value, dim) for dim in range(len(split)) if dim not in but)
+
+    def _stated(self, sharding: Any, rank: int) -> Split:
+        """Converts a type's or a constraint's sharding, which does not say what shards the data.
+
+        If no input says so either, the first dimension is taken to, as it is usually the batch.
+        """
+        return tuple(
+            tuple(a._replace(leading=dim == 0 and not self._knows_data) for a in axes)
+            for dim, axes in enumerate(split_of(sharding, rank))
+        )
 
     def _read(self, program: Program) -> None:
         """Collects the groups of dimensions and the stated shardings of a program."""
         for v, aval in enumerate(program.avals):
             sharding = getattr(aval, "sharding", None)
             if sharding is not None and sharding.mesh.explicit_axes:  # Its type says so.
-                self.splits[program, v] = list(_split_with_batch_first(sharding, aval.ndim))
-                if not sharding.mesh.auto_axes:
-                    self.fixed.add((program, v))
+                still_open = range(aval.ndim) if sharding.mesh.auto_axes else ()
+                self._fix((program, v), self._stated(sharding, aval.ndim), still_open)
         for node in program.nodes:
             for group in dimension_groups(node, program):
                 self.groups.append([((program, v), dim) for v, dim in group])
             for v, sharding in _declared(node):
-                split = _split_with_batch_first(sharding, len(program.shape(v)))
-                if (program, v) in self.splits or node.params.get("unconstrained_dims"):
+                split = self._stated(sharding, len(program.shape(v)))
+                if (program, v) in self.splits:
                     for dim, axis in ((d, a) for d, axes in enumerate(split) for a in axes):
                         self._offer((program, v), dim, axis)
                 else:
-                    self._fix((program, v), split)
+                    self._fix((program, v), split, node.params.get("unconstrained_dims", ()))
             # The body of a `shard_map` has one device's shapes already.
             for body in node.bodies if node.name != "shard_map" else ():
                 self._enter(program, node, body)
@@ -186,12 +214,6 @@ class _Propagation:
 
 def _shape(value: _Value) -> tuple[int, ...]:
     return value[0].shape(value[1])
-
-
-def _split_with_batch_first(sharding: Any, rank: int) -> Split:
-    """Returns a split in which the first dimension's mesh axes lead, as it is usually the batch."""
-    dims = enumerate(split_of(sharding, rank))
-    return tuple(tuple(a._replace(leading=i == 0) for a in axes) for i, axes in dims)
 
 
 def _declared(node: Node) -> Iterator[tuple[int, Any]]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from jaxckpt.cost.chain import Chain, Gradients
-from jaxckpt.devices.shardings import axes_of, tree_bytes, without
+from jaxckpt.devices.shardings import axes_in, tree_bytes, without
 from jaxckpt.ir.program import Program, Split
 from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.ir.sharding import split_of, with_shardings
@@ -228,7 +228,7 @@ class Plan:
         inputs = gradient.inputs if gradient.placement.mesh else ()
         for v, x, axis in zip(program.inputs, inputs, gradient.batch_axes, strict=False):
             spec = without(x.sharding.spec, replicas.axes if replicas else ())
-            leading = () if axis is None else axes_of(x)[axis]
+            leading = () if axis is None else axes_in(x)
             known[v] = split_of(x.sharding.update(spec=spec), x.ndim, leading)
         return known
 

@@ -7,7 +7,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxckpt.ir.program import trace
-from jaxckpt.ir.sharding import exchange_of, split_of, with_shardings
+from jaxckpt.ir.sharding import exchange_of, resharded_bytes, split_of, with_shardings
 
 
 def traced(fn, arguments, kind):
@@ -58,3 +58,22 @@ def test_automatic_axes_spread_as_explicit_ones_do(fn):
 def test_what_a_product_exchanges(rows, weight, devices, gathered, traffic):
     program = traced(jnp.dot, (((8, 16), rows), ((16, 32), weight)), AxisType.Auto)
     assert exchange_of(program.nodes[0], program) == (devices, gathered, traffic)
+
+
+def test_tokens_lead_through_a_constraint_and_a_length_that_the_mesh_does_not_divide():
+    def shifted(x, w):
+        return jax.lax.with_sharding_constraint(x, P(None, "data"))[:, :-1] @ w
+
+    arguments = (((1, 16, 12), P(None, "data")), ((12, 16), P(None, "data")))
+    program = traced(shifted, arguments, AxisType.Auto)
+    rows, tokens, features = program.split(program.outputs[0])
+    assert (rows, [axis.name for axis in tokens], features) == ((), ["data"], ())
+
+
+def test_only_a_constraint_that_drops_a_mesh_axis_moves_data():
+    def gathered(x, w):
+        x = jax.lax.with_sharding_constraint(x, P("data", "model"))
+        return x @ jax.lax.with_sharding_constraint(w, P())
+
+    program = traced(gathered, (((8, 12), P("data")), ((12, 16), P("data"))), AxisType.Auto)
+    assert [resharded_bytes(node, program) for node in program.nodes] == [0, 12 * 16 * 4, 0]
