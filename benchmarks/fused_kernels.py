@@ -13,9 +13,9 @@ padded rows count at full length.
 
 import math
 
-from benchmarks.hlo_text import Instruction
 from benchmarks.hlo_work import Kernel
 from benchmarks.masking import Masking, causal_pairs
+from jaxckpt.devices.hlo_text import Instruction
 
 
 def kernel_of(op: Instruction, masking: Masking, length: int) -> Kernel | None:

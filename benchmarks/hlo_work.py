@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.hlo_text import Computation, Instruction, parse
+from jaxckpt.devices.hlo_text import Computation, Instruction, parse
 from jaxckpt.ir.params import RARE_BRANCH
 
 # These name or reinterpret buffers, and launch nothing.
@@ -93,6 +93,8 @@ def work_of(
         kernel_of: Recognises a custom call as a fused kernel, whose FLOPs the HLO does not show.
     """
     computations, entry = parse(text)
+    if not entry:
+        raise ValueError("The text has no entry computation. Pass Compiled.as_text().")
 
     @functools.cache
     def total(name: str) -> Work:
@@ -103,15 +105,14 @@ def work_of(
             return Work()
         if op.opcode == "while":
             body, condition = map(total, op.callees("body", "condition"))
-            if trips := op.find(r'"known_trip_count":\s*\{\s*"n":\s*"(\d+)"'):
-                return body * int(trips) + condition * (int(trips) + 1)
+            if op.trips is not None:
+                return body * op.trips + condition * (op.trips + 1)
             calls = filter(kernel_of, computations[op.callees("body")[0]].instructions)
             if course.trips and (call := next(calls, None)):
                 return (body + condition) * course.trips(call.operands[0].results[0].shape[-3])
             return body * 0 + _caveat("a loop of unknown length, which is left out")
         if op.opcode == "conditional":
-            keys = "true_computation", "false_computation", "branch_computations"
-            branches = [total(name) for name in op.callees(*keys)]
+            branches = [total(name) for name in op.branches]
             if f'{RARE_BRANCH}/cond"' in op.attributes and not any(x.kernels for x in branches):
                 return min(branches, key=lambda branch: (branch.flops, branch.bytes))
             return _taken(branches, course.pick)

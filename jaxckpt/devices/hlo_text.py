@@ -1,6 +1,10 @@
-"""Parses the text of a compiled HLO module into computations of instructions."""
+"""Parses the text of a compiled HLO module into computations of instructions.
+
+XLA does not promise to keep this format, so lines that are not understood are passed over.
+"""
 
 import dataclasses
+import functools
 import math
 import re
 from typing import NamedTuple
@@ -13,6 +17,8 @@ _NAME = re.compile(r"%([\w.-]+)")
 
 
 class Array(NamedTuple):
+    """The type of one array, on one device. `bits` is the width of an element."""
+
     dtype: str
     bits: int
     shape: tuple[int, ...]
@@ -45,6 +51,17 @@ class Instruction:
         """Returns a custom call's target, and an empty string for any other instruction."""
         return self.find(r'custom_call_target="([^"]*)"')
 
+    @property
+    def trips(self) -> int | None:
+        """Returns how often a loop's body runs, if the compiler knows."""
+        count = self.find(r'"known_trip_count":\s*\{\s*"n":\s*"(\d+)"')
+        return int(count) if count else None
+
+    @property
+    def branches(self) -> list[str]:
+        """Returns the names of a conditional's computations, in `lax.switch`'s order."""
+        return self.callees("false_computation", "true_computation", "branch_computations")
+
     def find(self, pattern: str) -> str:
         """Returns the pattern's first group in the attributes, or an empty string."""
         found = re.search(pattern, self.attributes)
@@ -57,16 +74,19 @@ class Instruction:
 
 
 class Computation(NamedTuple):
-    """Its instructions are in an order in which operands come first."""
+    """A function of the module, with each instruction after its operands."""
 
     instructions: list[Instruction]
     root: Instruction
 
 
 def parse(text: str) -> tuple[dict[str, Computation], str]:
-    """Returns the computations in `Compiled.as_text()` by name, and the entry's name."""
+    """Returns the computations in `Compiled.as_text()` by name, and the entry's name.
+
+    The name is empty if the text has no entry computation.
+    """
     computations: dict[str, Computation] = {}
-    entry = current = ""
+    entry = current = root = ""
     known: dict[str, Instruction] = {}
     for line in text.split("\n"):
         if header := _COMPUTATION.fullmatch(line):
@@ -74,16 +94,17 @@ def parse(text: str) -> tuple[dict[str, Computation], str]:
             entry = current if header[1] else entry
         elif current and (found := _INSTRUCTION.fullmatch(line)):
             is_root, name, types, opcode, arguments, attributes = found.groups()
-            results = tuple(
-                Array(dtype, int(bits or 8), tuple(int(n) for n in sizes.split(",") if n))
-                for dtype, bits, sizes in _ARRAY.findall(types)
-            )
-            operands = tuple(known[operand] for operand in _NAME.findall(arguments))
-            known[name] = Instruction(name, opcode, results, operands, attributes)
-            if is_root:
-                root = known[name]
-        elif current and line == "}":
-            computations[current], current = Computation(list(known.values()), root), ""
-    if not entry:
-        raise ValueError("The text has no entry computation. Pass Compiled.as_text().")
-    return computations, entry
+            operands = tuple(known[x] for x in _NAME.findall(arguments) if x in known)
+            known[name] = Instruction(name, opcode, _arrays(types), operands, attributes)
+            root = name if is_root else root
+        elif current and line == "}" and root in known:
+            computations[current], current = Computation(list(known.values()), known[root]), ""
+    return computations, entry if entry in computations else ""
+
+
+@functools.lru_cache(maxsize=1024)  # A module has few distinct types.
+def _arrays(types: str) -> tuple[Array, ...]:
+    return tuple(
+        Array(dtype, int(bits or 8), tuple(int(n) for n in sizes.split(",") if n))
+        for dtype, bits, sizes in _ARRAY.findall(types)
+    )
