@@ -33,9 +33,9 @@ def _is_sharded() -> bool:
     return jax.sharding.get_abstract_mesh().shape.get("data", 1) > 1
 
 
-def by_rows(x: jax.Array) -> jax.Array:
+def by_rows(x: jax.Array, constrain: bool) -> jax.Array:
     """Keeps an activation sharded like the batch, as FSDP code must on an automatic mesh."""
-    return jax.lax.with_sharding_constraint(x, BY_ROWS) if _is_sharded() else x
+    return jax.lax.with_sharding_constraint(x, BY_ROWS) if constrain and _is_sharded() else x
 
 
 def on_own_rows(fn: Callable[..., jax.Array], in_specs: Any = BY_ROWS) -> Callable[..., jax.Array]:
@@ -131,15 +131,18 @@ class Switches(nn.Module):
 
 
 class LanguageModel(Switches):
+    """With `constrain`, it keeps its activations sharded by rows wherever there is a mesh."""
+
     layers: int = 0
     width: int = 0
     vocabulary: int = 0
+    constrain: bool = True
 
     def head_loss(self, x: jax.Array, embed: nn.Embed, batch: Batch) -> jax.Array:
         """Returns the mean loss over the tokens that the batch's mask, if any, marks as real."""
         table, targets, mask = embed.embedding.astype(x.dtype), batch["targets"], batch.get("mask")
         if self.tiles is None:
-            logits = by_rows(x @ table.T).astype(jnp.float32)
+            logits = by_rows(x @ table.T, self.constrain).astype(jnp.float32)
             return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean(where=mask)
 
         def summed(table: jax.Array, rows: Any) -> jax.Array:
@@ -205,14 +208,15 @@ class LlamaLayer(nn.Module):
     hidden: int
     head_size: int
     masking: Masking
+    constrain: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, fields: Batch) -> tuple[jax.Array, None]:
         width, dense = x.shape[-1], functools.partial(nn.Dense, use_bias=False, dtype=self.dtype)
+        kept = functools.partial(by_rows, constrain=self.constrain)
         h = nn.RMSNorm(dtype=self.dtype)(x)
         q, k, v = (
-            by_rows(dense(width // n)(h)).reshape(*x.shape[:2], -1, self.head_size)
-            for n in (1, 4, 4)
+            kept(dense(width // n)(h)).reshape(*x.shape[:2], -1, self.head_size) for n in (1, 4, 4)
         )
         q, k = (rotated(part, fields.get("positions")) for part in (q, k))
         if self.tile is None:
@@ -221,10 +225,10 @@ class LlamaLayer(nn.Module):
             mixed = on_own_rows(self.masking.attend_by_cudnn)(q, k, v, fields)
         else:
             mixed = attention_by_hand(q, k, v, self.tile, segments=self.masking.segments(fields))
-        x = by_rows(x + dense(width)(mixed.reshape(x.shape)))
+        x = kept(x + dense(width)(mixed.reshape(x.shape)))
         h = nn.RMSNorm(dtype=self.dtype)(x)
-        gate, up = by_rows(dense(self.hidden)(h)), by_rows(dense(self.hidden)(h))
-        return by_rows(x + dense(width)(nn.silu(gate) * up)), None
+        gate, up = kept(dense(self.hidden)(h)), kept(dense(self.hidden)(h))
+        return kept(x + dense(width)(nn.silu(gate) * up)), None
 
 
 class Llama(LanguageModel):
@@ -249,13 +253,12 @@ class Llama(LanguageModel):
             in_axes=nn.broadcast,
             length=self.layers,
         )
-        layers = stack(
-            self.dtype, self.query_tile, self.hidden, self.head_size, self.masking, name="layers"
-        )
+        sizes = self.query_tile, self.hidden, self.head_size
+        layers = stack(self.dtype, *sizes, self.masking, self.constrain, name="layers")
         fields = {name: x for name, x in batch.items() if name not in ("tokens", "targets")}
         if (positions := self.masking.positions(batch)) is not None:
             fields["positions"] = positions
-        x, _ = layers(by_rows(embed(batch["tokens"])), fields)
+        x, _ = layers(by_rows(embed(batch["tokens"]), self.constrain), fields)
         head = embed if self.tied else nn.Embed(self.vocabulary, self.width, name="head")
         return self.head_loss(nn.RMSNorm(dtype=self.dtype)(x), head, batch)
 
