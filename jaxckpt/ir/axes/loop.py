@@ -24,6 +24,13 @@ T = TypeVar("T")
 # Arrays by their position among a program's inputs or results.
 ByPosition = dict[int, Value]
 _JOINS = {"max": jnp.maximum, "min": jnp.minimum, "or": jnp.bitwise_or, "and": jnp.bitwise_and}
+_REDUCERS: dict[str, Callable[..., Value]] = {
+    "sum": lax.reduce_sum,
+    "max": lax.reduce_max,
+    "min": lax.reduce_min,
+    "or": lax.reduce_or,
+    "and": lax.reduce_and,
+}
 
 
 def over_tiles(
@@ -85,7 +92,7 @@ def empty_total(aval: Aval, state: State, zero: Value = None) -> Value:
     return zeros_of(aval.update(dtype=dtype)) if zero is None else zeros(aval, dtype, zero)
 
 
-def joined(tile: Tile, total: Value, part: Value, state: State, first: int = 0) -> Value:
+def joined(tile: Tile, total: Value, part: Value, state: State, first: Value = 0) -> Value:
     """Returns `total` with one more tile's `part`. The tile that runs first starts at `first`."""
     if state is None:  # Every tile gives the whole value.
         return part
@@ -99,10 +106,19 @@ def joined(tile: Tile, total: Value, part: Value, state: State, first: int = 0) 
 
 
 def all_joined(
-    tile: Tile, totals: ByPosition, parts: Sequence[Value] | ByPosition, states: Sequence[State]
+    tile: Tile,
+    totals: ByPosition,
+    parts: Sequence[Value] | ByPosition,
+    states: Sequence[State],
+    first: Value = 0,
 ) -> ByPosition:
     """Joins each of `totals` with the part at its position, by the state at that position."""
-    return {i: joined(tile, total, parts[i], states[i]) for i, total in totals.items()}
+    return {i: joined(tile, total, parts[i], states[i], first) for i, total in totals.items()}
+
+
+def reduced(parts: Value, state: Reduced, dims: tuple[int, ...]) -> Value:
+    """Combines the parts of a reduced result that are stacked along `dims`, in their own dtype."""
+    return _REDUCERS[state.how](parts, dims)
 
 
 def cotangent_share(tile: Tile, cotangent: Value, state: State) -> Value:

@@ -7,13 +7,15 @@ gives the numbers that belong to the tile's place in the whole.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxckpt.ir import nesting
 from jaxckpt.ir.axes import kernels
@@ -40,6 +42,8 @@ class Tile:
 
     With several `replicas`, the runs are those of one replica's part of the axis. Each replica's
     starts then follow the last one's, so that only the very first tile starts at 0.
+
+    A tile that runs under a `vmap` over shards is `on` their mesh axes, which it cannot use again.
     """
 
     length: int
@@ -47,6 +51,7 @@ class Tile:
     shards: int
     start: Value
     replicas: int = 1
+    on: tuple[str, ...] = ()
 
     def shape(self, whole: Shape, state: State) -> Shape:
         """Returns the shape in this tile of a value whose shape is `whole`."""
@@ -65,8 +70,7 @@ class Tile:
             replica, start = jnp.divmod(self.start, own // self.shards)
             x = Tile(self.length, own, 1, replica * own).cut(x, state)
             return Tile(own, self.size, self.shards, start).cut(x, state)
-        runs, axis = self._in_runs(jnp.asarray(x), state, self.length)
-        share = lax.dynamic_slice_in_dim(runs, self.start, self.size // self.shards, axis)
+        share = self._share(*self._in_runs(jnp.asarray(x), state, self.length))
         return share.reshape(self.shape(jnp.shape(x), state))
 
     def paste(self, whole: jax.Array, part: jax.Array, state: Mapped) -> jax.Array:
@@ -74,6 +78,10 @@ class Tile:
         runs, axis = self._in_runs(whole, state, self.length)
         share = self._in_runs(part, state, self.size)[0]
         return lax.dynamic_update_slice_in_dim(runs, share, self.start, axis).reshape(whole.shape)
+
+    def _share(self, runs: jax.Array, axis: int) -> jax.Array:
+        """Returns the tile's slices of the runs that `axis` steps through."""
+        return lax.dynamic_slice_in_dim(runs, self.start, self.size // self.shards, axis)
 
     def _in_runs(self, x: jax.Array, state: Mapped, length: int) -> tuple[jax.Array, int]:
         """Reshapes `x` so that one axis steps through each shard's run, and returns that too."""
@@ -124,6 +132,10 @@ def _apply(
     if match.bodies:
         with node.scope():
             return _nested(node, match, tile, args, with_rules)
+    if tile.on and node.name == "sharding_constraint":
+        return node.with_changed(sharding=_off(node.params["sharding"], tile.on)).apply(args)
+    if tile.on and node.name == "threefry2x32":  # A tile of rows has made it of a draw.
+        return node.apply([*args[:2], *_mapped_alike(*args[2:])])
     state = next((s for s in match.results if isinstance(s, Mapped)), None)
     if node.scan and any(isinstance(s, Mapped) for s in match.operands):
         return node.with_changed(length=len(args[-1])).apply(args)
@@ -210,12 +222,28 @@ def _random_bits(key: jax.Array, whole: Shape, width: int, tile: Tile, state: Ma
         low += term
         if math.prod(whole[key.ndim :]) > 2**32:
             high += _high_word(index, stride) + (low < term).astype(np.uint32)
-    if tile.replicas > 1:  # Under `vmap`, JAX's cipher fails if only one of the words is mapped.
-        high += low * np.uint32(0)
+    if tile.replicas > 1 or tile.on:
+        high, low = _mapped_alike(high, low)
     data = jax.random.key_data(key)
     words = (lax.broadcast_in_dim(data[..., i], low.shape, range(key.ndim)) for i in (0, 1))
     high, low = threefry2x32_p.bind(*words, high, low)
     return (high ^ low).astype(f"uint{width}")
+
+
+def _mapped_alike(high: Value, low: Value) -> tuple[Value, Value]:
+    """Makes `high` depend on `low`. Under `vmap`, JAX's cipher fails if only one is mapped."""
+    return high + low * np.uint32(0), low
+
+
+def _off(sharding: NamedSharding, names: Collection[str]) -> NamedSharding:
+    """Returns `sharding` without the mesh axes in `names`."""
+
+    def entry(axes: Any) -> Any:
+        if axes is PartitionSpec.UNCONSTRAINED:
+            return axes
+        return tuple(name for name in jax.tree.leaves(axes) if name not in names) or None
+
+    return sharding.update(spec=PartitionSpec(*map(entry, sharding.spec)))
 
 
 def _high_word(x: jax.Array, factor: int) -> jax.Array:

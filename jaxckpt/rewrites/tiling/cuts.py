@@ -66,8 +66,6 @@ def follow(program: Program, v: int, dim: int, *, may_be_sharded: bool = False) 
     length, shards = program.shape(v)[dim], shards_along(program, v, dim)
     if shards > 1 and not may_be_sharded:
         raise NotTileable("that axis is sharded")
-    if shards > 1 and (length == shards or length % shards):
-        raise NotTileable(f"that axis is sharded, and its {shards} shards cannot all be cut alike")
     axes = analyse(program, _input_states_for(_with_output(program, v), dim), length)
     for state in (*axes.wanted, *([Unknown(axes.unknown)] if axes.unknown else ())):
         if isinstance(state, Mixed):

@@ -25,9 +25,11 @@ from jaxckpt.ir.opaque import for_any_example
 from jaxckpt.ir.program import is_float
 from jaxckpt.rewrites.tiling.cuts import Slots, input_states
 from jaxckpt.rewrites.tiling.fusible import fusibly
-from jaxckpt.types import PyTree, Value
+from jaxckpt.types import Aval, PyTree, Value
 
 Function = Callable[..., list[Value]]
+# A region's outputs, and the gradients of its slots.
+Totals = tuple[ByPosition, ByPosition]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,8 @@ class RegionLoop:
 
         def forward(args: list[Value], wrt: ByPosition) -> tuple[list[Value], ByPosition]:
             one = zeros_of(self.axes.program.avals[self.axes.program.outputs[0]]) + 1
-            return self._run(args, wrt, {0: one}, with_results=True)
+            results, grads = self._run(args, wrt, {0: one}, with_results=True)
+            return list(results.values()), grads
 
         def backward(args: list[Value], grads: ByPosition, given: Sequence[Value]) -> ByPosition:
             if not grads or isinstance(given[0], SymbolicZero):
@@ -104,6 +107,11 @@ class RegionLoop:
     def _states(self) -> list[State]:
         return [input_states(self.axes)[i] for i in self.slots.first]
 
+    @functools.cached_property
+    def _grad_states(self) -> list[State]:
+        # Every tile reads all of an array that is not cut, and so adds to all of its gradient.
+        return [state or SUM for state in self._states]
+
     def _is_dropped(self, args: list[Value], wrt: Collection[int], cotangent: Value) -> Value:
         """Tells whether the cotangent is not finite, and masks keep all of it from the gradients.
 
@@ -124,39 +132,63 @@ class RegionLoop:
         return found & ~is_finite
 
     def _results(self, *args: Value) -> list[Value]:
-        return self._run(list(args), (), {}, with_results=True)[0]
+        return list(self._run(list(args), (), {}, with_results=True)[0].values())
 
     def _run(
         self, args: list[Value], wrt: Collection[int], cotangents: ByPosition, *, with_results: bool
-    ) -> tuple[list[Value], ByPosition]:
+    ) -> Totals:
         """Runs all tiles, and returns the outputs and the gradients of the slots in `wrt`."""
         axes = self.axes
         avals = [axes.program.avals[v] for v in axes.program.outputs if with_results]
-        # Every tile reads all of an array that is not cut, and so adds to all of its gradient.
-        grad_states = [state or SUM for state in self._states]
 
-        def step(tile: Tile, totals: PyTree, args: list[Value], cotangents: ByPosition) -> PyTree:
-            def region(parts: list[Value]) -> list[Value]:
-                return run_tile(axes, tile, [parts[slot] for slot in self.slots.of_input])
+        def step(tile: Tile, *rest: PyTree) -> Totals:
+            return self._step(functools.partial(run_tile, axes, tile), wrt, tile, *rest)
 
-            parts = list(map(tile.cut, args, self._states))
-            if wrt:
-                results, pullback = loop.vjp_at(region, parts, wrt, cotangents)
-                own = [loop.cotangent_share(tile, g, axes.wanted[i]) for i, g in cotangents.items()]
-                summed = [n for n, i in enumerate(wrt) if grad_states[i] == SUM]
-                found = fusibly(lambda: [*pullback(own).values()], summed)
-            else:
-                results, found = region(parts), []
-            return (
-                loop.all_joined(tile, totals[0], results, axes.wanted),
-                loop.all_joined(tile, totals[1], dict(zip(wrt, found, strict=True)), grad_states),
-            )
-
-        zero = zero_after([*cotangents.values(), *args])
-        empty = (
-            {i: empty_total(aval, axes.wanted[i], zero) for i, aval in enumerate(avals)},
-            {i: empty_total(jax.typeof(args[i]), grad_states[i], zero) for i in wrt},
-        )
+        empty = self._empty(avals, args, wrt, cotangents)
         first = Tile(axes.length, self.size, self.shards, start=0)
         totals, grads = loop.over_tiles(first, step, empty, args, cotangents, in_loss=True)
-        return [totals[i].astype(aval.dtype) for i, aval in enumerate(avals)], grads
+        return {i: totals[i].astype(aval.dtype) for i, aval in enumerate(avals)}, grads
+
+    def _empty(
+        self, avals: Sequence[Aval], args: list[Value], wrt: Collection[int], cotangents: ByPosition
+    ) -> Totals:
+        """Returns the totals before any tile, for outputs of the types `avals`."""
+        zero = zero_after([*cotangents.values(), *args])
+        return (
+            {i: empty_total(aval, self.axes.wanted[i], zero) for i, aval in enumerate(avals)},
+            {i: empty_total(jax.typeof(args[i]), self._grad_states[i], zero) for i in wrt},
+        )
+
+    def _step(
+        self,
+        on_tile: Callable[[list[Value]], list[Value]],
+        wrt: Collection[int],
+        tile: Tile,
+        totals: Totals,
+        args: list[Value],
+        cotangents: ByPosition,
+        first: Value = 0,
+    ) -> Totals:
+        """Adds one tile to the totals.
+
+        Args:
+            on_tile: Maps the tile's share of each of the region's inputs to its outputs.
+            first: The start of the tile that runs first.
+        """
+        wanted, grad_states = self.axes.wanted, self._grad_states
+
+        def region(parts: list[Value]) -> list[Value]:
+            return on_tile([parts[slot] for slot in self.slots.of_input])
+
+        parts = list(map(tile.cut, args, self._states))
+        if wrt:
+            results, pullback = loop.vjp_at(region, parts, wrt, cotangents)
+            own = [loop.cotangent_share(tile, g, wanted[i]) for i, g in cotangents.items()]
+            summed = [n for n, i in enumerate(wrt) if grad_states[i] == SUM]
+            found = fusibly(lambda: [*pullback(own).values()], summed)
+        else:
+            results, found = region(parts), []
+        return (
+            loop.all_joined(tile, totals[0], results, wanted, first),
+            loop.all_joined(tile, totals[1], dict(zip(wrt, found, strict=True)), grad_states),
+        )

@@ -34,9 +34,10 @@ _SHIFT = 3 / 4
 _HEADS = 256
 
 
-def prepared(graph: Graph, smallest: int) -> Graph:
+def prepared(graph: Graph, smallest: int, *, is_sharded: bool = False) -> Graph:
     """Applies all passes, which keep the results and add no work. Bodies are left to the caller."""
-    for edits in (_unwrapped, _counted, _sunk, _sliced_early, _straightened, _ungrouped):
+    sliced_early = functools.partial(_sliced_early, is_sharded=is_sharded)
+    for edits in (_unwrapped, _counted, _sunk, sliced_early, _straightened, _ungrouped):
         graph = graph.on(spliced(graph.program, edits(graph, smallest)))
     return graph.on(with_batched_indexing(graph.program))
 
@@ -125,7 +126,7 @@ def _with_sunk(node: Node, places: Sequence[int], making: Excerpt, *args: Value)
     return around(node, body, own)
 
 
-def _sliced_early(graph: Graph, smallest: int) -> list[Edit]:
+def _sliced_early(graph: Graph, smallest: int, *, is_sharded: bool) -> list[Edit]:
     """Reads `(h @ w)[:, :-1]` as `h[:, :-1] @ w`, so that the matmul has its readers' axis."""
     program = graph.program
     alike: dict[tuple[int, int, int, int], list[Node]] = {}
@@ -139,9 +140,19 @@ def _sliced_early(graph: Graph, smallest: int) -> list[Edit]:
             making = excerpt(program, nodes, [v])
             axes = analyse(making.program, [None] * len(making.operands), length)
             axes = dataclasses.replace(axes, wanted=[Mapped(dim)])
-            fn = functools.partial(_copies, axes, Tile(length, stop - start, 1, start), len(slices))
+            tile = (_StaticTile if is_sharded else Tile)(length, stop - start, 1, start)
+            fn = functools.partial(_copies, axes, tile, len(slices))
             edits.append(Edit(slices[:1], making.operands, [n.outputs[0] for n in slices], fn))
     return edits
+
+
+class _StaticTile(Tile):
+    """A tile that is cut by a static slice, as XLA gathers a sharded axis for a dynamic one."""
+
+    def _share(self, runs: jax.Array, axis: int) -> jax.Array:
+        if not isinstance(self.start, int):  # It is traced inside a custom derivative.
+            return super()._share(runs, axis)
+        return jax.lax.slice_in_dim(runs, self.start, self.start + self.size, axis=axis)
 
 
 def _copies(axes: Axes, tile: Tile, count: int, *args: Value) -> list[Value]:

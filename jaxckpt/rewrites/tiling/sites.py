@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -37,6 +37,8 @@ from jaxckpt.rewrites.tiling.graph import Graph, is_open
 from jaxckpt.rewrites.tiling.loops import Function, RegionLoop
 from jaxckpt.rewrites.tiling.prepare import around, prepared
 from jaxckpt.rewrites.tiling.regions import Region, regions_of, to_a_scalar
+from jaxckpt.rewrites.tiling.sharded_loops import ShardedLoop
+from jaxckpt.rewrites.tiling.shards import ShardedAxis, shards_of
 from jaxckpt.types import Value
 
 # Below this many bytes, a loop costs more than a tensor does.
@@ -84,6 +86,7 @@ class TilingMethod:
         build: Maps the sizes of a tile to the function from `operands` to the region's outputs.
         source: The analysis that found the method.
         shards: The number of shards along its one axis. Each tile takes its share of all of them.
+        gathers: For an operand, the mesh axes along which it is made whole once, before the loop.
     """
 
     form: MethodName
@@ -95,6 +98,7 @@ class TilingMethod:
     build: Callable[[Sequence[int]], Function]
     source: Axes | Attention | StandardAttention
     shards: int = 1
+    gathers: Mapping[int, Collection[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def description(self) -> str:
@@ -111,6 +115,13 @@ class TilingMethod:
             return False
         counts = (-(-length // size) for length, size in zip(self.lengths, sizes, strict=True))
         return self.form != "blocks" or math.prod(counts) <= _MAX_BLOCKS
+
+    def held_bytes(self, v: int) -> int:
+        """Returns an operand's bytes on one device while the tiles run, when it may be gathered."""
+        program = self.region.graph.program
+        mesh_axes = (axis for axes in program.split(v) for axis in axes)
+        gathered = (axis.size for axis in mesh_axes if axis.name in self.gathers.get(v, ()))
+        return program.sizes[v] * math.prod(gathered)
 
     @property
     def cut_dims(self) -> Sequence[int]:
@@ -254,7 +265,7 @@ class TileableRegions(Sequence[TileableRegion]):
     def _survey(
         self, graph: Graph, splits: Mapping[int, Split], enclosing: tuple[Node, ...]
     ) -> _Body:
-        graph = prepared(graph, self._smallest)
+        graph = prepared(graph, self._smallest, is_sharded=any(map(any, splits.values())))
         graph = graph.on(with_shardings(graph.program, splits)) if splits else graph
         units = {region: region.nodes for region in regions_of(graph, self._smallest)}
         taken = {node for nodes in units.values() for node in nodes}
@@ -371,18 +382,26 @@ def _along(region: Region, form: MethodName, dim: int) -> TilingMethod:
     """Returns the method that loops along `dim` of the largest value, or raises `NotTileable`."""
     program, sources = region.excerpt()
     axes = cuts.follow(program, region.largest, dim, may_be_sharded=True)
-    cuts.require_joinable(axes, region.graph.needing_grad(region.outputs))
+    needs_grad = region.graph.needing_grad(region.outputs)
+    cuts.require_joinable(axes, needs_grad)
     if form == "summed" and axes.wanted[0] != SUM:
         raise NotTileable("its loss is no sum over that axis")
-    states, shards = cuts.input_states(axes), cuts.shards_along(program, region.largest, dim)
-    slots = Slots.of(list(zip(sources, states, strict=True)))
+    along = ShardedAxis(axes, program.split(region.largest)[dim])
+    devices, shards = shards_of(program, region.largest, dim, axes, needs_grad), along.count
+    if shards > 1 and (along.common < max(2, along.padding) or (along.padding and not devices)):
+        raise NotTileable(f"that axis is sharded, and its {shards} shards cannot all be cut alike")
+    states = cuts.input_states(axes)
+    on_devices = (cuts.input_states(axis.axes) for axis in (devices.axes if devices else ()))
+    slots = Slots.of(list(zip(sources, states, *on_devices, strict=True)))
 
     def build(sizes: Sequence[int]) -> Function:
-        loop = RegionLoop(axes, slots, sizes[0], shards)
+        tiles = axes, slots, sizes[0], shards
+        loop = ShardedLoop(*tiles, devices) if devices else RegionLoop(*tiles)
         return loop.summed() if form == "summed" else loop.recomputed()
 
     operands, is_cut = [sources[i] for i in slots.first], [(bool(states[i]),) for i in slots.first]
-    return TilingMethod(form, dim, region, (axes.length,), operands, is_cut, build, axes, shards)
+    lengths, gathers = (axes.length,), devices.gathers(sources) if devices else {}
+    return TilingMethod(form, dim, region, lengths, operands, is_cut, build, axes, shards, gathers)
 
 
 def _trace_both_passes(method: TilingMethod, sizes: Sequence[int]) -> None:

@@ -52,7 +52,7 @@ def tiled_seconds(
     # What a tile does not cut it reads whole in each of three passes. With a gradient it also reads
     # and writes all of a float32 sum. What it cuts along every axis it mostly reads in place.
     traffic = sum(
-        graph.program.sizes[v]
+        method.held_bytes(v)
         * math.prod(share for share, is_cut in zip(shares, cuts, strict=True) if is_cut)
         * (9 if v in graph.needs_grad else 3)
         * (0.3 if all(cuts) else 1)
@@ -98,7 +98,8 @@ def repeated_flops(region: TileableRegion, choice: TileChoice, hardware: Hardwar
 def _gathered_bytes(method: TilingMethod) -> int:
     """Returns what each tile sends for weights that are sharded along the batch's mesh axes.
 
-    Under FSDP, XLA gathers them in every tile, and scatters their gradient in float32.
+    Unless they are gathered before the loop, XLA gathers them in every tile, and scatters their
+    gradient in float32.
     """
     graph = method.region.graph
     program, total = graph.program, 0
@@ -106,7 +107,8 @@ def _gathered_bytes(method: TilingMethod) -> int:
         axis.name for axes in program.split(method.region.largest) for axis in axes if axis.leading
     }
     for v, cuts in zip(method.operands, method.cuts, strict=True):
-        shards = math.prod(x.size for axes in program.split(v) for x in axes if x.name in rows)
+        names = rows.difference(method.gathers.get(v, ()))
+        shards = math.prod(x.size for axes in program.split(v) for x in axes if x.name in names)
         if v in graph.weights and not any(cuts):
             total += program.sizes[v] * (shards - 1) * (3 if v in graph.needs_grad else 1)
     return total

@@ -212,12 +212,14 @@ def _pointless_below(region: TileableRegion) -> int:
     """Returns the size below which a tile saves next to nothing beside the region's weights."""
     graph = region.region.graph
     weights = graph.weights.intersection(region.methods[0].operands) if region.methods else ()
-    return max((graph.program.sizes[v] for v in weights), default=0) // 4
+    return max((region.methods[0].held_bytes(v) for v in weights), default=0) // 4
 
 
 def _tile_sizes(method: TilingMethod) -> Iterator[tuple[int, ...]]:
     """Yields tile sizes near each power of two. A fused kernel has none."""
-    longest = max(method.lengths, default=0) // method.shards
+    # The last shard of a length that the mesh does not divide is short by all of the padding.
+    length = max(method.lengths, default=0)
+    longest = length - (method.shards - 1) * math.ceil(length / method.shards)
     for size in (2**power for power in range(longest.bit_length()) if 2**power < longest):
         if len(method.lengths) == 1:
             yield (method.shards * _dividing(longest, size),)
