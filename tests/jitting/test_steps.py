@@ -8,6 +8,7 @@ from benchmarks.own_steps import STEPS, Library
 QUICK = ("NNX, with metrics",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in STEPS]
 )

@@ -167,6 +167,7 @@ def note_of(step):
     return note
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in LOSSES]
 )
@@ -306,6 +307,7 @@ def test_every_leaf_of_aux_is_the_whole_batchs():
     assert TILES in note_of(checked(loss_fn))
 
 
+@pytest.mark.slow
 def test_a_loss_with_no_weight_runs_in_tiles_with_the_whole_batchs_draws():
     stack = zoo.stacked(zoo.mlp_weights(3, 8, 512))
 

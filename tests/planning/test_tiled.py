@@ -146,7 +146,7 @@ def plain_step():
     return planned(mean_loss, weights(), text())
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_fits_in_less_than_its_scores_take(name):
     loss_fn, model = MODELS[name]()
@@ -189,6 +189,7 @@ def edited(choice):
     return json.dumps(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "edit", [lambda c: c[:3], lambda c: [*c[:3], [0]], lambda c: [-1, *c[1:]], lambda c: None]
 )

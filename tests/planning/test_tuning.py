@@ -132,6 +132,7 @@ def test_a_loop_that_waits_for_its_data_is_not_run_on_made_up_values():
         assert not step.plan_for(jnp.ones(()), jax.ShapeDtypeStruct((), "float32")).timings
 
 
+@pytest.mark.slow
 def test_timing_does_not_choose_the_random_draws():
     def dropping(weights, x, key):
         return loss_fn(weights, x * jax.random.bernoulli(key, 0.9, x.shape), key)

@@ -41,7 +41,7 @@ def plain_linen():
         *(lambda s=s: remat(zoo.LinenNet(), s) for s in STRATEGIES),
     ],
 )
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_linen_keeps_paths_values_masks_and_statistics(build):
     variables, result = linen_step(build())
     jax.tree.map(np.testing.assert_array_equal, variables, plain_linen()[0])
@@ -109,7 +109,7 @@ def plain_nnx():
         *((lambda s=s: remat(zoo.NnxNet(), s), lambda m: m) for s in STRATEGIES),
     ],
 )
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_nnx_gives_two_masks_and_advances_statistics_once_a_call(build, call):
     result = nnx_steps(build(), call)
     assert result[0][0] != result[1][0]

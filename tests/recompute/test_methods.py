@@ -87,6 +87,7 @@ class LinenCoder(nn.Module):
         return self.through("second", x)
 
 
+@pytest.mark.slow
 def test_linen_methods_are_recomputed_with_the_same_masks():
     def coded(module, x):
         return module.decode(module.encode(x)).var()
@@ -124,6 +125,7 @@ class NnxCoder(zoo.NnxNet):
         return self.score(x) if x.sum() > 0 else -self.score(x)
 
 
+@pytest.mark.slow
 def test_nnx_methods_are_recomputed_with_the_same_state():
     def loss_of(model):
         graphdef, params, rest = nnx.split(model, nnx.Param, ...)

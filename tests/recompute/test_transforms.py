@@ -163,6 +163,7 @@ def random_graph(seed):
     return loss, weights, rng
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "seed", [*range(2), *(pytest.param(s, marks=pytest.mark.slow) for s in range(2, 16))]
 )

@@ -301,6 +301,7 @@ def test_the_gradient_of_a_repeated_value_is_summed_in_float32(name):
     np.testing.assert_array_equal(jax.jit(gradient)(ONE)[0], 1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1,), (6,), (1, 6), (2, 3)])
 def test_picking_each_labels_logit_makes_no_float32_array_of_them(shape):
     x, labels = X[: np.prod(shape)].reshape(*shape, 16), jnp.full(shape, 3)

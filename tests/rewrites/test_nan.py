@@ -34,6 +34,7 @@ def assert_alike(actual, expected):
             np.testing.assert_allclose(ours, plain, atol=2e-4 * max(np.abs(plain).max(), 1e-3))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("form", ["summed", "recomputed"])
 @pytest.mark.parametrize("name", MEANS)
 def test_a_head_with_empty_rows(name, form):
@@ -72,6 +73,7 @@ def attend(q, k, v, seen, after):
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("form", "after"), [("blocks", ""), ("blocks", "dropout"), ("blocks", "mask"), ("cudnn", "")]
 )

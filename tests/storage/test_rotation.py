@@ -18,6 +18,7 @@ def test_the_newest_are_kept(tmp_path, limit, kept):
     assert names(tmp_path) == sorted(f"step_{step}" for step in kept)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("mode", "kept"), [("min", [2, 5, 7, 8]), ("max", [3, 6, 7, 8])])
 def test_the_last_n_and_the_best_m_across_restarts(tmp_path, mode, kept):
     scores = [math.nan, 0.1, 0.9, 0.5, 0.2, 0.8, 0.6, 0.2]
@@ -37,6 +38,7 @@ def test_a_step_without_the_best_metric_is_saved_with_a_warning(tmp_path):
         assert ckpt.steps() == [2]
 
 
+@pytest.mark.slow
 def test_going_back_takes_a_rewind_which_deletes_nothing(tmp_path):
     save_steps(tmp_path, [1, 50, 100])
     newest = contents(tmp_path / "step_100")

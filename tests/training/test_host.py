@@ -41,7 +41,7 @@ def kinds(tree):
     return [x.sharding.memory_kind for x in jax.tree.leaves(tree) if x.ndim]
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "options"),
     [

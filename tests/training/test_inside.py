@@ -127,7 +127,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_result_is_the_plain_steps_and_no_whole_gradient_exists(name):
     optimizer, passes = OPTIMIZERS[name]
@@ -141,7 +141,7 @@ def test_the_result_is_the_plain_steps_and_no_whole_gradient_exists(name):
     assert temporaries(step) <= (0.45 if name == "noise" else 0.3) * BYTES
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 def test_compressed_state_is_rounded_as_after_the_backward_pass(bits):
     optimizer = optax.chain(CLIP, compress_state(ADAMW, bits=bits))
@@ -152,7 +152,7 @@ def test_compressed_state_is_rounded_as_after_the_backward_pass(bits):
     assert temporaries(step) <= 0.3 * BYTES
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("passes", [1, 2])
 @pytest.mark.parametrize("loss_fn", [twice_through, penalised, cast_first])
 def test_weights_that_are_read_elsewhere_too(loss_fn, passes):
@@ -161,7 +161,7 @@ def test_weights_that_are_read_elsewhere_too(loss_fn, passes):
     zoo.assert_close(state.model, plain_steps(loss_fn, optimizer, W, X)[0])
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "obstacle"),
     [
@@ -212,7 +212,7 @@ def within(share, clips):
     return make_train_step(scanned, optimizer, W, X, memory=memory), optimizer
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("clips", [True, False])
 def test_the_planner_moves_the_update_only_where_it_must(clips):
     step, optimizer = within(0.35, clips)

@@ -174,6 +174,7 @@ def test_an_unknown_kernel_is_not_free_to_recompute():
     assert explain(lambda q: kernel(q).sum(), queries).recompute_flops >= attention
 
 
+@pytest.mark.slow
 def test_a_rule_that_cannot_be_analysed_is_left_as_it_is():
     fussy = jax.custom_jvp(lambda x, scale: x * scale)
 

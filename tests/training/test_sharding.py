@@ -67,6 +67,7 @@ def assert_as_on_one_device(step, model, batch):
     return state
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("layout", "explicit"), EVERY_LAYOUT)
 def test_results_equal_one_devices_and_the_state_follows_the_parameters(layout, explicit):
     step, model, batch = split_step(layout, explicit)

@@ -48,6 +48,7 @@ def test_nnx_state_advances_as_in_a_hand_written_loop(strategy):
     assert state.step == 3
 
 
+@pytest.mark.slow
 def test_linen_state_advances_as_in_a_hand_written_loop():
     net = zoo.LinenNet(depth=2)
     variables = net.init(KEY, X)

@@ -188,7 +188,7 @@ def case_of(attend, dtype=np.float32, **options):
     return Case(loss, {"table": normal(5, 8, H)}, qkv, data, **options)
 
 
-@pytest.mark.slow_after(5)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", FORMS)
 def test_blocks_give_the_plain_result_and_hold_no_square(name):
     attend, skips = FORMS[name]

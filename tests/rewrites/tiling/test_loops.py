@@ -96,7 +96,7 @@ def matmul_flops(case, program):
     return of(case.both_passes(program))
 
 
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", HEADS)
 def test_a_head_takes_its_gradient_in_the_tile_and_repeats_no_product(name):
     case = head_case(HEADS[name])

@@ -119,7 +119,7 @@ def test_attention_is_not_cut_into_blocks_along_sharded_queries(mesh):
     assert all(method.lengths[0] != L for method in site.methods if method.form == "blocks")
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_the_planner_tiles_a_sharded_sequence(mesh):
     def loss_fn(w, batch, key):
         return token_losses(batch["x"] @ w, batch["labels"]).mean()

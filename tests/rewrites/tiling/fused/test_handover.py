@@ -333,7 +333,7 @@ def case_of(attend, dtype=np.float32):
     return Case(loss, normal(5, 8, H), qkv, DATA, kernels=kernels())
 
 
-@pytest.mark.slow_after(8)
+@pytest.mark.slow
 @each(FORMS)
 def test_a_kernel_gives_the_plain_result(name, form, monkeypatch):
     without_blocks(monkeypatch)

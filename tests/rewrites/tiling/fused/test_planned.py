@@ -67,6 +67,7 @@ def methods(plan):
     return [region.method for region in plan.tiled]
 
 
+@pytest.mark.slow
 def test_the_planner_takes_a_kernel_that_passes_and_says_what_it_checks(monkeypatch):
     use(monkeypatch)
     without_blocks(monkeypatch)
@@ -102,7 +103,7 @@ def test_a_kernel_that_lost_the_search_does_not_spoil_a_stored_plan(monkeypatch)
     assert planned(strided, budget="4MiB", plan=plan).plan.compiles == 1
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [None, "bfloat16"])
 def test_tiles_of_rows_keep_their_kernel(precision, monkeypatch):
     use(monkeypatch)
@@ -128,7 +129,7 @@ def with_a_wrong_gradient(q, k, *args, **options):
     return like_cudnn(q, (k + jax.lax.stop_gradient(k)) / 2, *args, **options)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attend", "fault"),
     [
@@ -152,7 +153,7 @@ def test_jit_says_why_attention_that_fits_whole_is_not_fused(monkeypatch):
     assert any('cuDNN takes half precision only, which precision="bfloat16"' in x for x in notes)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "key_heads", "kind"),
     [

@@ -44,7 +44,7 @@ def reverse_over_reverse(gradient, needs_grad, data):
     return jax.grad(lambda x: sum(jnp.sum(g**2) for g in gradient(x, data)))(needs_grad)
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("second", [forward_over_reverse, reverse_over_reverse])
 @pytest.mark.parametrize(
     ("name", "form"),
@@ -66,7 +66,7 @@ def test_second_derivatives(name, form, second):
     zoo.assert_close(*with_both(case_of(attend), form, second), 1e-4)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("mapped", ["queries", "masks"])
 @pytest.mark.parametrize("form", ["cudnn", "blocks", "splash", TOKAMAX])
 def test_an_outer_vmap_over_some_operands(form, mapped):
@@ -92,7 +92,7 @@ UNEVEN = {
 }
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "form", "dtype", "uneven"),
     [
@@ -136,7 +136,7 @@ def test_a_scaled_loss_stays_finite_in_float16_for_queries_that_see_no_key():
     case.check(case.tiled("cudnn"), 5e-3)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["cudnn", "blocks", "recomputed", "summed"])
 def test_one_program_is_differentiated_for_other_arguments_in_turn(form):
     def loss(*qkv):
@@ -158,7 +158,7 @@ def test_with_64_bit_integers(form):
         case.check(case.tiled(form, *((L, L) if form == "blocks" else ())))
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["learned bias", "left padding"])
 def test_a_batch_runs_in_parts_that_a_grid_can_hold(name, monkeypatch):
     without_blocks(monkeypatch)
