@@ -29,6 +29,7 @@ _FIGURES = (
     "host_bytes",
     "device",
     "mesh",
+    "sent_bytes",
     "extra_time",
     "recompute_flops",
     "breakdown",

@@ -6,7 +6,9 @@ that is not attached. A `Placement` hides these differences from the planner.
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+import functools
+import math
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
@@ -33,19 +35,31 @@ class Placement:
         device: The only device, or one of the mesh's that stands for all of them.
         mesh: The mesh, or None for a single device.
         target: The hardware that the user named, by `target=` or through `target_mesh`, if any.
-        batch_mesh_axis: The mesh axis over which to shard a batch that has no sharding of its own.
+        may_shard: Whether the planner shards what the user has not.
+        user_mesh: The user's mesh, if that has explicit axes and `mesh` has automatic ones instead.
+        gathered_over: The mesh axes over which the planner has sharded the weights.
     """
 
     device: Any
     mesh: Mesh | None = None
     target: Target | None = None
-    batch_mesh_axis: str | None = None
+    may_shard: bool = False
+    user_mesh: Mesh | None = None
+    gathered_over: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, *trees: PyTree, target: Target | None = None) -> "Placement":
-        """Returns the placement of the arrays in `trees`, moved to `target` if there is one."""
+    def of(cls, *trees: PyTree, target: Target | None = None, mesh: Any = None) -> "Placement":
+        """Returns the placement of the arrays in `trees`, or the one that the caller names.
+
+        The planner may shard on the caller's `mesh`, and on a `target` of several devices.
+        """
         shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(trees)]
-        mesh = _one_mesh(shardings)
+        found = cls._on(_one_mesh(shardings) if mesh is None else mesh, target, shardings)
+        may_shard = (mesh is not None or target is not None) and found.size(found.axes) > 1
+        return dataclasses.replace(found, may_shard=may_shard)
+
+    @classmethod
+    def _on(cls, mesh: Any, target: Target | None, shardings: list[Any]) -> "Placement":
         if target is not None:
             return cls._on_target(target, mesh)
         if mesh is None:
@@ -63,14 +77,14 @@ class Placement:
 
     @classmethod
     def _on_target(cls, target: Target, mesh: Any) -> "Placement":
-        """Places a step on `target`, with the axes of the arrays' `mesh` or else data-parallel."""
+        """Places a step on `target`, with the axes of the arrays' `mesh` or else with one axis."""
         count = len(target.devices)
         local = (d for d in target.devices if d.process_index == jax.process_index())
         device = next(local, target.devices[0])
         if mesh is None and count == 1:
             return cls(device, target=target)
         if mesh is None:
-            return cls(device, target_mesh(target.name), target, batch_mesh_axis="data")
+            return cls(device, target_mesh(target.name), target)
         if mesh.size != count:
             raise ConfigError(
                 f"The model and the batch are on a mesh of {mesh.size}, and target={target.name!r} "
@@ -90,6 +104,65 @@ class Placement:
     def axes(self) -> dict[str, int]:
         """The size of each mesh axis, by name. It is empty for a single device."""
         return {} if self.mesh is None else dict(self.mesh.shape)
+
+    def size(self, names: Iterable[str]) -> int:
+        """Counts the devices along the mesh axes `names`."""
+        return math.prod(self.axes[name] for name in names)
+
+    def spans_hosts(self, names: Collection[str]) -> bool:
+        """Tells whether devices along these mesh axes reach each other over a network."""
+        return self._on_one_host(names) < self.size(names)
+
+    def link(self, names: Collection[str]) -> float:
+        """Returns the bytes a second that a device receives in a collective over these mesh axes.
+
+        The devices of one host pass on to each other what their network adapters bring.
+        """
+        hardware = hardware_of(self.device)
+        if not self.spans_hosts(names):
+            return hardware.link
+        return min(hardware.link, self._on_one_host(names) * hardware.network)
+
+    def _on_one_host(self, names: Collection[str]) -> int:
+        """Counts those of the devices along these mesh axes that have fast links to the first."""
+        if self.mesh is None:
+            return 1
+        # JAX numbers the slices by their fast links. A host may run a process for each card.
+        has_slices = self.device.platform == "tpu" or (
+            self.device.platform == "gpu" and self.attached
+        )
+        devices = self.mesh.devices[
+            tuple(slice(None) if x in names else slice(1) for x in self.axes)
+        ]
+        hosts = [
+            getattr(x, "slice_index", 0) if has_slices else x.process_index for x in devices.flat
+        ]
+        return hosts.count(hosts[0])
+
+    @property
+    def automatic(self) -> "Placement":
+        """The same devices on a mesh whose axes are all automatic, where the planner can shard."""
+        if self.mesh is None or not self.mesh.explicit_axes:
+            return self
+        mesh = Mesh(self.mesh.devices, self.mesh.axis_names, (AxisType.Auto,) * len(self.axes))
+        return dataclasses.replace(self, mesh=mesh, user_mesh=self.mesh)
+
+    @property
+    def as_given(self) -> "Placement":
+        """The placement on the user's own mesh, which undoes `automatic`."""
+        return dataclasses.replace(self, mesh=self.user_mesh or self.mesh, user_mesh=None)
+
+    def outside(self, tree: PyTree) -> Any:
+        """Moves abstract arrays to the user's own mesh, on which a step takes and returns them."""
+        if self.user_mesh is None:
+            return tree
+        given = self.as_given
+
+        def moved(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            on_device = x.update(sharding=given.sharding(x.sharding.spec))
+            return given.on_host(on_device) if is_on_host(x) else on_device
+
+        return jax.tree.map(moved, tree)
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context in which a bare `PartitionSpec` refers to the step's mesh."""
@@ -125,24 +198,17 @@ class Placement:
         )
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
 
-    def abstract(self, tree: PyTree, *, batch_dims: Sequence[int | None] = ()) -> PyTree:
+    def abstract(self, tree: PyTree, *, is_batch: bool = False) -> PyTree:
         """Returns a `ShapeDtypeStruct` on these devices for each array in `tree`.
 
-        An array on a mesh keeps its `PartitionSpec`, and any other is replicated. If `tree` is a
-        batch, `batch_dims` gives each leaf's batch axis, or None if it has none. That axis is
-        then sharded over `batch_mesh_axis`, if there is one.
+        An array on a mesh of this shape keeps its `PartitionSpec`, and any other is replicated.
         """
-        dims, is_batch = iter(batch_dims), bool(batch_dims)
 
         def bare(x: Value) -> Any:
             return jax.ShapeDtypeStruct(x.shape, x.dtype) if hasattr(x, "sharding") else x
 
         def placed(given: PyTree, x: Value) -> Any:
-            dim, spec = next(dims, None), PartitionSpec()
-            if _is_on_mesh(getattr(given, "sharding", None)):
-                spec = given.sharding.spec
-            elif self.batch_mesh_axis and dim is not None:
-                spec = PartitionSpec(*[None] * dim, self.batch_mesh_axis)
+            spec = self.spec_of(given)
             sharding = self.sharding(spec)
             try:
                 sharding.shard_shape(x.shape)
@@ -156,10 +222,17 @@ class Placement:
         # `eval_shape` gives Python numbers and 64-bit arrays the types that they have in a trace.
         return jax.tree.map(placed, tree, jax.eval_shape(lambda x: x, jax.tree.map(bare, tree)))
 
-    @property
+    def spec_of(self, x: Value) -> PartitionSpec:
+        """Returns how the user has sharded `x`, unless it lies on a mesh of another shape."""
+        sharding: Any = getattr(x, "sharding", None)
+        is_ours = _is_on_mesh(sharding) and dict(sharding.mesh.shape) == self.axes
+        return sharding.spec if is_ours else PartitionSpec()
+
+    @functools.cached_property
     def hardware(self) -> Hardware:
-        """The rates from which time on this kind of device is estimated."""
-        return hardware_of(self.device)
+        """The rates from which time is estimated, with those of the link that weights cross."""
+        link = self.link(self.gathered_over or self.axes)
+        return dataclasses.replace(hardware_of(self.device), link=link)
 
     def bytes_in(self, tree: PyTree) -> int:
         """Returns the bytes that the concrete arrays in `tree` take of the device's own memory."""
@@ -183,6 +256,17 @@ class Placement:
                 f'{self.device} does not. Give a size such as "16GiB".'
             )
         return min(free)
+
+
+def checked_mesh(mesh: object, target: object) -> Any:
+    """Returns the user's `mesh=`, or raises if the planner cannot shard on it."""
+    is_abstract = isinstance(mesh, jax.sharding.AbstractMesh)
+    if mesh is None or isinstance(mesh, Mesh) or (is_abstract and target is not None):
+        return mesh
+    remedy = " An abstract mesh needs a target= too." if is_abstract else ""
+    raise ConfigError(
+        f'mesh must be a Mesh, as from jax.make_mesh((8,), ("data",)), not {mesh!r}.{remedy}'
+    )
 
 
 def _is_on_mesh(sharding: Any) -> bool:

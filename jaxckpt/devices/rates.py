@@ -24,6 +24,8 @@ class Hardware:
         launch: Seconds to start one kernel.
         link: Bytes a second that it receives from the other devices of a mesh.
         half: The 16-bit type that it has matrix units for.
+        network: Bytes a second that it receives from other hosts, or on a TPU from other slices.
+            It is four fifths of its share of the network in the makers' own servers.
         host_link: Bytes a second to or from the host's memory. It is four fifths of what the link
             carries one way: 1.3e10 for PCIe 3, 2.5e10 for PCIe 4 and 5e10 for PCIe 5.
     """
@@ -38,6 +40,7 @@ class Hardware:
     link: float = 5e9
     half: str = "bfloat16"
     host_link: float = 1.3e10
+    network: float = 1.2e9
 
     @property
     def round_trip(self) -> float:
@@ -135,6 +138,10 @@ _ACCELERATORS = (
     # A device is one of the chip's two cores.
     Hardware("TPU7x", "tpu", 7.7e14, 7.7e14, 8.0e12, 3.0e12, 1e-6, 2.4e11),
 )
+# The servers of these have an adapter of 200 or 400 Gb/s for each card. Others share 100 Gb/s.
+_NETWORKS = {"A100": 2e10} | dict.fromkeys(
+    ("H100", "H200", "GH200", "B200", "GB200", "MI300X"), 4e10
+)
 # Other names under which JAX reports a TPU.
 _TPUS = {"TPU v5e": "TPU v5 lite", "TPU v6e": "TPU v6 lite", "TPU v5p": "TPU v5", "TPU7": "TPU7x"}
 
@@ -154,7 +161,7 @@ def hardware_of(device: jax.Device) -> Hardware:
     family = [h for h in _ACCELERATORS if h.platform == device.platform] or [_ACCELERATORS[0]]
     for hardware in family:
         if hardware.is_named_in(device.device_kind):
-            return hardware
+            return dataclasses.replace(hardware, network=_NETWORKS.get(hardware.name, CPU.network))
     # NVIDIA's cards have matrix units for bfloat16 from compute capability 8 on.
     is_old = (compute_capability(device) or (8, 0)) < (8, 0)
     return next(h for h in family if h.half == "float16") if is_old else family[0]

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxckpt.types import PyTree, Value
@@ -70,19 +71,57 @@ def constrain_like(tree: PyTree, like: PyTree) -> Any:
     return jax.tree.map(lambda x, y: constrain(x, spec_of(axes_of(y))), tree, like)
 
 
-def sharded_over(x: Value, names: Iterable[str]) -> Any:
+def sharded_over(x: Value, names: Iterable[str], but: Collection[int] = ()) -> Any:
     """Shards the abstract array `x` over the mesh axes `names` too, where they divide evenly.
 
-    Each axis goes to the longest dimension that it divides, and is left out if there is none.
+    Each axis goes to the longest dimension that it divides, other than those in `but`. It is left
+    out if there is none.
     """
     for name in names:
         axes, shard = list(axes_of(x)), _shard_shape(x)
-        divisible = [i for i, n in enumerate(shard) if n % x.sharding.mesh.shape[name] == 0]
+        size = x.sharding.mesh.shape[name]
+        divisible = [i for i, n in enumerate(shard) if n % size == 0 and i not in but]
         if divisible:
             # The longest dimension is seldom the one that a scan over layers slices.
             axes[max(divisible, key=shard.__getitem__)] += (name,)
             x = x.update(sharding=NamedSharding(x.sharding.mesh, spec_of(axes)))
     return x
+
+
+def moved_to(x: Value, like: Value) -> Any:
+    """Puts `x` on the sharding of the abstract array `like`, also across processes."""
+    if getattr(x, "sharding", None) == like.sharding:
+        return x
+    if not like.sharding.is_fully_addressable and getattr(x, "is_fully_addressable", True):
+        # Each process has the whole array, and hands its own devices their shards.
+        if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+            data = moved_to(jax.random.key_data(x), like)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        if not jax.typeof(x).weak_type:
+            return jax.make_array_from_callback(x.shape, like.sharding, np.asarray(x).__getitem__)
+    return jax.device_put(x, like.sharding)
+
+
+def taken_to(x: Value, like: Value) -> Any:
+    """Works as `moved_to` does, and frees `x`, so that the array does not exist twice."""
+    if not isinstance(x, jax.Array):
+        return moved_to(x, like)
+    # The moved array may share buffers with the original.
+    moved = jax.block_until_ready(jax.device_put(moved_to(x, like), like.sharding, may_alias=False))
+    x.delete()
+    return moved
+
+
+def lies_like(x: Value, like: Value) -> bool:
+    """Tells whether `x` is on the mesh of the abstract array `like`, and sharded as that is."""
+    own, wanted = getattr(x, "sharding", None), like.sharding
+    if own == wanted or not isinstance(own, NamedSharding):
+        return own == wanted
+    return (
+        own.mesh == wanted.mesh
+        and axes_of(x) == axes_of(like)
+        and is_on_host(x) == is_on_host(like)
+    )
 
 
 def _shard_shape(x: Value) -> tuple[int, ...]:

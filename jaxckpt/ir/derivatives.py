@@ -102,7 +102,8 @@ def _rule_of(node: Node, needs_grad: Sequence[bool], has_cotangent: Sequence[boo
     known, key = _rules.setdefault(node, {}), (tuple(places), tuple(floats))
     if key not in known:
         linear = [ins[i] for i in places] if node.is_a(Op.CUSTOM_JVP) else [outs[i] for i in floats]
-        known[key] = Rule(trace(derivative, ins, linear), places, floats)
+        with jax.sharding.use_abstract_mesh(node.mesh):
+            known[key] = Rule(trace(derivative, ins, linear), places, floats)
     return known[key]
 
 

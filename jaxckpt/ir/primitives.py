@@ -41,6 +41,7 @@ class Op(enum.Enum):
     CONVOLUTION = "conv_general_dilated"
     DIV = "div"
     EXP = "exp"
+    GATHER = "gather"
     MAX = "max"
     MUL = "mul"
     NAME = "name"

@@ -166,10 +166,20 @@ class Node:
             return "offloaded"
         return "kept" if answer and answer is not ad_checkpoint.Recompute else "recomputed"
 
-    def apply(self, args: Sequence[Value]) -> list[Value]:
-        """Runs the node's primitive on `args` in the current trace, and lists its results."""
+    @property
+    def mesh(self) -> Any:
+        """Returns the abstract mesh under which the node was traced."""
+        with self.eqn.ctx.manager:
+            return jax.sharding.get_abstract_mesh()
+
+    def apply(self, args: Sequence[Value], mesh: Any = None) -> list[Value]:
+        """Runs the node's primitive on `args` in the current trace, and lists its results.
+
+        It runs under its own abstract mesh, unless `mesh` is another.
+        """
         eqn = self.eqn
-        with self.scope(), eqn.ctx.manager:
+        other = jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext()
+        with self.scope(), eqn.ctx.manager, other:
             if self.is_a(Op.NAME):  # Under `jax_remat3` the equation holds its operand's type.
                 return [ad_checkpoint.checkpoint_name(args[0], self.params["name"])]
             result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))

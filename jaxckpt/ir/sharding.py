@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxckpt.ir.axes.links import DimensionGroup, dimension_groups
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import MeshAxis, Node, Program, Split
 
 # A value: the program that it is in, and its number there.
@@ -36,15 +37,42 @@ def split_of(sharding: Any, rank: int, leading: Collection[str] = ()) -> Split:
     )
 
 
-def with_shardings(program: Program, known: Mapping[int, Split]) -> Program:
-    """Returns `program` with the sharding of every value, given those of some by number."""
-    spread = _Propagation(program, known)
+def with_shardings(
+    program: Program, known: Mapping[int, Split], named: Mapping[str, Split] | None = None
+) -> Program:
+    """Returns `program` with the sharding of every value, given those of some.
+
+    `known` has them by number, and `named` by their `checkpoint_name`, in nested programs too.
+    """
+    spread = _Propagation(program, known, named or {})
     if not any(any(split) for split in spread.splits.values()):
         return program
     for leading_only in (True, False):
         while spread.sweep(leading_only):
             pass
     return spread.result(program)
+
+
+def scanned_dims(program: Program) -> dict[int, set[int]]:
+    """Maps the position of each input to its dimensions that some scan steps through."""
+    spread, found = _Propagation(program, {}, {}), set[tuple[_Value, int]]()
+
+    def seed(program: Program) -> None:
+        for node in program.nodes:
+            if scan := node.scan:
+                found.update(((program, v), 0) for v in node.inputs[scan.consts + scan.carry :])
+            for body in node.bodies:
+                seed(body)
+
+    seed(program)
+    while (
+        more := {x for group in spread.groups if found.intersection(group) for x in group} - found
+    ):
+        found |= more
+    return {
+        i: {dim for dim in range(len(program.shape(v))) if ((program, v), dim) in found}
+        for i, v in enumerate(program.inputs)
+    }
 
 
 def with_shardings_like(program: Program, like: Program) -> Program:
@@ -113,7 +141,10 @@ class _Propagation:
     A `fixed` dimension of a value has a stated sharding, and takes no further mesh axes.
     """
 
-    def __init__(self, program: Program, known: Mapping[int, Split]) -> None:
+    def __init__(
+        self, program: Program, known: Mapping[int, Split], named: Mapping[str, Split]
+    ) -> None:
+        self._named = named
         self.splits: dict[_Value, list[tuple[MeshAxis, ...]]] = {}
         self.fixed: set[tuple[_Value, int]] = set()
         self._knows_data = any(a.leading for split in known.values() for x in split for a in x)
@@ -182,6 +213,8 @@ class _Propagation:
         for node in program.nodes:
             for group in dimension_groups(node, program):
                 self.groups.append([((program, v), dim) for v, dim in group])
+            if node.is_a(Op.NAME) and node.params["name"] in self._named:
+                self._fix((program, node.outputs[0]), self._named[node.params["name"]])
             for v, sharding in _declared(node):
                 split = self._stated(sharding, len(program.shape(v)))
                 if (program, v) in self.splits:

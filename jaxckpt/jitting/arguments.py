@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.rates import default_device
-from jaxckpt.devices.shardings import axes_of
+from jaxckpt.devices.shardings import axes_of, is_on_host
 from jaxckpt.frameworks import derives, is_nnx, nnx
 from jaxckpt.models.paths import is_array, leaves_of
 from jaxckpt.types import PyTree, Value
@@ -170,6 +171,12 @@ def stand_in(x: Value) -> jax.ShapeDtypeStruct:
     sharding = getattr(x, "sharding", None) if getattr(x, "committed", True) else None
     place = x.format if sharding and _own_layout(x) else sharding
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=place, weak_type=aval.weak_type)
+
+
+def placed_on(placement: Placement, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """Returns an abstract array on these devices, with its own `PartitionSpec` and memory."""
+    moved = x.update(sharding=placement.sharding(placement.spec_of(x)))
+    return placement.on_host(moved) if is_on_host(x) else moved
 
 
 def place_of(x: Value) -> Hashable:

@@ -10,17 +10,17 @@ import os
 import types
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxckpt.accumulation.batches import BatchAxes
 from jaxckpt.config import MemoryConfig
-from jaxckpt.devices.placement import Placement
-from jaxckpt.devices.shardings import is_on_host
+from jaxckpt.devices.placement import Placement, checked_mesh
+from jaxckpt.devices.shardings import axes_in, axes_of, is_on_host
 from jaxckpt.devices.targets import find_target
-from jaxckpt.errors import ConfigError
+from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.jitting import arguments as parts
 from jaxckpt.jitting import tracing
 from jaxckpt.jitting.arguments import Arguments, ArgumentSet
@@ -33,12 +33,13 @@ from jaxckpt.jitting.user_step import UserStep
 from jaxckpt.planning import old_formats, stored
 from jaxckpt.planning.budget import resolve_limits
 from jaxckpt.planning.compile import compile_step
-from jaxckpt.planning.planner import plan_step
+from jaxckpt.planning.planner import Planned, plan_step
 from jaxckpt.planning.progress import reporting
 from jaxckpt.planning.refusal import explained
 from jaxckpt.planning.shapes import ShapeCache
 from jaxckpt.planning.tuning import tuning_seconds
 from jaxckpt.problem.executable import Executable
+from jaxckpt.problem.layout import MeshLayout
 from jaxckpt.problem.options import Options, pinned_strategy
 from jaxckpt.recompute.strategies import CheckpointStrategy
 from jaxckpt.report.train_plan import TrainPlan
@@ -60,6 +61,7 @@ def jit(
     *,
     memory: MemoryConfig | int | float | str,
     target: str | None = None,
+    mesh: Mesh | None = None,
     strategy: CheckpointStrategy | str | None = None,
     batch_axis: PyTree = 0,
     precision: str | None = None,
@@ -87,6 +89,8 @@ def jit(
         memory: A size, "auto" or a `MemoryConfig`. It covers the arguments and results too. With
             `max_host_bytes`, donated optimizer state may be moved to the host, and stay there.
         target: As for `make_train_step`. For hardware that is not attached, use `plan_for`.
+        mesh: Devices over which the planner shards whatever the user has not, as it does on a
+            `target` of several. Arguments are moved to the plan's `in_shardings`.
         strategy: What each gradient recomputes, in place of the planner's choice.
         batch_axis: The axis that holds the batch's rows. Like `jax.vmap`'s `in_axes`, it may be a
             tuple with an entry for each positional argument, and None for what has no rows.
@@ -117,9 +121,15 @@ def jit(
         raise ConfigError(
             f"jit has no argument {unknown[0]!r}. Of JAX's it takes {', '.join(known)}."
         )
+    if mesh is not None and "in_shardings" in options:
+        raise ConfigError(
+            "in_shardings places every argument, which leaves mesh= nothing to shard. Leave one of "
+            "them out. The planner keeps the shardings that the arrays themselves have."
+        )
     settings = _Settings(
         memory=config,
         target=target,
+        mesh=checked_mesh(mesh, target),
         options=Options(strategy=pinned_strategy(config, strategy, plan=plan)),
         batch_axis=batch_axis,
         precision=precision,
@@ -134,6 +144,7 @@ class _Settings(NamedTuple):
 
     memory: MemoryConfig
     target: str | None
+    mesh: Mesh | None
     options: Options
     batch_axis: PyTree
     precision: str | None
@@ -147,6 +158,11 @@ class _PlannedCall(NamedTuple):
     plan: TrainPlan
     request: Request
     on_host: tuple[int, ...]
+    compiled: jax.stages.Compiled | None
+
+    def is_for(self, arguments: Arguments) -> bool:
+        """Tells whether arguments of the planned shapes lie in place, or can be moved there."""
+        return not self.request.wanted or self.request.accepts(arguments)
 
 
 class Jitted:
@@ -178,12 +194,20 @@ class Jitted:
         self._shapes = ShapeCache[_PlannedCall]()
         # The shapes and types of the state that some plan has moved to the host.
         self._offloaded: set[tuple[Shape, Any]] = set()
+        # The shapes, types and places of the arrays that the planner has sharded, and its layout.
+        self._sharded: set[Hashable] = set()
+        self._layout: MeshLayout | None = None
         self._latest: _PlannedCall | None = None
 
     @property
     def plan(self) -> TrainPlan | None:
         """The plan of the latest call, or None before the first."""
         return self._latest.plan if self._latest else None
+
+    @property
+    def compiled(self) -> jax.stages.Compiled | None:
+        """The executable of `plan`, to inspect."""
+        return self._latest.compiled if self._latest else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_in_step.get():  # It is a part of another's plan.
@@ -214,6 +238,7 @@ class Jitted:
                 "Use plan_for, and on that hardware give plan= the plan's to_json()."
             )
         entry = self._entry((args, kwargs))
+        args, kwargs = entry.request.with_arrays_in_place((args, kwargs))
         if self._offloaded:
             args, kwargs = entry.request.with_state_in_place((args, kwargs), entry.on_host)
         with permitting():
@@ -229,6 +254,7 @@ class Jitted:
     def _entry(self, arguments: Arguments) -> _PlannedCall:
         """Finds the step for these arguments by JAX's own rules, or else plans it."""
         fetched = self._as_on_device(arguments) if self._offloaded else arguments
+        fetched = self._as_unsharded(fetched) if self._settings.mesh or self._sharded else fetched
         dynamic = self._static.blanked(fetched)
         hides = parts.holds_settings(dynamic)
         visible = self._static.on_others(parts.hidden, fetched) if hides else fetched
@@ -236,10 +262,10 @@ class Jitted:
         with jax.core.eval_context():
             entries = self._entries.setdefault(self._trace_keys.of(*visible, is_nnx=is_nnx), {})
             places = tuple(map(parts.place_of, parts.arrays_in(dynamic)))
-            if places not in entries:
+            if places not in entries or not entries[places].is_for(arguments):
                 try:
                     with explained(), reporting():
-                        step = UserStep(self._request(visible, is_nnx=is_nnx, hides=hides))
+                        step = _user_step(self._request(visible, is_nnx=is_nnx, hides=hides))
                 except (TypeError, ValueError) as error:
                     # Another jitted step may have left state on the host that this one cannot read.
                     found = {(x.shape, x.dtype) for x in self._donated_on_host(fetched)}
@@ -255,7 +281,7 @@ class Jitted:
     def _planned(self, step: UserStep, arguments: Arguments) -> _PlannedCall:
         """Plans and compiles a step. Tuning, if asked for, runs on copies of `arguments`."""
         # A new trace of the same program, as after `jax.clear_caches`, needs no new search.
-        report = self._plans.get(step.key)
+        report = self._plans.get((step.key, self._layout and self._layout.of_model))
         if not (report and (executable := _repeated(step, report))):
             if self._latest:
                 logger.info("%s is planned again, for other arguments", step.request.name)
@@ -265,14 +291,48 @@ class Jitted:
                 limits = resolve_limits(
                     step, settings.memory, given and given.limits, settings.tune
                 )
-            runs = functools.partial(trial_runs, step.request, arguments)
-            executable, _, describe = plan_step(step, limits, settings.options, runs, given)
-            report = self._plans[step.key] = describe()
-            self._given = None
+            runs = functools.partial(trial_runs, arguments=arguments)
+            plan_with = functools.partial(plan_step, step, limits, trial_runs=runs, given=given)
+            executable, _, describe = self._with_state_kept(plan_with)
+            report, self._given = describe(), None
         plan = executable.plan
+        step = cast(UserStep, plan.step)
+        self._plans[step.key, step.layout.of_model if step.request.wanted else None] = report
         state = [step.optimizer_state(plan.gradient)[i] for i in plan.on_host]
         self._offloaded.update((x.shape, x.dtype) for x in state)
-        return _PlannedCall(executable.call, report, step.request, plan.on_host)
+        if step.request.wanted:
+            pairs = zip(step.request.wanted, step.request.given, strict=True)
+            self._sharded.update(_kind(x) for x, own in pairs if not any(own.sharding.spec))
+            self._layout = step.layout
+        return _PlannedCall(
+            executable.call, report, step.request, plan.on_host, executable.compiled
+        )
+
+    def _with_state_kept(self, plan_with: Callable[[Options], Planned]) -> Planned:
+        """Plans with the state where the latest plan has it, unless nothing fits that way."""
+        options = self._settings.options
+        if self._layout:
+            with contextlib.suppress(BudgetError):
+                return plan_with(dataclasses.replace(options, model_layout=self._layout.of_model))
+        return plan_with(options)
+
+    def _as_unsharded(self, arguments: Arguments) -> Arguments:
+        """Puts abstract arrays with no sharding in place of those that the user has not sharded.
+
+        A call then has the same key before and after the planner's shardings are applied.
+        """
+        mesh = self._settings.mesh
+
+        def bare(x: Value) -> Value:
+            sharding: Any = getattr(x, "sharding", None)
+            is_named = isinstance(sharding, jax.sharding.NamedSharding) and any(sharding.spec)
+            is_here = is_named and (mesh is None or sharding.mesh.shape == mesh.shape)
+            if is_on_host(x) or (is_here and _kind(x) not in self._sharded):
+                return x
+            aval = jax.typeof(x)
+            return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+        return self._static.on_others(functools.partial(parts.mapped, bare), arguments)
 
     def _donated_on_host(self, arguments: Arguments) -> list[Value]:
         donate = ArgumentSet(self._options["donate_argnums"], self._options["donate_argnames"])
@@ -303,13 +363,15 @@ class Jitted:
         arrays = parts.arrays_in(given)
         settings = self._settings
         target = None if settings.target is None else find_target(settings.target)
-        placement = Placement.of(arrays, target=target)
+        placement = Placement.of(arrays, target=target, mesh=settings.mesh)
+        if self._options.get("in_shardings") is not None:
+            placement = dataclasses.replace(placement, may_shard=False)
         if not (placement.attached or placement.mesh) and all(map(is_on_host, arrays)):
             # A stand-in for a host array names no absent device, so a mesh has to.
             placement = dataclasses.replace(placement, mesh=Mesh([placement.device], ("device",)))
 
         def placed(x: Value) -> Value:
-            if not (placement.target or is_on_host(x)):
+            if not (placement.target or settings.mesh or is_on_host(x)):
                 return x
             moved = placement.abstract(x).update(weak_type=x.weak_type)
             return placement.on_host(moved) if is_on_host(x) else moved
@@ -329,6 +391,27 @@ class Jitted:
         abstract = parts.replaced(parts.mapped(placed, abstract), statics)
         options = self._options, self._compiler_options
         return Request(self._fn, abstract, *options, context, is_nnx=is_nnx, hides=hides)
+
+
+def _user_step(request: Request) -> UserStep:
+    """Traces a call. Where the planner may shard, it does not need the arguments' explicit types."""
+    try:
+        return UserStep(request)
+    except Exception:
+        placement, static = request.context.placement, request.chosen("static")
+        given = parts.flat_leaves(static.blanked(request.arguments))
+        if not (placement.may_shard and placement.automatic.user_mesh and axes_in(given)):
+            raise
+    # JAX may find a model that was written for one device ambiguous once its weights are sharded.
+    whole = placement.sharding(PartitionSpec())
+    arguments = static.on_others(
+        functools.partial(parts.mapped, lambda x: x.update(sharding=whole)), request.arguments
+    )
+    return UserStep(dataclasses.replace(request, arguments=arguments, given=given))
+
+
+def _kind(x: Value) -> Hashable:
+    return x.shape, x.dtype, axes_of(x)
 
 
 def _repeated(step: UserStep, earlier: TrainPlan) -> Executable | None:

@@ -6,7 +6,9 @@ are sharded, has to be guessed. A wrong guess costs memory or time, and never ch
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import axes_of, spec_of
 from jaxckpt.ir.axes import rules
 from jaxckpt.ir.axes.states import Mapped
+from jaxckpt.ir.meshes import run_without_types, typed_like, untyped
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Program, byte_size, is_ref, trace
 from jaxckpt.ir.splice import leading_to
@@ -26,6 +29,8 @@ from jaxckpt.recompute.rebuild import Recomputer
 from jaxckpt.types import Aval, Value
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
+Evaluate = Callable[[Program, Sequence[Value]], Sequence[Value]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +57,7 @@ class StepContext:
         On an automatic mesh a trace shows no sharding, so that of a like argument is taken.
         """
         spec, mesh = aval.sharding.spec, self.placement.mesh
-        if mesh is not None and not mesh.explicit_axes:
+        if mesh is not None and not mesh.explicit_axes and not any(spec):
             specs = [x.sharding.spec for x in self.arrays if x.shape == aval.shape]
             if axis is not None:
                 rows = (x for x in self.arrays if x.shape[axis:][:1] == aval.shape[axis:][:1])
@@ -80,13 +85,11 @@ class FlatLoss:
         axes = _batch_axes(program, loss.trained, context)
         model = [*dict.fromkeys([*loss.trained, *range(len(program.inputs))])]
         model = [i for i in model if i not in axes]
-        self._order = [*model, *axes]
+        self._order, self._axes = [*model, *axes], axes
         self.gradient = Gradient(
             name=loss.name,
-            trace=lambda inputs: trace(self._reordered, *inputs),
-            inputs=[
-                context.placed(program.avals[program.inputs[i]], axes.get(i)) for i in self._order
-            ],
+            trace=functools.partial(self._traced, lambda loss, args: Recomputer(loss)(args, ())),
+            inputs=self._inputs(context),
             trained=len(loss.trained),
             weights=len(model),
             batch_axes=[axes.get(i) for i in self._order],
@@ -96,19 +99,54 @@ class FlatLoss:
             index=index,
         )
 
+    def on_automatic_mesh(self, context: StepContext) -> Gradient:
+        """Returns the gradient in a context whose mesh has only automatic axes."""
+        placement, gradient = context.placement, self.gradient
+        tracer = functools.partial(self._traced, run_without_types)
+        return dataclasses.replace(
+            gradient,
+            trace=tracer if placement.user_mesh else gradient.trace,
+            inputs=self._inputs(context),
+            placement=placement,
+        )
+
+    def in_own_order(self, inputs: Sequence[T]) -> list[T]:
+        """Puts an item for each of the gradient's inputs into the order of the traced loss's."""
+        return [x for _, x in sorted(zip(self._order, inputs, strict=True), key=lambda x: x[0])]
+
     def run(self, runner: Runner, args: list[Value]) -> tuple[list[Value], list[Value]]:
         """Returns the traced loss's results and gradients, for its own arguments."""
-        results, grads = runner([args[i] for i in self._order])
-        return (results if self.loss.trained else results[1:]), grads
+        program, placement = self.loss.program, runner.gradient.placement
+        inputs, skipped = [args[i] for i in self._order], 0 if self.loss.trained else 1
+        if not (placement.user_mesh and placement.mesh):
+            results, grads = runner(inputs)
+            return results[skipped:], grads
+        # The user's function goes on with the types that it expects. These casts would gather the
+        # gradients, and are dropped with all other types when the whole step is rewritten.
+        with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
+            results, grads = runner(list(map(untyped, inputs)))
+        like = [program.avals[v] for v in program.outputs], map(jax.typeof, inputs)
+        return list(map(typed_like, results[skipped:], like[0])), list(
+            map(typed_like, grads, like[1])
+        )
 
-    def _reordered(self, *inputs: Value) -> list[Value]:
+    def _inputs(self, context: StepContext) -> list[jax.ShapeDtypeStruct]:
+        program = self.loss.program
+        return [
+            context.placed(program.avals[program.inputs[i]], self._axes.get(i)) for i in self._order
+        ]
+
+    def _traced(self, evaluate: Evaluate, inputs: Sequence[jax.ShapeDtypeStruct]) -> Program:
+        return trace(functools.partial(self._reordered, evaluate), *inputs)
+
+    def _reordered(self, evaluate: Evaluate, *inputs: Value) -> list[Value]:
         program, given = self.loss.program, dict(zip(self._order, inputs, strict=True))
         # A function that takes refs runs unplanned. This trace of it is only for estimates.
         args = [
             jax.new_ref(given[i]) if is_ref(program.avals[v]) else given[i]
             for i, v in enumerate(program.inputs)
         ]
-        results = [jnp.asarray(x) for x in Recomputer(program)(args, ())]
+        results = [jnp.asarray(x) for x in evaluate(program, args)]
         return results if self.loss.trained else [jnp.zeros(()), *results]
 
 
@@ -141,6 +179,17 @@ def _batch_axes(program: Program, trained: Sequence[int], context: StepContext) 
         for axis in reversed(context.possible_batch_axes(program.shape(v)))
         if i not in trained and any(keeps_rows(v, axis))
     }
+    found = {i: (axis, n) for i, (axis, n) in found.items() if n != 1}
+    if context.placement.mesh is not None:
+        # One row cannot be split, but it marks the inputs whose tokens can be sharded.
+        found |= {
+            i: (axis, 1)
+            for i, v in enumerate(program.inputs)
+            for axis in context.possible_batch_axes(program.shape(v))
+            if i not in trained
+            and v in readers
+            and program.shape(v)[axis] == 1 < len(program.shape(v))
+        }
     made = [program.avals[v] for node in nodes for v in node.outputs]
     depth = 1 + max((axis for axis, _ in found.values()), default=0)
 
@@ -148,5 +197,5 @@ def _batch_axes(program: Program, trained: Sequence[int], context: StepContext) 
         return sum(byte_size(x) for x in made if length in getattr(x, "shape", ())[:depth])
 
     # Of several lengths, the batch's is the one that most of the activations have.
-    length = max(sorted({n for _, n in found.values()} - {1}), key=bytes_with, default=None)
+    length = max(sorted({n for _, n in found.values()}), key=bytes_with, default=None)
     return {i: axis for i, (axis, n) in found.items() if n == length}

@@ -30,6 +30,7 @@ from jaxckpt.jitting.arguments import (
 from jaxckpt.jitting.donation import donation_order
 from jaxckpt.jitting.gradient_handler import GradientHandler, StandInHandler
 from jaxckpt.jitting.losses import StepContext
+from jaxckpt.jitting.moving import Mover
 from jaxckpt.problem.step import Staged
 from jaxckpt.rewrites.step.host import to_device, to_host
 from jaxckpt.types import Value
@@ -46,6 +47,8 @@ class Request:
         options: The caller's arguments for `jax.jit`, other than `compiler_options`.
         hides: Whether Equinox's settings are hidden in the arguments and results.
         is_plain: Whether nothing in the function may be planned.
+        given: The flat arguments as the user has sharded them, which `arguments` may not show.
+        wanted: The flat arguments as the planner has sharded them, if it has.
     """
 
     fn: Callable[..., Any]
@@ -56,6 +59,8 @@ class Request:
     is_nnx: bool
     hides: bool
     is_plain: bool = False
+    given: Sequence[jax.ShapeDtypeStruct] = ()
+    wanted: Sequence[jax.ShapeDtypeStruct] = ()
 
     @property
     def name(self) -> str:
@@ -98,12 +103,8 @@ class Request:
         options: dict[str, Any],
     ) -> Staged:
         """Traces the function under a `jax.jit` that will refuse all other kinds of argument."""
-        step, arguments = self._step(handler, whole, on_host), self.arguments
-        if on_host:
-            dynamic = mapped(lambda x: x, self.chosen("static").blanked(arguments))  # A copy.
-            leaves, placement = flat_leaves(dynamic), self.context.placement
-            dynamic = replace_leaves(dynamic, {i: placement.on_host(leaves[i]) for i in on_host})
-            arguments = replaced(dynamic, self.chosen("static").among(arguments))
+        step = self._step(handler, whole, on_host, is_staged=True)
+        arguments = self.placed_arguments(on_host)
         jit = functools.partial(
             dispatch.guarded_jit, step, is_nnx=self.is_nnx, **options | self.options
         )
@@ -118,11 +119,53 @@ class Request:
 
         return Staged(self._callable(jitted), traced, compile)
 
+    def placed_arguments(self, on_host: Collection[int]) -> Arguments:
+        """Returns the abstract arguments as the compiled step takes them."""
+        if not (on_host or self.wanted):
+            return self.arguments
+        static, placement = self.chosen("static"), self.context.placement.as_given
+        dynamic = mapped(lambda x: x, static.blanked(self.arguments))  # A copy.
+        leaves = self.wanted or flat_leaves(dynamic)
+        new = dict(enumerate(self.wanted)) | {i: placement.on_host(leaves[i]) for i in on_host}
+        return replaced(replace_leaves(dynamic, new), static.among(self.arguments))
+
+    @functools.cached_property
+    def mover(self) -> Mover | None:
+        """What moves a call's arrays into place, if the planner has sharded them."""
+        if not self.wanted:
+            return None
+        return Mover(self.context.placement, self.wanted, self.given, self.donated_on_device())
+
+    def accepts(self, arguments: Arguments) -> bool:
+        """Tells whether each array of a call is in its planned place, or can be moved there."""
+        dynamic = self.chosen("static").blanked(arguments)
+        leaves = flat_leaves(hidden(dynamic) if self.hides else dynamic)
+        return self.mover is not None and self.mover.misplaced(leaves) is not None
+
+    def with_arrays_in_place(self, arguments: Arguments, *, may_use_up: bool = True) -> Arguments:
+        """Moves the arrays of a real call to the planned shardings. NNX objects change in place.
+
+        Raises `UnplannedCall` if they are not this plan's, or unless it `may_use_up` donated ones.
+        """
+        if (mover := self.mover) is None:
+            return arguments
+
+        def move(dynamic: Arguments) -> Arguments:
+            visible = hidden(dynamic) if self.hides else dynamic
+            positions = mover.misplaced(leaves := flat_leaves(visible))
+            if positions is None or (not may_use_up and mover.uses_up(leaves, positions)):
+                raise dispatch.UnplannedCall
+            visible = replace_leaves(visible, mover.moved(leaves, positions))
+            return shown(visible) if self.hides else visible
+
+        return self.chosen("static").on_others(move, arguments)
+
     def donated_on_device(self) -> dict[int, jax.ShapeDtypeStruct]:
         """Returns the donated arrays in the device's memory, by position in `flat_leaves`."""
         donated = set(map(id, arrays_in([*self.chosen("donate").among(self.arguments).values()])))
         leaves = enumerate(flat_leaves(self.chosen("static").blanked(self.arguments)))
-        return {i: x for i, x in leaves if id(x) in donated and not is_on_host(x)}
+        found = {i: x for i, x in leaves if id(x) in donated and not is_on_host(x)}
+        return {i: self.wanted[i] for i in found} if self.wanted else found
 
     def with_state_in_place(self, arguments: Arguments, on_host: Collection[int]) -> Arguments:
         """Moves the donated arrays of a real call to the host or back, as a plan's `on_host` says.
@@ -137,7 +180,9 @@ class Request:
                 if is_on_host(leaves[i]) != (i in on_host):
                     x = leaves[i]
                     if not getattr(x, "committed", False):  # The plan has it on every device.
-                        x = jax.device_put(x, self.context.placement.sharding(PartitionSpec()))
+                        x = jax.device_put(
+                            x, self.context.placement.as_given.sharding(PartitionSpec())
+                        )
                     # Outside `jit`, a CPU cannot copy a step's result back from the host.
                     new[i] = jax.jit(to_host if i in on_host else to_device)(x).block_until_ready()
                     if isinstance(leaves[i], jax.Array):
@@ -153,18 +198,25 @@ class Request:
         def call(*args: Any, **kwargs: Any) -> Any:
             if not self.context.placement.attached:
                 raise dispatch.UnplannedCall
+            # The call may yet turn out to be another plan's, which then needs the donated arrays.
+            args, kwargs = self.with_arrays_in_place((args, kwargs), may_use_up=False)
             if self.hides:
                 args, kwargs = self.chosen("static").on_others(hidden, (args, kwargs))
             with self._context():
                 result = jitted(*args, **kwargs)
             return shown(result) if self.hides else result
 
-        return call if self.hides or self.context.placement.target else jitted
+        return call if self.hides or self._names_devices else jitted
+
+    @property
+    def _names_devices(self) -> bool:
+        placement = self.context.placement
+        return bool(placement.target or placement.may_shard or self.wanted)
 
     def _context(self) -> contextlib.AbstractContextManager[Any]:
-        """Enters a target's mesh. With no target, a call must find the trace under its own."""
-        placement = self.context.placement
-        return placement.context() if placement.target else contextlib.nullcontext()
+        """Enters the mesh that the caller named. Otherwise a call must stay under its own."""
+        placement = self.context.placement.as_given
+        return placement.context() if self._names_devices else contextlib.nullcontext()
 
     def _traced(self, jitted: Any, arguments: Arguments) -> jax.stages.Traced:
         with self._context():
@@ -172,13 +224,20 @@ class Request:
         return getattr(staged, "traced", staged)
 
     def _step(
-        self, handler: GradientHandler, whole: RunWhole | None, on_host: Collection[int] = ()
+        self,
+        handler: GradientHandler,
+        whole: RunWhole | None,
+        on_host: Collection[int] = (),
+        *,
+        is_staged: bool = False,
     ) -> Callable[..., Any]:
         """Returns the function to jit, which calls the user's with `handler` in place."""
-        static, mesh = self.chosen("static"), self.context.placement.mesh
+        static, mesh = self.chosen("static"), self.context.placement.as_given.mesh
+        is_retyped = is_staged and self.context.placement.user_mesh is not None
+        types = flat_leaves(static.blanked(self.arguments)) if is_retyped else []
 
         def planned(
-            fn: Callable[..., Any], args: Any, kwargs: Any, hosted: dict[int, Value]
+            fn: Callable[..., Any], args: Any, kwargs: Any, originals: dict[int, Value]
         ) -> Any:
             handler.losses.clear()
             with tracing.handling(handler):
@@ -187,17 +246,20 @@ class Request:
                     handler.losses.clear()
                     return fn(*args, **kwargs)
             return call.finish(
-                whole(call.program, [hosted.get(i, x) for i, x in enumerate(call.arrays)])
+                whole(call.program, [originals.get(i, x) for i, x in enumerate(call.arrays)])
             )
 
         @functools.wraps(self.fn, updated=())
         def step(*args: Any, **kwargs: Any) -> Any:
             statics, dynamic = static.among((args, kwargs)), static.blanked((args, kwargs))
-            # The user's function is traced on copies on the device. The planned program then makes
-            # its own, later, and these are dead code.
-            leaves = flat_leaves(dynamic) if on_host else []
-            hosted = {i: leaves[i] for i in on_host}
-            dynamic = replace_leaves(dynamic, {i: to_device(x) for i, x in hosted.items()})
+            # The user's function is traced on copies on the device, with the user's own types. The
+            # planned program then takes the originals, and the copies are dead code.
+            leaves = flat_leaves(dynamic) if on_host or is_retyped else []
+            copies = {i: to_device(leaves[i]) for i in on_host}
+            for i, like in enumerate(types):
+                copies[i] = jax.reshard(copies.get(i, leaves[i]), like.sharding.spec)
+            originals = {i: leaves[i] for i in copies}
+            dynamic = replace_leaves(dynamic, copies)
             args, kwargs = shown(dynamic) if self.hides else dynamic
 
             def fn(*args: Any, **kwargs: Any) -> Any:
@@ -211,7 +273,10 @@ class Request:
                 else:
                     if mesh is not None:
                         stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
-                    result = planned(fn, args, kwargs, hosted)
+                    result = planned(fn, args, kwargs, originals)
+            if is_retyped and self.is_nnx:  # NNX returns the variables that did not change too.
+                now = flat_leaves(dynamic)
+                replace_leaves(dynamic, {i: x for i, x in originals.items() if now[i] is copies[i]})
             return hidden(result) if self.hides else result
 
         step.__name__ = self.name

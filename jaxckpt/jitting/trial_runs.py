@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,16 @@ import jax.numpy as jnp
 from jaxckpt.devices.shardings import is_on_host
 from jaxckpt.jitting.arguments import Arguments, arrays_in, mapped
 from jaxckpt.jitting.dispatch import permitting
-from jaxckpt.jitting.request import Request
+from jaxckpt.jitting.user_step import UserStep
 from jaxckpt.planning.tuning import TrialRuns, is_real, made_up
 from jaxckpt.problem.executable import Executable
+from jaxckpt.problem.step import Step
 from jaxckpt.types import Value
 
 
-def trial_runs(request: Request, arguments: Arguments) -> TrialRuns:
+def trial_runs(step: Step, arguments: Arguments) -> TrialRuns:
     """Starts each run from `arguments`. NNX objects are copied, and share what is only read."""
+    request = cast(UserStep, step).request
     static, given_up = request.chosen("static"), request.chosen("donate").among(arguments)
     donated, placement = set(map(id, arrays_in([*given_up.values()]))), request.context.placement
     arrays = arrays_in(static.blanked(arguments))
@@ -32,6 +34,7 @@ def trial_runs(request: Request, arguments: Arguments) -> TrialRuns:
 
     def prepare(executable: Executable) -> Callable[[], Any]:
         copies = static.on_others(functools.partial(mapped, own), arguments)
+        copies = request.with_arrays_in_place(copies)
         copies = request.with_state_in_place(copies, executable.plan.on_host)
         jax.block_until_ready(arrays_in(static.blanked(copies)))
         return functools.partial(run, executable.call, copies)

@@ -7,9 +7,11 @@ other operations than this one does, the plan keeps its budget and the rest is p
 
 from typing import Any
 
+from jaxckpt.devices.shardings import axes_in
 from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.planning import stored
 from jaxckpt.problem.gradient import Gradient
+from jaxckpt.problem.layout import MeshLayout
 from jaxckpt.problem.options import require, stored_int
 from jaxckpt.problem.row_tiles import row_tiles
 from jaxckpt.problem.step import Step
@@ -24,6 +26,8 @@ def load(data: dict[str, Any], step: Step) -> stored.StoredPlan:
         is_jit = "gradients" in data
         parts = data["gradients"] if is_jit else [data]
         main = stored_int(data["main"], 0, len(parts) - 1) if is_jit else 0
+        given, layout = step, MeshLayout() if is_jit else _implied_layout(step)
+        step = step.laid_out(layout) if layout.is_active else step
         gradients = [step.gradients[min(i, len(step.gradients) - 1)] for i in range(len(parts))]
         current: dict[str, Any] = data | {
             "jaxckpt_plan": stored.FORMAT_VERSION,
@@ -35,6 +39,8 @@ def load(data: dict[str, Any], step: Step) -> stored.StoredPlan:
                 for part, gradient in zip(parts, gradients, strict=True)
             ],
         }
+        if layout.is_active:
+            current["layout"] = layout.encode(step.placement)
         if _chose_microbatches(parts[main], step):
             current["gradients"][main]["batch"]["tiled"] = True
             size = parts[main]["microbatch_size"]
@@ -44,13 +50,20 @@ def load(data: dict[str, Any], step: Step) -> stored.StoredPlan:
                 f"whole batch. If you had pinned that size, pass microbatch_size={size} in place "
                 "of plan=."
             )
-            return stored.decode(current, step, why)
+            return stored.decode(current, given, why)
     try:
-        return stored.decode(current, step)
+        return stored.decode(current, given)
     except OtherLossError:
         if not (why := _why_traced_otherwise(parts[main], gradients[main], is_jit=is_jit)):
             raise
-    return stored.decode(current, step, why)
+    return stored.decode(current, given, why)
+
+
+def _implied_layout(step: Step) -> MeshLayout:
+    """Returns the layout of an unsharded step on a target of several devices: rows alone."""
+    placement = step.placement
+    is_implied = placement.target and placement.may_shard and not axes_in(step.gradients[0].inputs)
+    return MeshLayout(rows=tuple(placement.axes) if is_implied else ())
 
 
 def _decisions(old: Any, step: Step, gradient: Gradient, shift: int) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from jaxckpt.planning import stored
 from jaxckpt.planning.budget import Budget, Limits
 from jaxckpt.planning.candidates import Candidates, with_defaults
 from jaxckpt.planning.compile import compile_step
+from jaxckpt.planning.layouts import Layouts
 from jaxckpt.planning.progress import Progress, reporting
 from jaxckpt.planning.refusal import explained, over_budget
 from jaxckpt.planning.search import Candidate, Search, smallest_of
@@ -44,13 +45,13 @@ def plan_step(
     step: Step,
     limits: Limits,
     options: Options,
-    trial_runs: Callable[[], TrialRuns],
+    trial_runs: Callable[[Step], TrialRuns],
     given: stored.StoredPlan | None = None,
 ) -> Planned:
     """Compiles the fastest step within the first of the budgets that any step fits.
 
     Args:
-        trial_runs: Sets up the arguments to time plans on. It is called only for tuning.
+        trial_runs: Sets up the arguments to time a step's plans on. It is called only for tuning.
         given: A stored plan, which takes the place of the search if its decisions still apply.
 
     Raises:
@@ -67,20 +68,20 @@ def plan_step(
         elif not limits.budgets[0].size:
             progress("Compiling")
             options = dataclasses.replace(options, recompute=False)
-            executable = compile_step([with_defaults(x, TRANSFORMS, options) for x in _roots(step)])
+            roots = _roots(layouts_of(step, options).first)
+            executable = compile_step([with_defaults(x, TRANSFORMS, options) for x in roots])
             selection, budget = Selection(executable), _confirmed(executable, limits)
         else:
-            tuner = Tuner(step.placement, limits.tune, trial_runs()) if limits.tune else None
-            candidates = candidates_for(step, options)
-            selection, budget = _searched(candidates, limits, tuner, progress)
-            options = candidates.options
+            layouts = layouts_of(step, options)
+            selection, budget, options = _searched(layouts, limits, trial_runs, progress)
 
     @functools.cache
     def report() -> TrainPlan:
         executable, timings = selection.executable, selection.timings
+        main = executable.plan
         notes = [*budget.notes, *limits.host_notes, *step.notes, *selection.notes]
         with jax.core.eval_context(), explained():
-            plain = with_defaults(Plan.empty(step, executable.plan.gradient), TRANSFORMS, Options())
+            plain = with_defaults(Plan.empty(main.step, main.gradient), TRANSFORMS, Options())
             return build_report(
                 executable,
                 plain,
@@ -96,6 +97,11 @@ def plan_step(
             )
 
     return Planned(selection.executable, budget, report)
+
+
+def layouts_of(step: Step, options: Options) -> Layouts:
+    """Returns the ways to spread a step over its mesh, each with its search space."""
+    return Layouts(step, options, lambda laid_out: candidates_for(laid_out, options))
 
 
 def candidates_for(step: Step, options: Options) -> Candidates:
@@ -134,18 +140,32 @@ def _roots(step: Step) -> list[Plan]:
 
 
 def _searched(
-    candidates: Candidates, limits: Limits, tuner: Tuner | None, progress: Progress
-) -> tuple[Selection, Budget]:
-    """Returns the best step within the first budget that any fits, and that budget."""
-    search = search_for(candidates, 0, progress)
+    layouts: Layouts, limits: Limits, trial_runs: Callable[[Step], TrialRuns], progress: Progress
+) -> tuple[Selection, Budget, Options]:
+    """Returns the best step within the first budget that any fits, that budget, and its options."""
+    searches: dict[Candidates, Search[Executable]] = {}
     for budget in limits.budgets:
-        search.budget = budget.size
-        if budget is not limits.budgets[-1] and _is_hopeless(candidates, budget.size):
-            continue
-        best = search.choose()
-        if search.fits(search.trials[best]):
-            untuned = Selection(search.trials[best], len(search.trials))
-            return tuner.select(search, best, progress) if tuner else untuned, budget
+        for candidates in layouts.ranked(budget.size):
+            if budget is not limits.budgets[-1] and _is_hopeless(candidates, budget.size):
+                continue
+            search = searches.setdefault(candidates, search_for(candidates, 0, progress))
+            search.budget = budget.size
+            best = search.choose()
+            if not search.fits(search.trials[best]):
+                continue
+            elsewhere = sum(len(x.trials) for x in searches.values() if x is not search)
+            step, selection = (
+                candidates.root.step,
+                Selection(search.trials[best], len(search.trials)),
+            )
+            if limits.tune:
+                tuner = Tuner(step.placement, limits.tune, trial_runs(step))
+                selection = tuner.select(search, best, progress)
+            return (
+                selection._replace(compiles=selection.compiles + elsewhere),
+                budget,
+                candidates.options,
+            )
     raise over_budget(candidates, search.trials[best], budget.size, limits.host_shortfall)
 
 

@@ -27,7 +27,7 @@ _FAR_FASTER = 1.5
 # Estimates within this factor of each other may come out of the compiler in either order.
 _NEAR = 1.4
 # Estimates leave out the gaps between buffers, which the first try allows for.
-_GAPS = 1.07
+GAPS = 1.07
 # The whole batch is worth a compile up to this many times the budget, by estimate.
 _WITHIN_REACH = 1.3
 # The compiler's figure may be this share of the estimate.
@@ -318,7 +318,7 @@ class Search(Generic[Result]):
             aim = min(aim, *map(self._peak, listed))
 
             def is_below(c: Candidate, aim: float = aim) -> bool:
-                return c not in listed and c.fixed + c.temporaries * _GAPS < aim
+                return c not in listed and c.fixed + c.temporaries * GAPS < aim
 
             unsplit = [] if descent else smallest_at(space, space.sizes[0])
             choice = next(filter(is_below, unsplit), None) or fastest_of(space, is_below)
@@ -326,7 +326,7 @@ class Search(Generic[Result]):
                 return
             yield choice
             if choice not in unsplit and self._peak(choice) >= aim:
-                aim = choice.fixed + _GAPS * (choice.temporaries + smallest.temporaries) / 2
+                aim = choice.fixed + GAPS * (choice.temporaries + smallest.temporaries) / 2
             listed.append(choice)
 
     def _peak(self, candidate: Candidate) -> int:
@@ -360,7 +360,7 @@ class Search(Generic[Result]):
     def _corrected(self, candidate: Candidate) -> float:
         """Returns the estimated temporaries, scaled by the error of the nearest compiled ones."""
         if not self.trials:
-            return candidate.temporaries * _GAPS
+            return candidate.temporaries * GAPS
         alike = [c for c in self.trials if c.kind == candidate.kind] or list(self.trials)
         alike.sort(key=lambda c: c.temporaries)
         ratios = [(self._peak(c) - c.fixed) / max(c.temporaries, 1) for c in alike]

@@ -16,6 +16,7 @@ from jaxckpt.config import MemoryConfig
 from jaxckpt.errors import ConfigError
 from jaxckpt.planning.tuning import Selection
 from jaxckpt.problem.executable import Executable
+from jaxckpt.problem.layout import MeshLayout
 from jaxckpt.problem.options import MalformedPlan, StalePlan, require, stored_int
 from jaxckpt.problem.plan import Plan
 from jaxckpt.problem.step import Step
@@ -63,6 +64,8 @@ def encode(plans: Sequence[Plan], budget: int, host_bytes: int, timings: Sequenc
         "main": plans[0].gradient.index,
         "gradients": [{x.key: x.encode(plan) for x in plan.active} for plan in ordered],
     }
+    if (step := plans[0].step).layout.is_active:
+        data["layout"] = step.layout.encode(step.placement)
     return json.dumps(data | timings_to_json(timings))
 
 
@@ -102,6 +105,10 @@ def decode(data: dict[str, Any], step: Step, stale: str = "") -> StoredPlan:
     """
     with checking_form():
         parts = data["gradients"]
+        if "layout" in data:
+            step = step.laid_out(MeshLayout.decode(step.placement, data["layout"]))
+        elif not step.runs_as_given:
+            step = step.laid_out(MeshLayout())
         if len(parts) != len(step.gradients):
             raise ConfigError(
                 f"plan is not this function's: it has {len(parts)} gradients, and the step takes "

@@ -6,14 +6,17 @@ function of flat arrays, so that nothing downstream knows of models, optimizers 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
+from jax.sharding import PartitionSpec
 
 from jaxckpt.accumulation.rows import BatchAnalysis
 from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.shardings import axes_in
 from jaxckpt.ir.program import Program
+from jaxckpt.problem.layout import MeshLayout
 from jaxckpt.problem.reduction import Reduction
 from jaxckpt.problem.replicas import Replicas
 from jaxckpt.rewrites.half.casting import HalfPrecision, half_type
@@ -37,6 +40,9 @@ class Gradient:
             results, so it is a part of the problem and never the planner's decision.
         lazy_reduction: Whether replicas should reduce a split batch's gradients only once a step.
         index: Its position among the step's gradients.
+        layout: What the planner has sharded of its inputs.
+        padded: By position, the shardings that inputs get only inside the step, as the mesh does
+            not divide them.
     """
 
     name: str
@@ -49,6 +55,8 @@ class Gradient:
     precision: str | None
     lazy_reduction: bool
     index: int = 0
+    layout: MeshLayout = dataclasses.field(default_factory=MeshLayout)
+    padded: Mapping[int, PartitionSpec] = dataclasses.field(default_factory=dict)
     cache: dict[object, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -59,7 +67,7 @@ class Gradient:
     @functools.cached_property
     def length(self) -> int:
         """The number of rows in the batch, or 1 if no input has a batch axis."""
-        return next((x.shape[axis] for x, axis in self._batched), 1)
+        return next((x.shape[axis] for x, axis in self.batched), 1)
 
     @functools.cached_property
     def program(self) -> Program:
@@ -74,7 +82,13 @@ class Gradient:
     @functools.cached_property
     def reduction(self) -> Reduction:
         """How the batch and the gradients are spread over the devices."""
-        return Reduction(self.placement, self.params, self._batched, self.lazy_reduction)
+        return Reduction(self.placement, self.params, self.batched, self.lazy_reduction)
+
+    @property
+    def data_shards(self) -> int:
+        """The number of devices among which the batch is divided, by rows or by tokens."""
+        names = axes_in([x for x, _ in self.batched]).union(self.layout.rows, self.layout.tokens)
+        return self.placement.size(names)
 
     @functools.cached_property
     def vendors(self) -> Vendors:
@@ -96,7 +110,8 @@ class Gradient:
             return replicas.trace(in_precision, inputs) if replicas else in_precision(inputs)
 
     @property
-    def _batched(self) -> list[tuple[jax.ShapeDtypeStruct, int]]:
+    def batched(self) -> list[tuple[jax.ShapeDtypeStruct, int]]:
+        """Each abstract input that has rows, with its batch axis."""
         pairs = zip(self.inputs, self.batch_axes, strict=True)
         return [(x, axis) for x, axis in pairs if axis is not None]
 

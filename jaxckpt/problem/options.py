@@ -27,6 +27,7 @@ class Options:
         edit_step: False leaves everything around the gradient as it is.
         host_bytes: The host memory that each device may use.
         on_host: The positions of the optimizer state on the host, if an earlier plan settled them.
+        model_layout: The mesh axes of the weights and the state, if an earlier plan settled them.
     """
 
     microbatch_size: int | None = None
@@ -37,6 +38,7 @@ class Options:
     edit_step: bool = True
     host_bytes: int = 0
     on_host: tuple[int, ...] | None = None
+    model_layout: tuple[tuple[str, ...], tuple[str, ...]] | None = None
 
     @property
     def planner_recomputes(self) -> bool:

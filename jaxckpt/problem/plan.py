@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from jaxckpt.cost.chain import Chain, Gradients
-from jaxckpt.devices.shardings import axes_in, tree_bytes, without
+from jaxckpt.devices.shardings import tree_bytes, without
 from jaxckpt.ir.program import Program, Split
 from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.ir.sharding import split_of, with_shardings
@@ -226,9 +226,11 @@ class Plan:
         gradient, replicas = self.gradient, self.split and self.split.replicas
         known: dict[int, Split] = {}
         inputs = gradient.inputs if gradient.placement.mesh else ()
-        for v, x, axis in zip(program.inputs, inputs, gradient.batch_axes, strict=False):
-            spec = without(x.sharding.spec, replicas.axes if replicas else ())
-            leading = () if axis is None else axes_in(x)
+        for i, (v, x) in enumerate(zip(program.inputs, inputs, strict=False)):
+            spec = without(
+                gradient.padded.get(i, x.sharding.spec), replicas.axes if replicas else ()
+            )
+            leading = () if gradient.batch_axes[i] is None else gradient.placement.axes
             known[v] = split_of(x.sharding.update(spec=spec), x.ndim, leading)
         return known
 

@@ -53,9 +53,12 @@ class Reduction:
         axes = () if self.lazy else [name for name in self._data_axes if self._replicates(name)]
         return [sharded_over(x.update(dtype=reducers.wide(x.dtype)), axes) for x in self.params]
 
-    def idle_note(self) -> str:
-        """Names the mesh axes along which all devices do the same work, if there are any."""
-        used = axes_in((self.params, [x for x, _ in self.batch]))
+    def idle_note(self, padded: Sequence[str]) -> str:
+        """Names the mesh axes along which all devices do the same work, if there are any.
+
+        The axes in `padded` may shard the batch inside the step only.
+        """
+        used = axes_in((self.params, [x for x, _ in self.batch])).union(padded)
         idle = [name for name, size in self.placement.axes.items() if size > 1 and name not in used]
         return f"Neither the batch nor a parameter is sharded on {_listed(idle)}." if idle else ""
 

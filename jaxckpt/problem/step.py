@@ -16,12 +16,13 @@ from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.ir.program import Program, byte_size
 from jaxckpt.ir.versions import constants_are_arguments
 from jaxckpt.problem.gradient import Gradient
+from jaxckpt.problem.layout import MeshLayout
 from jaxckpt.problem.runner import Runner
 from jaxckpt.problem.splits import BatchSplit
 from jaxckpt.recompute.layers import Selector
 from jaxckpt.rewrites.step.marks import MarkedStep
 from jaxckpt.rewrites.step.passes import where_gradients_meet
-from jaxckpt.types import Arrays
+from jaxckpt.types import Arrays, PyTree
 
 # Takes the program of a whole step to one with the same arguments and results.
 StepEdit = Callable[[MarkedStep], Program]
@@ -64,6 +65,8 @@ class Step(abc.ABC):
         notes: What every report and every `BudgetError` should say about it.
         named_params: The trained arrays under the model's own names, if the step knows those.
         compiler_options: The caller's own options for XLA.
+        makes_state: Whether the optimizer's state is the step's own, and not the user's to shard.
+        runs_as_given: False if it must be `laid_out`, even where that shards nothing more.
     """
 
     placement: Placement
@@ -77,11 +80,23 @@ class Step(abc.ABC):
     notes: Sequence[str] = ()
     named_params: Arrays = None
     compiler_options: Mapping[str, Any] | None = None
+    makes_state: bool = False
+    runs_as_given: bool = True
 
     def __init__(self) -> None:
+        self.laid_out = functools.cache(self._lay_out)
         self.fixed_memory = functools.cache(self._count_fixed_memory)
         self.marked = functools.cache(self._trace_marked)
         self.update_needs_all_gradients = functools.cache(self._update_needs_all_gradients)
+
+    @property
+    def layout(self) -> MeshLayout:
+        """What the planner has sharded of its arguments."""
+        return self.gradients[0].layout
+
+    @abc.abstractmethod
+    def in_shardings(self, on_host: Sequence[int]) -> PyTree:
+        """Returns the sharding of each array among the arguments, in the arguments' structure."""
 
     @abc.abstractmethod
     def stage(
@@ -116,6 +131,10 @@ class Step(abc.ABC):
         """Counts the closed-over arrays that are on the device already and are part of the peak."""
         arrays = self.gradients[0].program.constants() if constants_are_arguments() else ()
         return self.placement.bytes_in(arrays)
+
+    @abc.abstractmethod
+    def _lay_out(self, layout: MeshLayout) -> "Step":
+        """Returns the step with its arguments sharded by `layout`, on an automatic mesh inside."""
 
     @abc.abstractmethod
     def _count_fixed_memory(self, gradient: Gradient, on_host: tuple[int, ...]) -> FixedMemory:

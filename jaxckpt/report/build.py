@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from jaxckpt.config import MemorySettings
 from jaxckpt.cost.chain import estimate_notes
 from jaxckpt.cost.estimates import timeline
+from jaxckpt.devices.collectives import sent_bytes
 from jaxckpt.problem.executable import Executable
 from jaxckpt.problem.options import Options
 from jaxckpt.problem.plan import Plan
@@ -16,6 +17,7 @@ from jaxckpt.report.timings import Timing
 from jaxckpt.report.train_plan import TrainPlan
 from jaxckpt.rewrites.half.casting import HalfPrecision, half_type
 from jaxckpt.transforms.remat import Remat
+from jaxckpt.transforms.sharding import described
 from jaxckpt.transforms.tiles.transform import Tiles
 from jaxckpt.transforms.update import FusedUpdate
 
@@ -60,7 +62,11 @@ def build_report(
         return {"parameters": weight_owners(plan.step.named_params), "activations": activations}
 
     count, half = math.ceil(gradient.length / plan.size), bool(gradient.precision)
-    decisions = [(x.label, x.describe(plan)) for x in plan.active]
+    decisions = [
+        ("Sharded", described(gradient)),
+        *((x.label, x.describe(plan)) for x in plan.active),
+    ]
+    compiled = executable.compiled if placement.size(placement.axes) > 1 else None
     return TrainPlan(
         peak_bytes=executable.peak,
         max_memory_bytes=budget,
@@ -78,6 +84,8 @@ def build_report(
         update_passes=plan[FusedUpdate].passes,
         recompute_flops=round(sum(x.recomputed_flops() for x in executable.plans)),
         timings=timings,
+        sent_bytes=sent_bytes(compiled) if compiled else {},
+        in_shardings=plan.step.in_shardings(plan.on_host),
         _chart=Chart(executable.lasting, *timeline(chain, schedule)),
         _measure_plain=measure_plain,
         _encode=encode,

@@ -57,6 +57,9 @@ def _peaks(plan: TrainPlan) -> Iterator[tuple[str, str]]:
     if devices > 1:
         mesh = ", ".join(f"{name}={size}" for name, size in plan.mesh.items())
         yield "Devices", f"{devices} × {plan.device}, as {mesh}"
+        kinds = ", ".join(f"{kind} {format_size(n)}" for kind, n in plan.sent_bytes.items())
+        total = format_size(sum(plan.sent_bytes.values()))
+        yield "Sent", f"{total} a step from each device: {kinds}" if kinds else "nothing"
 
 
 def _tile_table(regions: Sequence[Tiled]) -> Table:

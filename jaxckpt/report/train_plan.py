@@ -52,6 +52,9 @@ class TrainPlan(_OnDemand):
         recompute_flops: The FLOPs that a step computes more than once on each device, in all its
             microbatches, tiles and passes. What a vendor's kernel repeats is not counted.
         timings: What `tune` measured, fastest first, which is this plan. It is empty without it.
+        sent_bytes: What each device sends in one step, by kind of collective, from the compiler.
+        in_shardings: Where the step wants each array, as a tuple with a pytree of shardings for
+            each positional argument that is not static. Keyword arguments follow in one dict.
     """
 
     peak_bytes: int
@@ -75,6 +78,8 @@ class TrainPlan(_OnDemand):
     update_passes: int = 0
     recompute_flops: int = 0
     timings: tuple[Timing, ...] = ()
+    sent_bytes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    in_shardings: Any = dataclasses.field(default=(), repr=False, compare=False)
 
     def to_json(self) -> str:
         """Returns the plan's decisions, which `plan=` applies again without a search."""

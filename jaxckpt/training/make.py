@@ -6,6 +6,7 @@ import math
 import os
 
 import optax
+from jax.sharding import Mesh
 
 from jaxckpt import checks
 from jaxckpt.config import MemoryConfig, MemorySettings
@@ -42,6 +43,7 @@ def make_train_step(
     microbatch_size: int | None = None,
     precision: str | None = None,
     target: str | None = None,
+    mesh: Mesh | None = None,
     return_gradients: bool = False,
     wrt: Wrt = None,
     layers: Layers = None,
@@ -81,6 +83,9 @@ def make_train_step(
         precision: "bfloat16" or "float16" runs the matmuls of a float32 model in that type.
         target: Hardware to compile for, which need not be attached: "h100", "a100-40gb", "l4",
             "h100-8", "v5e-8" and the like. The budget defaults to its usable memory.
+        mesh: Devices over which the planner shards whatever the user has not: rows or tokens,
+            and if need be the optimizer's state and the weights. It also does that on a `target`
+            of several devices.
         return_gradients: Add the gradients to the metrics, as "gradients".
         wrt: What to train: an NNX filter, or for other models a function of `(path, leaf)` or a
             tree of bools. By default `nnx.Param`, linen's "params", or all of a pytree.
@@ -116,7 +121,7 @@ def make_train_step(
     bits = 8 if memory.compress_state is True else int(memory.compress_state)
     with explained(), reporting():
         spec = dataclasses.replace(
-            specify(loss_fn, optimizer, model, batch, wrt, target, batch_axis),
+            specify(loss_fn, optimizer, model, batch, wrt, target, batch_axis, mesh),
             arithmetic=Arithmetic(precision, bits),
             layers=as_selectors(layers),
             donate=memory.use_memory_pool,
@@ -143,14 +148,18 @@ def make_train_step(
         options: Options,
         given: stored.StoredPlan | None = None,
     ) -> Planned:
-        result = plan_step(step, limits, options, lambda: trial_runs(step, model, batch), given)
+        runs = functools.partial(trial_runs, model=model, batch=batch)
+        result = plan_step(step, limits, options, runs, given)
         if result.budget.size or step.layers:  # Otherwise nothing is estimated yet, which is slow.
             result.report()
         return result
 
     first = planned(step, model, batch, options, given)
-    # Plans for other shapes must leave the optimizer's state where the first one has it.
-    options = dataclasses.replace(options, on_host=first.executable.plan.on_host)
+    # Plans for other shapes must leave the state where the first one has it.
+    main = first.executable.plan
+    options = dataclasses.replace(
+        options, on_host=main.on_host, model_layout=main.step.layout.of_model
+    )
     return TrainStep(first, functools.partial(planned, options=options))
 
 

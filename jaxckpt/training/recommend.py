@@ -10,7 +10,7 @@ from jaxckpt.config import MemoryConfig, MemorySettings
 from jaxckpt.errors import BudgetError
 from jaxckpt.planning.budget import resolve_limits
 from jaxckpt.planning.candidates import Candidates
-from jaxckpt.planning.planner import candidates_for, search_for
+from jaxckpt.planning.planner import candidates_for, layouts_of, search_for
 from jaxckpt.planning.progress import Progress, reporting
 from jaxckpt.planning.refusal import explained, may_gain_from_half, over_budget
 from jaxckpt.planning.search import Search, fastest_of
@@ -70,7 +70,9 @@ def _recommended(step: WrittenStep, budget: int, progress: Progress) -> MemorySe
 
 
 def _candidates(step: WrittenStep, budget: int) -> Candidates:
-    return candidates_for(step, Options(split=bool(budget), independent_rows=True))
+    # Settings say nothing of sharding, so they are for the layout that a plain loop would have.
+    options = Options(split=bool(budget), independent_rows=True)
+    return candidates_for(layouts_of(step, options).first, options)
 
 
 def _least_seconds(candidates: Candidates, budget: int) -> float:

@@ -8,10 +8,11 @@ from collections.abc import Collection, Sequence
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 
 from jaxckpt import checks
 from jaxckpt.accumulation.batches import BatchAxes
-from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.placement import Placement, checked_mesh
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.devices.targets import find_target
 from jaxckpt.models.partition import Layout, refuse_optimizer_state, split_model
@@ -33,6 +34,7 @@ class StepSpec:
             arrays, and the real model that will take an abstract one's place.
         lazy: Whether replicas reduce their gradients once a step.
         layers: The caller's `layers=`, if they named any.
+        state_like: The parameters, sharded as the optimizer's state is, if that differs.
     """
 
     loss_fn: LossFn
@@ -50,6 +52,7 @@ class StepSpec:
     lazy: bool = True
     layers: Sequence[Selector] | None = None
     held_bytes: int = 0
+    state_like: Arrays = None
 
     @functools.cached_property
     def key(self) -> jax.ShapeDtypeStruct:
@@ -71,8 +74,9 @@ class StepSpec:
             opt_state = self.updater.state_like(self.params)
         count = self.placement.abstract(jax.ShapeDtypeStruct((), jnp.int32))
         model = merge_arrays(self.layout, self.params, self.rest)
+        owners = self.params if self.state_like is None else self.state_like
         return assemble(
-            self.layout, (count, model, sharded_like_params(opt_state, self.params), self.key)
+            self.layout, (count, model, sharded_like_params(opt_state, owners), self.key)
         )
 
     def state_with(self, on_host: Collection[int]) -> TrainState:
@@ -96,6 +100,7 @@ def specify(
     wrt: Wrt = None,
     target: str | None = None,
     batch_axis: PyTree = 0,
+    mesh: Mesh | None = None,
 ) -> StepSpec:
     """Checks the caller's model and batch, and describes them without keeping any array."""
     checks.loss_function(loss_fn)
@@ -104,13 +109,17 @@ def specify(
     layout, params, rest = split_model(model, wrt)
     refuse_optimizer_state(model, layout, wrt)
     placement = Placement.of(
-        params, rest, batch, target=None if target is None else find_target(target)
+        params,
+        rest,
+        batch,
+        target=None if target is None else find_target(target),
+        mesh=checked_mesh(mesh, target),
     )
     given = placement.bytes_in((params, rest, batch))
     is_abstract = [isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((params, rest))]
     params, rest = placement.abstract((params, rest))
     to_come = tree_bytes(list(itertools.compress(jax.tree.leaves((params, rest)), is_abstract)))
-    batch = placement.abstract(batch, batch_dims=axes.dims)
+    batch = placement.abstract(batch, is_batch=True)
     return StepSpec(
         loss_fn,
         optimizer,

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxckpt.devices.shardings import moved_to
 from jaxckpt.errors import ConfigError
 from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.optimizer_state import in_form_of
@@ -53,11 +53,12 @@ def first_state(
         return jax.tree.map(lambda x, like: jnp.array(x, like.dtype), state, spec.state)
 
     given, key = key, _typed(key, spec.key)
+    outside = written.in_shardings(on_host)[0]
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, rest, key))):
-        mesh = spec.placement.mesh
+        mesh = spec.placement.as_given.mesh
         is_automatic = mesh is not None and not mesh.abstract_mesh.explicit_axes
         place = jax.lax.with_sharding_constraint if is_automatic else jax.device_put
-        return place(fresh(params, rest, earlier, key), shardings)
+        return place(fresh(params, rest, earlier, key), outside)
     with jax.set_mesh(None):
         model, key = (params, rest, earlier), jnp.copy(moved_to(key, spec.key))
         spared = [given, *written.gradient.program.constants()]
@@ -83,7 +84,9 @@ def first_state(
             out_shardings=replacing(shardings, gaps),
             donate_argnums=(0, 1, 2)[: 3 - kind] if donate else (),
         )
-        return replacing(others(*model, key), moved)
+        state = replacing(others(*model, key), moved)
+    with jax.set_mesh(None):
+        return jax.device_put(state, outside) if spec.placement.user_mesh else state
 
 
 def _unwrapped(spec: StepSpec) -> OptState:
@@ -103,7 +106,7 @@ def _taken(model: Model, like: PyTree, spared: list[Any]) -> Any:
     def take(i: int, x: Value, like: PyTree) -> Any:
         is_free = isinstance(x, jax.Array) and id(x) not in in_use and last_use[id(x)] == i
         if is_free and x.sharding.is_equivalent_to(like.sharding, x.ndim):
-            return x
+            return moved_to(x, like)
         moved = jax.block_until_ready(jnp.copy(moved_to(x, like)))
         if is_free:
             x.delete()
@@ -111,19 +114,6 @@ def _taken(model: Model, like: PyTree, spared: list[Any]) -> Any:
 
     taken = map(take, range(len(leaves)), leaves, jax.tree.leaves(like))
     return jax.tree.unflatten(jax.tree.structure(model), taken)
-
-
-def moved_to(x: Value, like: PyTree) -> Any:
-    """Puts `x` on the sharding of the abstract array `like`, also across processes."""
-    if getattr(x, "sharding", None) == like.sharding:
-        return x
-    if not like.sharding.is_fully_addressable and getattr(x, "is_fully_addressable", True):
-        # Each process has the whole array, and hands its own devices their shards.
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-            data = moved_to(jax.random.key_data(x), like)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-        return jax.make_array_from_callback(x.shape, like.sharding, np.asarray(x).__getitem__)
-    return jax.device_put(x, like.sharding)
 
 
 def _typed(key: Key, like: PyTree) -> jax.Array:

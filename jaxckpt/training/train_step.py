@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxckpt import checks
+from jaxckpt.devices.shardings import lies_like, moved_to, taken_to
 from jaxckpt.errors import ConfigError
 from jaxckpt.models.partition import Layout
 from jaxckpt.models.paths import named_leaves, show
@@ -22,7 +23,7 @@ from jaxckpt.training.arithmetic import OverflowWatch
 from jaxckpt.training.start import first_state
 from jaxckpt.training.state import TrainState, assemble, take_apart
 from jaxckpt.training.written_step import WrittenStep
-from jaxckpt.types import Batch, Model, OptState, PyTree
+from jaxckpt.types import Batch, Model, OptState, PyTree, Value
 
 logger = logging.getLogger("jaxckpt.planner")
 
@@ -126,7 +127,7 @@ class TrainStep:
         shapes = self._part.shapes
         planned = (shapes.guess({"batch": batch}) if shapes.varying else None) or self._part.first
         try:
-            state, metrics = _compiled(planned)(state, batch)
+            state, metrics = self._run(planned, state, batch)
         except (TypeError, ValueError, RuntimeError) as error:
             like = self._reshaped(batch)
             self._diagnose(state, batch, like, error)
@@ -140,10 +141,22 @@ class TrainStep:
                 self._spec.axes.length(like)  # This raises if the batch's arrays disagree.
                 planned = self._plan_again(step, state.model, batch)
             shapes.add(planned, {"batch": like})
-            state, metrics = _compiled(planned)(state, batch)
+            state, metrics = self._run(planned, state, batch)
         if self._watch:
             self._watch.see(metrics["overflows"])
         return state, metrics
+
+    def _run(self, planned: Planned, state: TrainState, batch: Batch) -> PyTree:
+        """Calls a plan's executable. Where the planner shards, misplaced arrays move first."""
+        step = cast(WrittenStep, planned.executable.plan.step)
+        if step.placement.may_shard or step.layout.is_active:
+            wanted = step.arguments(planned.executable.plan.on_host)
+            if _is_shaped_like((state, batch), wanted):
+                state, batch = (
+                    _in_place(state, wanted[0], take=step.spec.donate),
+                    _in_place(batch, wanted[1]),
+                )
+        return _compiled(planned)(state, batch)
 
     def _reshaped(self, batch: Batch) -> Batch:
         """Returns the planned abstract batch, resized like `batch` if only their sizes differ."""
@@ -153,7 +166,7 @@ class TrainStep:
         if not alike or shapes_of(batch) == shapes_of(planned) or operator.ne(*ranks):
             return planned
         resized = jax.tree.map(lambda x, like: like.update(shape=np.shape(x)), batch, planned)
-        return self._spec.placement.abstract(resized, batch_dims=self._spec.axes.dims)
+        return self._spec.placement.abstract(resized, is_batch=True)
 
     def _adopted(self, state: TrainState, batch: Batch) -> TrainState:
         """Converts a state that was changed, made by hand or made by another step to this one's."""
@@ -183,11 +196,11 @@ class TrainStep:
 
     def _use(self, part: _StaticPart) -> None:
         executable = part.first.executable
-        self._part, self._spec, self.compiled = part, part.step.spec, _compiled(part.first)
+        self._part, self._spec, self.compiled = part, part.step.given.spec, _compiled(part.first)
         # A step that fits only once the caller's model is freed is checked before its first run.
         self._unconfirmed_peak = executable.peak if part.first.budget.needs_model_freed else 0
         self._on_host = executable.plan.on_host
-        self._state = self._spec.state_with(self._on_host)
+        self._state = part.step.arguments(self._on_host)[0]
 
     def _require_hardware(self) -> None:
         placement = self._spec.placement
@@ -233,6 +246,8 @@ class TrainStep:
             ) from error
         _check_like("batch", batch, like)
         _check_like("state", state, self._state)
+        if self._spec.placement.may_shard:  # Nothing can lie in the wrong place.
+            return
         _check_shardings("batch", batch, like)
         _check_shardings("state", state, self._state)
 
@@ -241,6 +256,18 @@ def _compiled(planned: Planned) -> jax.stages.Compiled:
     """Returns the executable of a plan that fitted."""
     assert planned.executable.compiled is not None
     return planned.executable.compiled
+
+
+def _in_place(tree: PyTree, wanted: PyTree, *, take: bool = False) -> PyTree:
+    """Moves the arrays that do not lie where `wanted` says. With `take`, it frees the originals."""
+
+    def place(x: Value, like: Value) -> Value:
+        if not is_real(x) or isinstance(x, jax.core.Tracer) or lies_like(x, like):
+            return x
+        with jax.set_mesh(None):
+            return taken_to(x, like) if take else moved_to(x, like)
+
+    return jax.tree.map(place, tree, wanted)
 
 
 def _is_shaped_like(batch: Batch, planned: Batch) -> bool:

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxckpt.devices.shardings import moved_to
 from jaxckpt.planning.tuning import TrialRuns, is_real, made_up
 from jaxckpt.problem.executable import Executable
-from jaxckpt.training.start import first_state, moved_to
+from jaxckpt.training.start import first_state
 from jaxckpt.training.written_step import WrittenStep
 from jaxckpt.types import Batch, Model, Value
 
@@ -55,7 +56,9 @@ class _TrialState:
             return jnp.copy(moved_to(x, like)) if is_real(x) else made_up(like)
 
         with jax.set_mesh(None):
-            self._batch = jax.tree.map(shared, self._given_batch, spec.batch)
+            self._batch = jax.tree.map(
+                shared, self._given_batch, spec.placement.outside(spec.batch)
+            )
             params, rest = jax.tree.map(own, self._model, (spec.params, spec.rest))
             key = jax.random.key(0)
         state = first_state(

@@ -6,33 +6,45 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec
 
 from jaxckpt.accumulation.objective import Extras, Objective, Summary, make_objective, summarize
 from jaxckpt.accumulation.sinks import Sink
-from jaxckpt.devices.shardings import tree_bytes
+from jaxckpt.devices.shardings import axes_of, spec_of, tree_bytes
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import same_results
+from jaxckpt.ir.meshes import typed, untyped, without_types
 from jaxckpt.ir.program import Program, byte_size, read, trace
 from jaxckpt.models.calls import Call, trace_call
 from jaxckpt.models.marks import marking
 from jaxckpt.numerics.compression import saved_bytes
 from jaxckpt.problem.gradient import Gradient
+from jaxckpt.problem.layout import MeshLayout
 from jaxckpt.problem.options import saving
 from jaxckpt.problem.runner import Runner
+from jaxckpt.problem.spreading import laid_out, sharded_weights
 from jaxckpt.problem.step import FixedMemory, Staged, Step, StepEdit, constant_bytes
 from jaxckpt.rewrites.step.marks import MarkedStep
 from jaxckpt.training.function import step_function
 from jaxckpt.training.microbatches import PinnedMicrobatches
 from jaxckpt.training.spec import StepSpec
+from jaxckpt.training.state import TrainState
 from jaxckpt.types import Arrays, Batch, Key, Model, PyTree, Value
 
 
 class WrittenStep(Step):
-    """A function of `(state, batch)` with one gradient, which a `StepSpec` describes."""
+    """A function of `(state, batch)` with one gradient, which a `StepSpec` describes.
 
-    def __init__(self, spec: StepSpec) -> None:
+    Attributes:
+        given: The step as the user sharded it, of which this one may be another layout.
+    """
+
+    makes_state = True
+
+    def __init__(self, spec: StepSpec, given: "WrittenStep | None" = None) -> None:
         super().__init__()
+        self.given = given or self
         self.spec, self.placement, self.layers = spec, spec.placement, spec.layers
         self.given_bytes, self.held_bytes = spec.given_bytes, spec.held_bytes
         self.donates_state, self.returns_gradients = spec.donate, spec.return_gradients
@@ -49,8 +61,19 @@ class WrittenStep(Step):
             precision=spec.arithmetic.precision,
             lazy_reduction=spec.lazy,
         )
-        self.gradients = [self.gradient]
-        self._calls: list[Call] = []
+        self.arguments = functools.cache(self._arguments)
+        self._calls: list[Call] = given._calls if given else []
+
+    @property
+    def gradients(self) -> list[Gradient]:  # type: ignore[override]
+        return [self.gradient]
+
+    def _arguments(self, on_host: tuple[int, ...]) -> tuple[TrainState, Batch]:
+        """Returns the abstract state and batch, as the compiled step takes them."""
+        return self.placement.outside((self.spec.state_with(on_host), self.spec.batch))
+
+    def in_shardings(self, on_host: Sequence[int]) -> PyTree:
+        return jax.tree.map(lambda x: x.sharding, self.arguments(tuple(on_host)))
 
     @functools.cached_property
     def summary(self) -> Summary:
@@ -96,26 +119,27 @@ class WrittenStep(Step):
         on_host: Sequence[int],
         **jit_options: Any,
     ) -> Staged:
-        spec, state = self.spec, self.spec.state_with(on_host)
+        spec, arguments = self.spec, self.arguments(tuple(on_host))
         fn: Callable[..., Any] = self._function(runners[0])
-        with self.placement.context():
-            if edit:
+        if edit:
+            with self.placement.context():
                 marked, results = self._traced(fn)
                 program = edit(marked)
 
-                def fn(*args: PyTree) -> PyTree:
-                    return results.unflatten(run(program, jax.tree.leaves(args)))
+            def fn(*args: PyTree) -> PyTree:
+                return results.unflatten(run(program, jax.tree.leaves(args)))
 
+        with self.placement.as_given.context():
             jitted = jax.jit(
-                fn,
-                out_shardings=(jax.tree.map(lambda x: x.sharding, state), None),
+                self._on_user_mesh(fn) if self.placement.user_mesh else fn,
+                out_shardings=(self.in_shardings(on_host)[0], None),
                 donate_argnums=(0,) if spec.donate else (),
                 **jit_options,
             )
-            traced = _on_own_devices(jitted.trace, state, spec.batch)
+            traced = _on_own_devices(jitted.trace, *arguments)
 
         def compile() -> jax.stages.Compiled:
-            with self.placement.context():
+            with self.placement.as_given.context():
                 return _on_own_devices(traced.lower).compile()
 
         return Staged(jitted, traced, compile)
@@ -139,6 +163,52 @@ class WrittenStep(Step):
         if spec.return_gradients:
             remedies.append(f"return_gradients=False: {saving(uses['parameters'], excess)}.")
         return remedies
+
+    def _lay_out(self, layout: MeshLayout) -> "WrittenStep":
+        given = self.given
+        if layout.is_active:
+            plain = given.laid_out(MeshLayout()).gradients[0]
+            gradient = laid_out(plain, layout)
+            inputs, placement = gradient.inputs, gradient.placement
+            owners = sharded_weights(plain, layout.state, further=True)[: plain.trained]
+        else:
+            placement = given.placement.automatic
+            inputs = placement.abstract(list(given.gradient.inputs))
+            owners = inputs[: given.gradient.trained]
+        params, rest, batch, _ = jax.tree.unflatten(jax.tree.structure(given.spec.args), inputs)
+        like = jax.tree.unflatten(jax.tree.structure(params), owners)
+        changes = {"params": params, "rest": rest, "batch": batch, "state_like": like}
+        step = WrittenStep(dataclasses.replace(given.spec, placement=placement, **changes), given)
+        if layout.is_active:
+            step.gradient = dataclasses.replace(gradient, trace=step.gradient.trace)
+        return step
+
+    def _on_user_mesh(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps the step, which runs on an automatic mesh, for arrays on an explicit one."""
+        spec, inside, outside = self.spec, self.placement.mesh, self.placement.user_mesh
+        assert inside and outside
+        rows = spec_of([axes_of(x)[axis] for x, axis in self.gradient.batched[:1]])
+
+        def left(x: Value, where: PartitionSpec) -> Value:
+            return typed(x, outside.abstract_mesh, where)
+
+        def like(x: Value, y: Value) -> Value:
+            return left(x, y.sharding.spec)
+
+        def metric(x: Value) -> Value:
+            has_rows = x.shape[:1] == (self.gradient.length,)
+            return left(x, rows if has_rows else PartitionSpec())
+
+        def train_step(state: TrainState, batch: Batch) -> PyTree:
+            with jax.sharding.use_abstract_mesh(inside.abstract_mesh):
+                state, metrics = fn(*jax.tree.map(untyped, (state, batch)))
+            grads = metrics.pop("gradients", None)
+            metrics = jax.tree.map(metric, metrics)
+            if grads is not None:
+                metrics["gradients"] = jax.tree.map(like, grads, spec.layout.gradients(spec.params))
+            return jax.tree.map(like, state, spec.state), metrics
+
+        return train_step
 
     def _count_fixed_memory(self, gradient: Gradient, on_host: tuple[int, ...]) -> FixedMemory:
         spec, state = self.spec, self.optimizer_state(gradient)
@@ -190,6 +260,12 @@ class WrittenStep(Step):
 
     def _trace_loss(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Program:
         """Traces the user's loss on flat abstract inputs, and keeps the form of its results."""
+
+        if user_mesh := self.placement.user_mesh:
+            pairs = zip(inputs, self.given.gradient.inputs, strict=True)
+            with jax.sharding.use_abstract_mesh(user_mesh.abstract_mesh):
+                program = self.given._trace_loss([y.update(shape=x.shape) for x, y in pairs])
+            return without_types(program)
 
         def marked(model: Model, batch: Batch, key: Key) -> object:
             with marking(((model,), {})):

@@ -7,6 +7,7 @@ from jaxckpt.problem.plan import Decision
 from jaxckpt.transforms.batch import Batch
 from jaxckpt.transforms.offload import Offload
 from jaxckpt.transforms.remat import Remat
+from jaxckpt.transforms.sharding import Sharding
 from jaxckpt.transforms.tiles.transform import Tiles
 from jaxckpt.transforms.update import FusedUpdate
 from jaxckpt.transforms.widening import LateWidening
@@ -20,6 +21,7 @@ TRANSFORMS: list[type[Decision]] = [
     FusedUpdate,
     Tiles,
     LateWidening,
+    Sharding,
     Remat,
     Offload,
 ]

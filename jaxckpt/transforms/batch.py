@@ -172,7 +172,10 @@ class Batch(Decision):
 
     def notes(self, plan: Plan, outcome: Outcome) -> list[str]:
         reduction = plan.gradient.reduction
-        notes = [self.note, reduction.idle_note()]
+        notes = [
+            self.note,
+            reduction.idle_note(plan.gradient.layout.rows + plan.gradient.layout.tokens),
+        ]
         if plan.split and reduction.shards > 1:
             notes.append(reduction.timing_note(plan.split.why_replicas_cannot_wait))
         return notes

@@ -81,7 +81,7 @@ class Offload(Decision):
 
     def rewrite_step(self, plan: Plan, step: MarkedStep) -> Program:
         program = step.program
-        if limit := self.activations * plan.gradient.reduction.shards:
+        if limit := self.activations * plan.gradient.data_shards:
             program = host.with_residuals_on_host(program, limit)
         return host.with_state_on_host(program, self.state, step.aliases) if self.state else program
 

@@ -1,0 +1,71 @@
+"""Moves a call's arrays to where a sharded plan wants them.
+
+A step's results come back in place, so after the first call only the batch has to move. An array
+that is passed again and again from elsewhere, as frozen weights may be, is moved once.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+
+import jax
+
+from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.shardings import is_on_host, lies_like, moved_to, taken_to
+from jaxckpt.types import Value
+
+
+class Mover:
+    """Places flat arguments like the abstract arrays `wanted`.
+
+    Args:
+        given: The same arrays, as the user had sharded them when the step was planned.
+        donated: The positions of those that a call uses up.
+    """
+
+    def __init__(
+        self,
+        placement: Placement,
+        wanted: Sequence[jax.ShapeDtypeStruct],
+        given: Sequence[jax.ShapeDtypeStruct],
+        donated: Collection[int],
+    ) -> None:
+        self._placement, self._wanted, self._donated = placement, wanted, donated
+        self._is_open = [not any(x.sharding.spec) for x in given]
+        # For each position, the latest array that was moved, and its copy.
+        self._copies: dict[int, tuple[Callable[[], Value], Value]] = {}
+
+    def misplaced(self, leaves: Sequence[Value]) -> list[int] | None:
+        """Lists the positions to move, or returns None if the plan is not for these arrays."""
+        if len(leaves) != len(self._wanted):
+            return None
+        found = []
+        for i, (x, like) in enumerate(zip(leaves, self._wanted, strict=True)):
+            if getattr(x, "shape", ()) != like.shape or isinstance(x, jax.core.Tracer):
+                return None
+            if lies_like(x, like) or is_on_host(x):
+                continue
+            if not self._is_open[i] or any(self._placement.spec_of(x)):
+                return None  # The user has sharded it otherwise, which calls for another plan.
+            found.append(i)
+        return found
+
+    def uses_up(self, leaves: Sequence[Value], positions: Sequence[int]) -> bool:
+        """Tells whether moving the arrays at `positions` would free one of the caller's."""
+        return any(i in self._donated and isinstance(leaves[i], jax.Array) for i in positions)
+
+    def moved(self, leaves: Sequence[Value], positions: Sequence[int]) -> dict[int, Value]:
+        """Returns the arrays at `positions` in their places. Donated originals are freed."""
+        self._copies = {i: x for i, x in self._copies.items() if x[0]() is leaves[i]}
+        # An array that is passed twice must outlive its first move.
+        last = {id(x): i for i, x in enumerate(leaves)} if self._donated else {}
+        with jax.set_mesh(None):
+            return {i: self._move(i, leaves[i], last.get(id(leaves[i])) == i) for i in positions}
+
+    def _move(self, i: int, x: Value, is_last_use: bool) -> Value:
+        if i in self._donated and is_last_use:
+            return taken_to(x, self._wanted[i])
+        if i in self._donated or not isinstance(x, jax.Array):
+            return jax.device_put(moved_to(x, self._wanted[i]), may_alias=i not in self._donated)
+        if i not in self._copies:
+            self._copies[i] = weakref.ref(x), moved_to(x, self._wanted[i])
+        return self._copies[i][1]
