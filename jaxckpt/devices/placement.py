@@ -141,7 +141,7 @@ class Placement:
 
     @property
     def automatic(self) -> "Placement":
-        """The same devices on a mesh whose axes are all automatic, where the planner can shard."""
+        """A placement of these devices on a mesh with only automatic axes."""
         if self.mesh is None or not self.mesh.explicit_axes:
             return self
         mesh = Mesh(self.mesh.devices, self.mesh.axis_names, (AxisType.Auto,) * len(self.axes))

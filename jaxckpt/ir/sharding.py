@@ -12,6 +12,8 @@ import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from jax.sharding import PartitionSpec
+
 from jaxckpt.ir.axes.links import DimensionGroup, dimension_groups
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import MeshAxis, Node, Program, Split
@@ -221,7 +223,7 @@ class _Propagation:
                     for dim, axis in ((d, a) for d, axes in enumerate(split) for a in axes):
                         self._offer((program, v), dim, axis)
                 else:
-                    self._fix((program, v), split, node.params.get("unconstrained_dims", ()))
+                    self._fix((program, v), split, _open_dims(node, sharding))
             # The body of a `shard_map` has one device's shapes already.
             for body in node.bodies if node.name != "shard_map" else ():
                 self._enter(program, node, body)
@@ -247,6 +249,13 @@ class _Propagation:
 
 def _shape(value: _Value) -> tuple[int, ...]:
     return value[0].shape(value[1])
+
+
+def _open_dims(node: Node, sharding: Any) -> set[int]:
+    """Returns the dimensions that a constraint leaves open. JAX versions store them apart."""
+    entries = enumerate(getattr(sharding, "spec", ()))
+    in_spec = {dim for dim, entry in entries if entry is PartitionSpec.UNCONSTRAINED}
+    return in_spec.union(node.params.get("unconstrained_dims", ()))
 
 
 def _declared(node: Node) -> Iterator[tuple[int, Any]]:

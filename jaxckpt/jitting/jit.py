@@ -402,7 +402,7 @@ def _user_step(request: Request) -> UserStep:
         given = parts.flat_leaves(static.blanked(request.arguments))
         if not (placement.may_shard and placement.automatic.user_mesh and axes_in(given)):
             raise
-    # JAX may find a model that was written for one device ambiguous once its weights are sharded.
+    # JAX may find a model for one device ambiguous once its weights are sharded.
     whole = placement.sharding(PartitionSpec())
     arguments = static.on_others(
         functools.partial(parts.mapped, lambda x: x.update(sharding=whole)), request.arguments
