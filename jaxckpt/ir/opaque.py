@@ -28,11 +28,13 @@ class KernelCost(NamedTuple):
         flops: The matmul FLOPs of the blocks that it visits.
         efficiency: Its rate as a share of a plain matmul's.
         scratch: The bytes that it needs besides its operands and results.
+        traffic: The bytes that it receives from other devices, before or after it computes.
     """
 
     flops: float
     efficiency: float
     scratch: int
+    traffic: float = 0
 
 
 def call(

@@ -26,10 +26,11 @@ from jaxckpt.rewrites.tiling.masks.score_ops import ScoreOps
 from jaxckpt.rewrites.tiling.masks.terms import KEYS
 from jaxckpt.rewrites.tiling.masks.visibility import Visibility
 from jaxckpt.rewrites.tiling.regions import Region
+from jaxckpt.rewrites.tiling.sequence import ShardedSequence
 from jaxckpt.types import Value
 
-# Takes a tile of queries, a tile of keys and the inputs cut to both, and returns the one result.
-Block = Callable[[Tile, Tile, Sequence[Value]], Value]
+# Takes the first query's place, a tile of keys and the block's inputs, and returns the one result.
+Block = Callable[[Value, Tile, Sequence[Value]], Value]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,25 +49,25 @@ class Grid:
         """Returns how each input is cut along the queries and along the keys."""
         return list(zip(input_states(self.queries), input_states(self.keys), strict=True))
 
-    def block(self, size: int) -> Block:
-        """Returns a function that runs the program on one block of `size` queries and some keys.
+    def block(self, first: Tile) -> Block:
+        """Returns a function that runs the program on some keys, and on queries like the `first`.
 
         It traces the program for a tile of queries, and analyses that trace again along the keys.
         """
-        program, length = self.program, self.queries.length
+        program = self.program
 
         def of_queries(start: Value, *parts: Value) -> list[Value]:
-            return run_tile(self.queries, Tile(length, size, 1, start), parts)
+            return run_tile(self.queries, dataclasses.replace(first, start=start), parts)
 
         def cut(*whole: Value) -> list[Value]:
-            return list(map(Tile(length, size, 1, 0).cut, whole, input_states(self.queries)))
+            return list(map(first.cut, whole, input_states(self.queries)))
 
         cutting = trace(cut, *(program.avals[v] for v in program.inputs))
         tiled = trace(of_queries, np.int32(0), *(cutting.avals[v] for v in cutting.outputs))
         axes = analyse(tiled, [None, *input_states(self.keys)], self.keys.length)
         if axes.unknown or list(axes.wanted) != list(self.keys.wanted):
             raise NotTileable("its queries and keys cannot be cut at once")
-        return lambda queries, keys, parts: run_tile(axes, keys, [queries.start, *parts])[0]
+        return lambda start, keys, parts: run_tile(axes, keys, [start, *parts])[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,6 +83,8 @@ class Attention:
         sources: The region's values behind the inputs of `scores`, followed by those behind the
             other inputs of `mix`.
         needs_grad: The values in `scores` that a gradient flows through.
+        sequence: The sharding of the queries or the keys, if they have one. The shardings in both
+            programs then leave its mesh axes out.
     """
 
     scores: Grid
@@ -90,6 +93,7 @@ class Attention:
     rows: dict[int, int]
     sources: tuple[int, ...]
     needs_grad: Collection[int]
+    sequence: ShardedSequence | None = None
 
     @functools.cached_property
     def score_ops(self) -> ScoreOps:
@@ -187,6 +191,8 @@ def _split_at_softmax(region: Region, logits: int, weights: int, keys: int) -> A
     """
     scores, mix = region.excerpt([logits]), region.excerpt(first=[weights])
     rows = dict(_rows(mix.program, keys))
+    if sequence := _sharded_sequence(region, scores.program, rows, keys):
+        scores, mix = (x._replace(program=sequence.unsharded(x.program)) for x in (scores, mix))
     scores_by_key = follow(scores.program, logits, keys)
     mix_by_key = follow(mix.program, weights, keys)
     is_sum = list(mix_by_key.wanted) == [SUM] and is_linear(mix.program, [0])
@@ -198,7 +204,18 @@ def _split_at_softmax(region: Region, logits: int, weights: int, keys: int) -> A
     sources, outer = (*scores.operands, *mix.operands[1:]), region.graph.needs_grad
     given = zip(scores.program.inputs, scores.operands, strict=True)
     needs_grad = outer | {v for v, source in given if source in outer}
-    return Attention(first, second, (queries, keys), rows, sources, needs_grad)
+    return Attention(first, second, (queries, keys), rows, sources, needs_grad, sequence)
+
+
+def _sharded_sequence(
+    region: Region, scores: Program, rows: dict[int, int], keys: int
+) -> ShardedSequence | None:
+    """Returns how the queries and the keys are sharded, if either are."""
+    if not scores.splits:
+        return None
+    whole, (logits,) = dataclasses.replace(scores, splits={}), scores.outputs
+    queries = _queries(whole, rows, follow(whole, logits, keys))
+    return ShardedSequence.of(region, logits, (queries, keys))
 
 
 def resembles_attention(region: Region) -> bool:

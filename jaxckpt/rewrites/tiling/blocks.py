@@ -6,10 +6,11 @@ hides wholly are skipped. A query that sees no key is called blind. It gets the 
 attention gives it, at the cost of more blocks.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,8 @@ from jaxckpt.rewrites.tiling.block_order import BlockRow, TiledAxis, live_blocks
 from jaxckpt.rewrites.tiling.masks.score_ops import computes_in_float16
 from jaxckpt.rewrites.tiling.masks.terms import KEYS, QUERIES
 from jaxckpt.rewrites.tiling.passes import AttentionPasses, replaced
+from jaxckpt.rewrites.tiling.stripes import Gathering
+from jaxckpt.rewrites.tiling.trade import Trade, trades_of
 from jaxckpt.types import PyTree, Value
 
 
@@ -65,36 +68,91 @@ def sweeps_twice(attention: Attention) -> bool:
     return any(is_float(aval) and aval.dtype.itemsize < 4 for aval in made)
 
 
+def way_for_blocks(attention: Attention) -> Trade | Gathering | None:
+    """Picks how blocks cross a sharded sequence. All ways have even work, so bytes decide."""
+    if attention.sequence is None:
+        return None
+    ways: list[Trade | Gathering] = [*trades_of(attention), Gathering.of(attention)]
+    return min(ways, key=lambda way: way.traffic)
+
+
 class Blocks:
     """A differentiable function of an attention's operands that runs it block by block.
 
-    A block has `sizes[0]` queries and `sizes[1]` keys.
+    A block has `sizes[0]` queries and `sizes[1]` keys. If a sharded sequence's keys are gathered,
+    each device takes its share of every block's queries. A `trade` overrides the choice of a way.
     """
 
-    def __init__(self, attention: Attention, sizes: Sequence[int]) -> None:
-        self._attention = attention
-        self._queries, self._keys = map(TiledAxis, attention.lengths, sizes)
-        self._scores, self._mix = attention.scores.block(sizes[0]), attention.mix.block(sizes[0])
+    def __init__(
+        self, attention: Attention, sizes: Sequence[int], trade: Trade | None = None
+    ) -> None:
+        self._attention, self._way = attention, trade or way_for_blocks(attention)
+        self._shares = self._way.shares if isinstance(self._way, Gathering) else None
+        # The tiles of all queries, and those of the queries that one device takes.
+        self._all_queries, self._keys = map(TiledAxis, attention.lengths, sizes)
+        self._queries, first = self._all_queries, Tile(*self._all_queries, 1, 0)
+        if shares := self._shares:
+            length, devices = shares.length, shares.sequence.devices
+            self._queries = TiledAxis(shares.each, math.ceil(sizes[0] / devices))
+            self._all_queries = TiledAxis(length, min(devices * self._queries.size, length))
+            first = shares.tile(self._queries.size)
+        # Where `_on` has set them: the device that runs these blocks, and the gathered operands.
+        self._device: Value = None
+        self._gathered: Sequence[Value] = ()
+        self._scores, self._mix = attention.scores.block(first), attention.mix.block(first)
         self._all = np.ones((self._queries.count, self._keys.count), bool)
         self._expected = math.ceil(share_visited(attention, sizes) * self._all.size)
         # The blocks that run, or None if they depend on an input.
         self._live = None if waits_for_host(attention, sizes) else self._all
         if self._live is not None and attention.skips and self._keys.count > 1:
-            self._live = live_blocks(attention.visibility, self._queries, self._keys)
+            self._live = live_blocks(attention.visibility, self._all_queries, self._keys)
         mix = attention.mix.program
-        self._weights, self._result = mix.avals[mix.inputs[0]], mix.avals[mix.outputs[0]]
-        self._dtype = wide(self._weights.dtype)
         # Where the queries' axis lies in the scores, and in the result.
         self._in_scores, self._in_result = Mapped(attention.dims[QUERIES]), attention.result_rows
+        own = Tile(self._all_queries.length, self._queries.length, 1, 0)
+        weights, result = mix.avals[mix.inputs[0]], mix.avals[mix.outputs[0]]
+        self._weights = weights.update(shape=own.shape(weights.shape, self._in_scores))
+        self._result = result.update(shape=own.shape(result.shape, self._in_result))
+        self._dtype = wide(weights.dtype)
         # A block's weights are not yet divided by their sum, which float16 has no room for.
         self._headroom = 2.0 ** math.ceil(math.log2(sizes[1])) if computes_in_float16(mix) else 1.0
 
     def __call__(self, *args: Value) -> list[Value]:
         passes = AttentionPasses(self._attention, self.forward, self.backward, self._queries.size)
-        return passes(*args)[:1]
+        return self._way.around(passes.__call__, args) if self._way else passes(*args)[:1]
 
     def forward(self, args: Sequence[Value]) -> list[Value]:
         """Returns the result, each row's peak and sum, and, if that can vary, which blocks ran."""
+        way = self._way
+        if not isinstance(way, Gathering):
+            return self._forward(way.traded(args) if way else args)
+        whole = way.whole(args)
+        result, *kept = way.mapped(lambda device, own: self._on(device, whole)._forward(own), args)
+        return [way.result(result), *kept]
+
+    def backward(
+        self, args: Sequence[Value], kept: Sequence[Value], cotangent: Value, wrt: Sequence[int]
+    ) -> list[Value]:
+        """Returns the gradients of the operands at positions `wrt`. `kept` is from `forward`."""
+        way = self._way
+        if not isinstance(way, Gathering):
+            return self._backward(way.traded(args) if way else args, kept, cotangent, wrt)
+        kept = [way.dealt_result(kept[0]), *kept[1:]]
+        grads = way.mapped(
+            lambda device, *own: self._on(device)._backward(*own, wrt),  # type: ignore[call-arg]
+            args,
+            kept,
+            way.dealt_result(cotangent),
+        )
+        return list(map(way.gradient, grads, wrt))
+
+    def _on(self, device: Value, gathered: Sequence[Value] = ()) -> Self:
+        """Returns the blocks of one device. The `gathered` operands show which blocks are live."""
+        own = copy.copy(self)
+        own._device, own._gathered = device, gathered
+        return own
+
+    def _forward(self, args: Sequence[Value]) -> list[Value]:
         result, peaks, sums, *ran = self._online_softmax(args)
         if self._attention.drops_weights and self._attention.may_score_minus_infinity:
             again = partial(sweep, partial(self._nan_row, args, sums), self._all)
@@ -112,7 +170,8 @@ class Blocks:
         for_mix = attention.inputs(attention.cut(tile, args, QUERIES))[1]
         row = self._weights.update(shape=tile.shape(self._weights.shape, self._in_scores))
         weights = zeros_of(row) + 1 / self._keys.length
-        return 0 * run_tile(attention.mix.queries, tile, [weights, *for_mix])[0]
+        first = Tile(self._all_queries.length, 1, 1, tile.start)
+        return 0 * run_tile(attention.mix.queries, first, [weights, *for_mix])[0]
 
     def _nan_row(self, args: Sequence[Value], sums: Value, index: Value, result: Value) -> BlockRow:
         """Mixes NaN weights for queries whose scores are all -inf, as the model may drop those."""
@@ -144,8 +203,8 @@ class Blocks:
         lowest = sums + jnp.finfo(self._dtype).min
         rows = _Totals(zeros(self._result, self._result.dtype, zero), lowest, sums)
         if self._live is None:
-            inputs = self._attention.inputs(args)[0]
-            live = live_blocks(self._attention.visibility, self._queries, self._keys, inputs)
+            inputs = self._attention.inputs(self._gathered or args)[0]
+            live = live_blocks(self._attention.visibility, self._all_queries, self._keys, inputs)
 
             def once(_: Value, carry: PyTree) -> PyTree:
                 rows, waiting, done = carry
@@ -161,10 +220,9 @@ class Blocks:
         missed = self._missed(rows, self._live).any()
         return [*_rarely(missed, lambda x: run(self._all, x), lambda x: x, rows), missed]
 
-    def backward(
+    def _backward(
         self, args: Sequence[Value], kept: Sequence[Value], cotangent: Value, wrt: Sequence[int]
     ) -> list[Value]:
-        """Returns the gradients of the operands at positions `wrt`. `kept` is from `forward`."""
         rows = _Totals(*kept[:3])
         zero, states = zero_after([cotangent]), self._attention.states
         avals = {i: jax.typeof(args[i]) for i in wrt}
@@ -313,13 +371,18 @@ class Blocks:
     def _scored(self, tile: Tile, column: Value, operands: Sequence[Value]) -> Value:
         """Returns one block's scores, with -inf for the keys that the block before has covered."""
         inputs = self._attention.inputs(operands)[0]
-        scores = self._scores(tile, self._keys.tile(column), inputs).astype(self._dtype)
+        scores = self._scores(self._place(tile), self._keys.tile(column), inputs)
+        scores = scores.astype(self._dtype)
         return self._keys.without_overlap(scores, column, self._attention.dims[KEYS], -np.inf)
 
     def _mixed(self, tile: Tile, column: Value, weights: Value, operands: Sequence[Value]) -> Value:
         """Returns what one block with these weights adds to the result."""
         keys, inputs = self._keys.tile(column), self._attention.inputs(operands)[1]
-        return self._mix(tile, keys, [weights.astype(self._weights.dtype), *inputs])
+        return self._mix(self._place(tile), keys, [weights.astype(self._weights.dtype), *inputs])
+
+    def _place(self, tile: Tile) -> Value:
+        """Returns where a tile's first query lies in the whole sequence."""
+        return self._shares.place(self._device, tile.start) if self._shares else tile.start
 
     def _as_result(self, each_row: Value, like: Value) -> Value:
         """Lays out one number for each row of the scores so that it can multiply the result."""

@@ -34,6 +34,7 @@ class AttentionPasses(NamedTuple):
         tile: The number of queries that a second derivative works on at once.
         costs: The cost of each pass, if they call a fused kernel on `device`.
         arrange: Converts plain attention's result to the layout in which `forward` returns it.
+        place: States the shardings of the list from `forward`, which a kernel hides from estimates.
     """
 
     attention: Attention
@@ -43,6 +44,7 @@ class AttentionPasses(NamedTuple):
     costs: tuple[KernelCost, KernelCost] | tuple[None, None] = (None, None)
     device: Any = None
     arrange: Callable[[Value], Value] = lambda result: result
+    place: Callable[[list[Value]], list[Value]] = list
 
     def __call__(self, *args: Value) -> list[Value]:
         """Returns the list from `forward`. A gradient flows from its first item alone."""
@@ -81,6 +83,7 @@ class AttentionPasses(NamedTuple):
         kept = opaque.call(
             lambda *xs: self.forward(xs), constants, cost=self.costs[0], device=self.device
         )
+        kept = self.place(kept)
         attached = jax.custom_vjp(lambda *values: values[count])
         attached.defvjp(keep, pull_back, symbolic_zeros=True)
         return [attached(*args, *kept), *kept[1:]]

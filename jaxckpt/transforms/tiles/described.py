@@ -8,7 +8,10 @@ from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import path_of
 from jaxckpt.recompute.report import sets_the_minimum, tiling_advice
 from jaxckpt.recompute.summary import largest_tensors
-from jaxckpt.rewrites.tiling.sites import SMALLEST, TileableRegion, TileChoice
+from jaxckpt.rewrites.tiling.attention import Attention
+from jaxckpt.rewrites.tiling.blocks import way_for_blocks
+from jaxckpt.rewrites.tiling.fused.standard import StandardAttention
+from jaxckpt.rewrites.tiling.sites import SMALLEST, TileableRegion, TileChoice, TilingMethod
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +42,16 @@ def described(region: TileableRegion, choice: TileChoice) -> Tiled:
     cut = dict(zip(method.cut_dims, choice.sizes, strict=True))
     tile = tuple(cut.get(dim, size) for dim, size in enumerate(shape) if cut)
     saved = region.nbytes - region.nbytes * math.prod(tile) // math.prod(shape)
-    return Tiled(module_path(region), method.description, shape, tile, saved, region.repeats)
+    description = ", ".join(filter(None, [method.description, _way_across(method)]))
+    return Tiled(module_path(region), description, shape, tile, saved, region.repeats)
+
+
+def _way_across(method: TilingMethod) -> str:
+    """Says how attention crosses a sharded sequence, or returns "" if it has none."""
+    if isinstance(method.source, StandardAttention):
+        return method.source.way.description
+    way = way_for_blocks(method.source) if isinstance(method.source, Attention) else None
+    return way.description if way else ""
 
 
 def untiled_notes(

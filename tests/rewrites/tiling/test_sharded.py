@@ -114,9 +114,10 @@ def test_only_sizes_that_span_the_shards_are_taken(mesh):
     assert {method.dim for method in site.methods} == {1}
 
 
-def test_attention_is_not_cut_into_blocks_along_sharded_queries(mesh):
+def test_blocks_cut_sharded_queries_only_where_their_type_does_not_say_so(mesh):
     (site,) = case_on(mesh, attention, None, ("a", "b")).sites
-    assert all(method.lengths[0] != L for method in site.methods if method.form == "blocks")
+    is_cut = any(method.lengths[0] == L for method in site.methods if method.form == "blocks")
+    assert is_cut == (not mesh.explicit_axes)
 
 
 @pytest.mark.slow

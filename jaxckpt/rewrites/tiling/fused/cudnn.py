@@ -6,7 +6,7 @@ left are rotated until they are padded on the right. Any other mask becomes a de
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -92,6 +92,10 @@ class Cudnn(FusedKernel):
         if not dbias:
             return Operands(dq, dk, dv)
         return Operands(dq, dk, dv, *jax.linear_transpose(call.dense_bias, x.bias)(*dbias))
+
+    def log_sums(self, problem: Problem, seen: BatchMask, stats: Sequence[Value]) -> Value:
+        queries = _CudnnArguments(self, problem, seen).queries
+        return queries.back(super().log_sums(problem, seen, stats))
 
     def costs(self, problem: Problem) -> tuple[KernelCost, KernelCost]:
         is_dense, squares = self.is_dense(problem), self.square_bytes(problem)

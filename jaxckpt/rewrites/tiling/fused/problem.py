@@ -39,6 +39,7 @@ class Problem(NamedTuple):
             otherwise "any".
         pairs: Empty unless the rest of the mask depends on query and key together. It is "ranges"
             if each query may be expected to see one run of consecutive keys, and otherwise "any".
+        calls: How many such problems make up one pass, if the keys are taken a part at a time.
     """
 
     dtype: np.dtype
@@ -55,6 +56,7 @@ class Problem(NamedTuple):
     padding: Literal["", "right", "any"] = ""
     pairs: Literal["", "ranges", "any"] = ""
     bias: BiasType | None = None
+    calls: int = 1
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape, Shape]:
@@ -75,7 +77,7 @@ class Problem(NamedTuple):
 
     def matmul_flops(self, band: Band) -> float:
         """Returns the FLOPs of one of attention's matmuls, over the pairs in a band."""
-        pairs = band.pairs(self.queries, self.keys)
+        pairs = self.calls * band.pairs(self.queries, self.keys)
         return float(self.batch * self.heads * self.groups * pairs * (self.depth + self.width))
 
 
@@ -90,6 +92,7 @@ class BatchMask(NamedTuple):
         dense: `[batch or 1, queries, keys]`, for a kernel that takes no runs.
         blind: `[batch, queries]`, True for the queries that see no key. Their results are never
             used and their cotangents are zero, but a kernel must not make a NaN of them.
+        stripe: `[1]`, the stripe of the queries that a device has. Only `Striped` reads it.
     """
 
     keys: Value = None
@@ -97,6 +100,7 @@ class BatchMask(NamedTuple):
     end: Value = None
     dense: Value = None
     blind: Value = None
+    stripe: Value = None
 
 
 class Operands(NamedTuple):
@@ -167,6 +171,10 @@ class FusedKernel(abc.ABC):
         self, problem: Problem, x: Operands, seen: BatchMask, output: KernelOutput, cotangent: Value
     ) -> Operands:
         """Returns the gradients of the operands `x`, given the `output` of `forward`."""
+
+    def log_sums(self, problem: Problem, seen: BatchMask, stats: Sequence[Value]) -> Value:
+        """Reads each query's log-sum-exp from its statistics, as `[batch, queries, heads]`."""
+        return stats[0].swapaxes(1, 2)
 
     @abc.abstractmethod
     def costs(self, problem: Problem) -> tuple[KernelCost, KernelCost]:

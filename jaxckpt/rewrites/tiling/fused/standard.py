@@ -7,11 +7,12 @@ between them. Its dimensions may come in any order, and be split or joined in an
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt.devices.rates import CPU, Hardware
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.states import Mapped, State
 from jaxckpt.ir.evaluate import run
@@ -23,9 +24,11 @@ from jaxckpt.rewrites.tiling.attention import Attention
 from jaxckpt.rewrites.tiling.cuts import NotTileable, before
 from jaxckpt.rewrites.tiling.fused.layout import KernelLayout, Labels
 from jaxckpt.rewrites.tiling.fused.problem import BiasType, Operands, Problem
+from jaxckpt.rewrites.tiling.fused.ways import Gathered, KernelWay, Regrouped, Traded
 from jaxckpt.rewrites.tiling.graph import Graph, matmuls_in, up_to
 from jaxckpt.rewrites.tiling.masks.terms import KEYS, LAYOUT, QUERIES, UNTRACED, Term
 from jaxckpt.rewrites.tiling.masks.visibility import Visibility
+from jaxckpt.rewrites.tiling.trade import Trade
 from jaxckpt.types import Value
 
 # A longer axis is no model's heads, and goes into the batch, which can be run in parts.
@@ -46,6 +49,7 @@ class StandardAttention:
         square: The layout of the arrays that a `Term` returns, as `[batch, heads, queries, keys]`.
         after: The part of the mix that follows `mixed`.
         dtype: The dtype in which a kernel takes the queries, keys and values.
+        hardware: The rates by which a way across a sharded sequence is chosen.
     """
 
     attention: Attention
@@ -56,6 +60,7 @@ class StandardAttention:
     square: KernelLayout
     after: Excerpt
     dtype: np.dtype
+    hardware: Hardware
 
     @functools.cached_property
     def core(self) -> Attention:
@@ -71,32 +76,48 @@ class StandardAttention:
         return Visibility.of(factors, self.attention.lengths)
 
     @functools.cached_property
-    def mesh_axes(self) -> tuple[list[MeshAxis], list[MeshAxis], list[MeshAxis]]:
-        """Returns the mesh axes that shard the batch, the queries' heads and the keys' heads."""
+    def way(self) -> KernelWay:
+        """Returns how the devices divide the work, which is the way of least estimated time."""
         program, start = self.attention.scores.program, self.attention.score_ops.start.v
         split = program.split(start)
 
-        def dividing(labels: Labels) -> list[MeshAxis]:
+        def dividing(labels: Labels) -> tuple[MeshAxis, ...]:
             # The shards of a later label would not be slices of the joined dimension.
-            return list(split[labels[0]]) if labels else []  # type: ignore[call-overload]
+            return split[labels[0]] if labels else ()  # type: ignore[call-overload]
 
         batch, _, heads = map(dividing, self.q.groups[:3])
-        return batch, heads, dividing(self.k.groups[2])
+        plain = KernelWay(self.whole, batch, heads, dividing(self.k.groups[2]))
+        return min(self._ways_across(plain), key=lambda x: x.seconds(self.hardware), default=plain)
+
+    def _ways_across(self, plain: KernelWay) -> Iterator[KernelWay]:
+        """Yields the ways across a sharded sequence, given the division along all other axes."""
+        if not (sequence := self.attention.sequence):
+            return
+        batch, _, heads = (labels[:1] for labels in self.q.groups[:3])
+        for label in (*heads, *batch):
+            if trade := Trade.along(self.attention, label):  # type: ignore[arg-type]
+                yield Traded.of(plain, trade, label in batch, label in self.k.groups[2])
+        yield from Regrouped.all_of(plain, sequence)
+        yield from Gathered.all_of(plain, sequence)
 
     @functools.cached_property
     def problem(self) -> Problem:
-        """Describes one device's share of the attention."""
+        """Describes what a kernel is called with on one device."""
+        return self.way.called
+
+    @functools.cached_property
+    def whole(self) -> Problem:
+        """Describes the attention as a single device would run it."""
         ops, others = self.attention.score_ops, [x.term for x in self.visibility.others]
         (batch, queries, all_heads, depth), (_, keys, heads, width) = self.q.grouped, self.v.grouped
-        rows, of_queries, of_keys = (math.prod(x.size for x in axes) for axes in self.mesh_axes)
         has_pairs = any(term.is_pairwise for term in others)
         return Problem(
             dtype=self.dtype,
-            batch=batch // rows,
+            batch=batch,
             queries=queries,
             keys=keys,
-            heads=heads // of_keys,
-            groups=all_heads // of_queries // (heads // of_keys),
+            heads=heads,
+            groups=all_heads // heads,
             depth=depth,
             width=width,
             scale=ops.scale,
@@ -140,7 +161,7 @@ class StandardAttention:
         return BiasType(self.dtype if is_exact else np.dtype(np.float32), (batch, heads, queries))
 
 
-def standard_in(attention: Attention, graph: Graph) -> StandardAttention:
+def standard_in(attention: Attention, graph: Graph, hardware: Hardware = CPU) -> StandardAttention:
     """Finds the matmuls and their layout in attention that lies in `graph`.
 
     Raises:
@@ -176,7 +197,7 @@ def standard_in(attention: Attention, graph: Graph) -> StandardAttention:
     arrays = _layouts(attention, first, relayed[-1], weights, masked)
     batch, queries, heads, _ = arrays[0].groups
     square = square._replace(groups=[batch, heads, queries, [labels[KEYS]]])
-    return StandardAttention(attention, *arrays, square, after, dtype)
+    return StandardAttention(attention, *arrays, square, after, dtype, hardware)
 
 
 def _label(state: State) -> int:
@@ -277,7 +298,7 @@ def _layouts(
     # Kernels take one mask a row. Otherwise the heads stay where they are, which spares a copy.
     heads = [d for d in batch[-1:] if d not in masked and shape[d] <= _MAX_HEADS]
     if len(batch) == 1 and sides[1 - of_keys].index(batch[0]) < sides[1 - of_keys].index(queries):
-        heads = []
+        heads = heads if attention.sequence else []
     batch = sorted((d for d in batch if d not in heads), key=lambda d: not split[d])
 
     renamed = {names[side][d]: label for d, label in weights.items()}

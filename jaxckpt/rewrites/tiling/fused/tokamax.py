@@ -13,7 +13,7 @@ import dataclasses
 import importlib.util
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -108,6 +108,10 @@ class Tokamax(FusedKernel):
         if is_causal and (documents := Documents.of(problem, self.in_small_pieces)):
             return documents.backward(gradients, queries, keys)
         return gradients(queries, keys, is_causal)
+
+    def log_sums(self, problem: Problem, seen: BatchMask, stats: Sequence[Value]) -> Value:
+        peaks, sums = stats
+        return (peaks + jnp.log(sums)).swapaxes(1, 2)
 
     def costs(self, problem: Problem) -> tuple[KernelCost, KernelCost]:
         # Its backward pass is two kernels, which both work out the scores and their gradient.
