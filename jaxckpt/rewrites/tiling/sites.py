@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from jaxckpt.devices.rates import CPU, Hardware
 from jaxckpt.fallbacks import tolerate
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, UnfitRule, has_linear_rule
@@ -214,6 +215,7 @@ class TileableRegions(Sequence[TileableRegion]):
         splits: How the program's inputs are sharded.
         smallest: The bytes below which a value is not worth tiling.
         kernels: The device's fused kernels, by method name. `Vendors` says which of them work.
+        hardware: The rates by which attention chooses how to cross a sharded sequence.
     """
 
     def __init__(
@@ -222,8 +224,10 @@ class TileableRegions(Sequence[TileableRegion]):
         splits: Mapping[int, Split] | None = None,
         smallest: int = SMALLEST,
         kernels: Mapping[str, FusedKernel] | None = None,
+        hardware: Hardware = CPU,
     ) -> None:
         self._program, self._smallest, self.kernels = graph.program, smallest, kernels or {}
+        self._hardware = hardware
         self._root = self._survey(graph, splits or {}, ())
         self._sites = list(self._root.walk())
         self._works: dict[object, bool] = {}
@@ -269,7 +273,9 @@ class TileableRegions(Sequence[TileableRegion]):
         graph = graph.on(with_shardings(graph.program, splits)) if splits else graph
         units = {region: region.nodes for region in regions_of(graph, self._smallest)}
         taken = {node for nodes in units.values() for node in nodes}
-        sites = [_site(region, enclosing, taken, units, self.kernels) for region in units]
+        sites = [
+            _site(region, enclosing, taken, units, self.kernels, self._hardware) for region in units
+        ]
         inner = {
             node: [self._survey(x, _input_splits(x.program), (*enclosing, node)) for x in bodies]
             for node in graph.program.nodes
@@ -307,6 +313,7 @@ def _site(
     taken: set[Node],
     units: dict[Region, Sequence[Node]],
     kernels: Mapping[str, FusedKernel],
+    hardware: Hardware,
 ) -> TileableRegion:
     """Finds a region's methods, those along its longest axes first.
 
@@ -332,14 +339,14 @@ def _site(
             methods.append(_along(region, "recomputed", dim))
         except NotTileable as reason:
             reasons.append(str(reason))
-    attention_ways, unfused = _as_attention(region, kernels)
+    attention_ways, unfused = _as_attention(region, kernels, hardware)
     methods += attention_ways
     reason_whole = "" if methods else next(iter(reasons), "")
     return TileableRegion(region, enclosing, methods, reason_whole, unfused)
 
 
 def _as_attention(
-    region: Region, kernels: Mapping[str, FusedKernel]
+    region: Region, kernels: Mapping[str, FusedKernel], hardware: Hardware
 ) -> tuple[list[TilingMethod], str]:
     """Returns the region's methods for attention, and the reason if no kernel is among them."""
     if not (found := attention_in(region)):
@@ -356,7 +363,7 @@ def _as_attention(
     if not kernels:
         return methods, ""
     try:
-        standard = standard_in(found, region.graph)
+        standard = standard_in(found, region.graph, hardware)
     except NotTileable as obstacle:
         return methods, str(obstacle)
 

@@ -63,7 +63,9 @@ class TileOffers:
         graph = Graph(program, range(gradient.weights), range(gradient.trained), losses)
         self._context, splits = plan.context, plan.input_splits(program)
         with self._context():
-            self.regions = TileableRegions(graph, splits, kernels=self.vendors.kernels)
+            self.regions = TileableRegions(
+                graph, splits, kernels=self.vendors.kernels, hardware=self.hardware
+            )
         self._options: dict[tuple[object, ...], list[_Option]] = {}
         self.within, self.tiled = functools.cache(self._within), functools.cache(self.regions.tiled)
 
