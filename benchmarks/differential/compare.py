@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +33,14 @@ class Results(NamedTuple):
         return _is_finite(self.value), _is_finite(*self.moves)
 
 
+class Start(NamedTuple):
+    """The weights and the optimizer's state before the step with this number, counted from 0."""
+
+    w: Any
+    state: Any
+    number: int
+
+
 class Outcome(NamedTuple):
     """`faults` say how the step differed, and `rewrites` which ones either plan used."""
 
@@ -40,32 +48,65 @@ class Outcome(NamedTuple):
     rewrites: set[str]
 
 
-# From a batch to the results of the first step on it.
+# From a batch to the results of a step on it.
 Run = Callable[[Any], Results]
 
 
-def outcome_of(step: Step) -> Outcome:
-    plain, plain_peak = _plain(step, step.dtype)
-    wide = _plain(step, "float32")[0] if step.dtype != "float32" else None
-    try:
-        least = _planned(step, 1)[1].peak_bytes
-    except jaxckpt.BudgetError as error:
-        least = error.minimum_bytes
-    faults, rewrites = [], set()
-    for budget in (least, int(np.sqrt(least * max(least, plain_peak)))):
-        run, plan = _planned(step, budget)
-        rewrites.update(_rewrites_in(plan))
-        faults += [f"a peak of {plan.peak_bytes} in {budget}"] * (plan.peak_bytes > budget)
-        for padding, filler in BATCHES:
-            batch = step.batch(padding, filler)
+class Plain:
+    """A step under `jax.jit`, which is compiled once and can start from any state."""
+
+    def __init__(self, step: Step, dtype: str) -> None:
+        self._step = step
+        args = arguments(step, step.batch(*BATCHES[0]))
+        self._compiled = jax.jit(step.function(jax, dtype)).lower(*args).compile()
+        memory: Any = self._compiled.memory_analysis()
+        self.peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+    def __call__(self, batch: Any, start: Start | None = None) -> Results:
+        args = arguments(self._step, batch, start)
+        return results_of(args[0], *self._compiled(*args))
+
+
+class Judge:
+    """Compares a planned step with the plain one, and in half precision with float32 too."""
+
+    def __init__(self, step: Step) -> None:
+        self._step, self._plain = step, Plain(step, step.dtype)
+        self._wide = Plain(step, "float32") if step.dtype != "float32" else None
+        self.plain_peak = self._plain.peak
+
+    def faults(
+        self, run: Run, batches: Sequence[tuple[str, float]], start: Start | None = None
+    ) -> Iterator[str]:
+        """Says how `run` differs on these paddings and fillers. By default it is the first step."""
+        for padding, filler in batches:
+            batch = self._step.batch(padding, filler)
             ours = run(batch)
             # A NaN that a mask hides may vanish, if all is then finite and right.
-            if all(ours.health) and not all(plain(batch).health):
-                batch = step.batch(padding, 0.5)
+            if all(ours.health) and not all(self._plain(batch, start).health):
+                batch = self._step.batch(padding, 0.5)
                 ours = ours._replace(aux=run(batch).aux)
-            found = differences(ours, plain(batch), wide(batch) if wide else None)
-            faults += (f"in {budget}, with {padding} padding of {filler}: {x}" for x in found)
+            wide = self._wide(batch, start) if self._wide else None
+            found = differences(ours, self._plain(batch, start), wide)
+            yield from (f"with {padding} padding of {filler}: {x}" for x in found)
+
+
+def outcome_of(step: Step) -> Outcome:
+    judge, least = Judge(step), least_budget(lambda budget: _planned(step, budget)[1])
+    faults, rewrites = [], set()
+    for budget in (least, int(np.sqrt(least * max(least, judge.plain_peak)))):
+        run, plan = _planned(step, budget)
+        rewrites.update(rewrites_in(plan))
+        faults += [f"a peak of {plan.peak_bytes} in {budget}"] * (plan.peak_bytes > budget)
+        faults += (f"in {budget}, {fault}" for fault in judge.faults(run, BATCHES))
     return Outcome(faults, rewrites)
+
+
+def least_budget(plan_in: Callable[[int], jaxckpt.TrainPlan]) -> int:
+    try:
+        return plan_in(1).peak_bytes
+    except jaxckpt.BudgetError as error:
+        return error.minimum_bytes
 
 
 def differences(ours: Results, plain: Results, wide: Results | None) -> Iterator[str]:
@@ -96,45 +137,30 @@ def _is_finite(*arrays: np.ndarray) -> bool:
     return all(np.isfinite(x).all() for x in arrays)
 
 
-def _arguments(step: Step, batch: Any) -> tuple[Any, Any, Any, jax.Array]:
-    """Returns the weights, the optimizer's state, the batch and the key of the first step."""
-    w, key = step.weights(), jax.random.fold_in(jax.random.key(step.seed), 0)
+def arguments(step: Step, batch: Any, start: Start | None = None) -> tuple[Any, Any, Any, Any]:
+    """Returns the weights, the optimizer's state, the batch and the key of a step."""
+    w, state, number = start or Start(w := step.weights(), OPTIMIZERS[step.optimizer].init(w), 0)
     places: tuple[Any, Any] = (None, None)
     if step.devices > 1:
         mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices()[:2])
         places = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
-    w, state = jax.device_put((w, OPTIMIZERS[step.optimizer].init(w)), places[0])
-    return w, state, jax.device_put(batch, places[1]), key
+    w, state = jax.device_put((w, state), places[0])
+    return w, state, jax.device_put(batch, places[1]), step.key(number)
 
 
-def _results(step: Step, w: Any, state: Any, value: Any, aux: Any) -> Results:
-    w, state, value, aux = jax.tree.map(
-        functools.partial(np.asarray, dtype=float), (w, state, value, aux)
+def results_of(before: Any, w: Any, state: Any, value: Any, aux: Any) -> Results:
+    """Fetches the results of a step that started from the weights `before`."""
+    before, w, state, value, aux = jax.tree.map(
+        functools.partial(np.asarray, dtype=float), (before, w, state, value, aux)
     )
-    moves = jax.tree.leaves(jax.tree.map(np.subtract, w, step.weights()))
+    moves = jax.tree.leaves(jax.tree.map(np.subtract, w, before))
     return Results(
         value, moves + [x for x in jax.tree.leaves(state) if x.ndim], jax.tree.leaves(aux)
     )
 
 
-def _plain(step: Step, dtype: str) -> tuple[Run, int]:
-    """Returns the step under `jax.jit`, and its peak."""
-    args = _arguments(step, step.batch(*BATCHES[0]))
-    compiled = jax.jit(step.function(jax, dtype)).lower(*args).compile()
-    memory: Any = compiled.memory_analysis()
-    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    return lambda batch: _results(step, *compiled(*_arguments(step, batch))), peak
-
-
-def _planned(step: Step, budget: int) -> tuple[Run, jaxckpt.TrainPlan]:
-    args = _arguments(step, step.batch(*BATCHES[0]))
-    if step.door == "jit":
-        jitted = jaxckpt.jit(
-            step.function(jaxckpt, step.dtype), memory=budget, donate_argnums=(0, 1)
-        )
-        return lambda batch: _results(step, *jitted(*_arguments(step, batch))), jitted.plan_for(
-            *args
-        )
+def train_step_of(step: Step, w: Any, batch: Any, budget: int, **options: Any) -> Any:
+    """Plans the step with `make_train_step`."""
 
     def loss_fn(w: Any, batch: Any, key: jax.Array) -> jaxckpt.Loss:
         value, aux = step.loss(w, batch, key, step.dtype, jax.grad)
@@ -142,17 +168,29 @@ def _planned(step: Step, budget: int) -> tuple[Run, jaxckpt.TrainPlan]:
         return jaxckpt.Loss(value, jax.numpy.maximum((batch["labels"] != IGNORED).sum(), 1), aux)
 
     optimizer, memory = OPTIMIZERS[step.optimizer], jaxckpt.MemoryConfig(budget)
-    train = jaxckpt.make_train_step(loss_fn, optimizer, args[0], args[2], memory=memory)
+    return jaxckpt.make_train_step(loss_fn, optimizer, w, batch, memory=memory, **options)
+
+
+def _planned(step: Step, budget: int) -> tuple[Run, jaxckpt.TrainPlan]:
+    args, before = arguments(step, step.batch(*BATCHES[0])), step.weights()
+    if step.door == "jit":
+        jitted = jaxckpt.jit(
+            step.function(jaxckpt, step.dtype), memory=budget, donate_argnums=(0, 1)
+        )
+        plan = jitted.plan_for(*args)
+        return lambda batch: results_of(before, *jitted(*arguments(step, batch))), plan
+
+    train = train_step_of(step, args[0], args[2], budget)
 
     def run(batch: Any) -> Results:
-        w, _, batch, _ = _arguments(step, batch)
+        w, _, batch, _ = arguments(step, batch)
         after, metrics = train(train.init(w, jax.random.key(step.seed)), batch)
-        return _results(step, after.model, after.opt_state, metrics["loss"], metrics["aux"])
+        return results_of(before, after.model, after.opt_state, metrics["loss"], metrics["aux"])
 
     return run, train.plan
 
 
-def _rewrites_in(plan: jaxckpt.TrainPlan) -> Iterator[str]:
+def rewrites_in(plan: jaxckpt.TrainPlan) -> Iterator[str]:
     yield from (region.method for region in plan.tiled)
     if plan.settings.gradient_accumulation > 1:
         notes = " ".join(plan.notes)

@@ -98,6 +98,10 @@ class Step:
         layers = {name: normal(*depth, *shape) for name, shape in shapes.items()}
         return {"in": normal(WIDTH, WIDTH), "layers": layers, "out": normal(WIDTH, 500)}
 
+    def key(self, number: int) -> jax.Array:
+        """Returns the key that `make_train_step` would give the step with this number."""
+        return jax.random.fold_in(jax.random.key(self.seed), number)
+
     def batch(self, padding: str, filler: float) -> dict[str, Any]:
         """Returns a batch whose padded tokens have the `filler` for their features."""
         rng, shape = np.random.default_rng(self.seed + 1), (self.rows, self.length)
