@@ -2,6 +2,7 @@
 
 python -m benchmarks.differential 0 2000        # the seeds from 0 to 1999
 python -m benchmarks.differential 17 18 --set mask='"causal"'
+python -m benchmarks.differential 0 200 --mesh 8  # the planner shards over 8 CPU devices
 """
 
 import argparse
@@ -15,7 +16,7 @@ import traceback
 
 import jax
 
-from benchmarks.differential.compare import Outcome, outcome_of
+from benchmarks.differential import compare, meshes
 from benchmarks.differential.grammar import Step
 
 
@@ -27,21 +28,24 @@ def main() -> None:
         "--minutes", type=float, default=float("inf"), help="stop early after so many"
     )
     parser.add_argument("--set", nargs="*", default=[], metavar="CHOICE=JSON", help="fix choices")
+    parser.add_argument("--mesh", type=int, choices=(4, 8), help="shard over so many devices")
     arguments = parser.parse_args()
     fixed = {name: json.loads(text) for name, text in (x.split("=") for x in arguments.set)}
     os.environ["JAXCKPT_STRICT"] = "1"
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", arguments.mesh or 2)
     jax.config.update("jax_disable_most_optimizations", True)  # LLVM's only, which take most time.
     cache = tempfile.TemporaryDirectory()  # The least budget repeats the compiles of the refusal.
     jax.config.update("jax_compilation_cache_dir", cache.name)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     counts, end = collections.Counter[str](), time.monotonic() + 60 * arguments.minutes
+    step_of = meshes.step_of if arguments.mesh else Step.of
+    outcome_of = meshes.outcome_of if arguments.mesh else compare.outcome_of
     for seed in range(arguments.start, arguments.stop):
-        step = Step.of(seed, **fixed)
+        step = step_of(seed, **fixed)
         try:
             outcome = outcome_of(step)
         except Exception:
-            outcome = Outcome([traceback.format_exc(limit=-12, chain=False)], set())
+            outcome = compare.Outcome([traceback.format_exc(limit=-12, chain=False)], set())
         counts.update(
             ["steps", *outcome.rewrites, *["steps that differ or crash"] * bool(outcome.faults)]
         )
