@@ -19,7 +19,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +33,6 @@ from benchmarks.sequence_parallel import BY_TOKENS, SequenceParallel, fully_shar
 from jaxckpt.devices import cudnn
 from jaxckpt.devices.collectives import sent_bytes
 from jaxckpt.devices.targets import find_target
-from jaxckpt.jitting import jit as jitting
 from jaxckpt.problem.xla_options import compiler_options
 
 TARGET = "h100-8"
@@ -155,23 +153,16 @@ def ours(
     )
     inputs, start = abstract_inputs(setting.model, shape), time.monotonic()
     name = f"ours-{shape[0]}x{shape[1]}-in-{memory.max_memory_bytes}"
-    planned, plan_step = [], jitting.plan_step
-
-    def recording(*args: Any, **kwargs: Any) -> Any:
-        planned.append(plan_step(*args, **kwargs))
-        return planned[-1]
-
     try:
-        with mock.patch.object(jitting, "plan_step", recording):
-            plan = step.plan_for(*inputs)
+        plan = step.plan_for(*inputs)
     except jaxckpt.BudgetError as error:
         _dump(setting, f"{name}.txt", str(error))
         return Refusal(error.minimum_bytes, time.monotonic() - start)
-    seconds, compiled = time.monotonic() - start, planned[-1][0].compiled
+    seconds = time.monotonic() - start
     if setting.dump:  # Printing a plan compiles the plain step too.
         _dump(setting, f"{name}.txt", str(plan))
-    work = _work_of(setting, name, compiled, shape[1])
-    sent = sent_bytes(compiled)
+    work = _work_of(setting, name, step.compiled, shape[1])
+    sent = dict(plan.sent_bytes)
     return Result(plan.peak_bytes, plan.host_bytes, sent, work, plan.compiles, seconds)
 
 
