@@ -92,7 +92,11 @@ class Judge:
 
 
 def outcome_of(step: Step) -> Outcome:
-    judge, least = Judge(step), least_budget(lambda budget: _planned(step, budget)[1])
+    judge = Judge(step)
+    try:
+        least = _planned(step, 1)[1].peak_bytes
+    except jaxckpt.BudgetError as error:
+        least = error.minimum_bytes
     faults, rewrites = [], set()
     for budget in (least, int(np.sqrt(least * max(least, judge.plain_peak)))):
         run, plan = _planned(step, budget)
@@ -100,13 +104,6 @@ def outcome_of(step: Step) -> Outcome:
         faults += [f"a peak of {plan.peak_bytes} in {budget}"] * (plan.peak_bytes > budget)
         faults += (f"in {budget}, {fault}" for fault in judge.faults(run, BATCHES))
     return Outcome(faults, rewrites)
-
-
-def least_budget(plan_in: Callable[[int], jaxckpt.TrainPlan]) -> int:
-    try:
-        return plan_in(1).peak_bytes
-    except jaxckpt.BudgetError as error:
-        return error.minimum_bytes
 
 
 def differences(ours: Results, plain: Results, wide: Results | None) -> Iterator[str]:

@@ -24,7 +24,8 @@ CHOICES: dict[str, list[Any]] = {
     "set_mesh": [False, False, True],
     "by_hand": ["nothing"] * 5 + ["rows", "tokens", "head", "weights"],
     "given": ["on one device", "as NumPy arrays", "where the plan wants them"],
-    "budget": ["middle", "middle", "roomy"],
+    # In even shares of the plain step's peak. Where nothing fits, the least budget is taken.
+    "budget": [0, 0.4, 0.4, 0.7, 1.2, 32],
 }
 
 
@@ -43,16 +44,14 @@ def mesh_of(step: Step) -> Mesh:
 
 
 def outcome_of(step: Step) -> Outcome:
-    """Runs a step from `step_of` at its least budget and a larger one, twice in a row at each."""
+    """Runs a step from `step_of`, at one budget only, since planning for a mesh is slow."""
     judge = Judge(step)
-    least = compare.least_budget(lambda budget: _Sharded(step, budget).plan)
-    plain = max(least, judge.plain_peak)
-    faults, rewrites = [], set()
-    for budget in (least, 4 * plain if step.budget == "roomy" else int(np.sqrt(least * plain))):
-        sharded = _Sharded(step, budget)
-        rewrites.update(compare.rewrites_in(sharded.plan), sharded.plan.sent_bytes)
-        faults += (f"in {budget}, {fault}" for fault in sharded.faults(judge))
-    return Outcome(faults, rewrites)
+    try:
+        sharded = _Sharded(step, max(1, int(step.budget * judge.plain_peak / jax.device_count())))
+    except jaxckpt.BudgetError as error:
+        sharded = _Sharded(step, error.minimum_bytes)
+    rewrites = {*compare.rewrites_in(sharded.plan), *sharded.plan.sent_bytes}
+    return Outcome(list(sharded.faults(judge)), rewrites)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +93,7 @@ class _Sharded:
     def faults(self, judge: Judge) -> Iterator[str]:
         """Says how a first call differs, and a second that goes on from a first's results."""
         if self.plan.peak_bytes > self._budget:
-            yield f"a peak of {self.plan.peak_bytes}"
+            yield f"a peak of {self.plan.peak_bytes} in {self._budget}"
         before, usual = self._step.weights(), self._step.batch(*BATCHES[0])
         yield from judge.faults(lambda batch: self._call(batch).results(before), BATCHES)
 
