@@ -13,10 +13,13 @@ from jax.sharding import PartitionSpec as P
 
 import jaxckpt
 from jaxckpt.devices.hlo_text import parse
+from jaxckpt.ir.axes.analysis import analyse
+from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.evaluate import run
-from jaxckpt.ir.program import trace
+from jaxckpt.ir.program import MeshAxis, trace
 from jaxckpt.ir.sharding import split_of
 from jaxckpt.rewrites.tiling.graph import Graph
+from jaxckpt.rewrites.tiling.shards import ShardedAxis
 from jaxckpt.rewrites.tiling.sites import TileableRegions, TileChoice
 from tests import zoo
 from tests.rewrites.tiling.support import integers, normal
@@ -106,6 +109,20 @@ def constrained_mlp(w, x, labels, key):
     return (jnp.mean(jnp.sin(hidden @ w[1].T / 8)),)
 
 
+def masked_head(w, x, labels, key):
+    counts = labels < 0  # No token does, so the mean's cotangent is infinite.
+    total = jnp.where(counts, token_losses(x @ w[0], labels), 0).sum()
+    return (total / counts.sum() + jnp.sum(x * w[0][:, 0]) + w[1].sum(),)
+
+
+def flattened_head(w, x, labels, key):
+    return (token_losses(x.reshape(-1, D) @ w[0], labels.reshape(-1)).mean(),)
+
+
+def head_by_vocabulary(w, x, labels, key):
+    return (jnp.log(jnp.exp(x @ w[0] / 4).sum(-1)).mean(),)
+
+
 def centred_mlp(w, x, labels, key):
     hidden = jnp.tanh(x @ w[0])
     return (jnp.mean(jnp.sin((hidden - hidden.mean(0)) @ w[1].T / 8)),)
@@ -141,7 +158,7 @@ def in_tiles(mesh, loss, form, dim, size, data, weights, dtype=np.float32):
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert a.dtype == b.dtype
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(), equal_nan=False)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(np.nan_to_num(b)).max())
     return compiled, found[0], args
 
 
@@ -156,6 +173,9 @@ def in_tiles(mesh, loss, form, dim, size, data, weights, dtype=np.float32):
         pytest.param(mlp, "recomputed", 1, 24, AB, id="rows and tokens"),
         pytest.param(head, "recomputed", 0, 2, AB, id="tiles of rows"),
         pytest.param(mlp, "recomputed", 2, 50, AB, id="tiles of the hidden axis"),
+        pytest.param(flattened_head, "summed", 0, 96, (AB,), id="flattened"),
+        pytest.param(masked_head, "summed", 1, 32, AB, id="no token counts"),
+        pytest.param(head_by_vocabulary, "recomputed", 2, 40, (None, AB), id="vocabulary"),
         pytest.param(constrained_mlp, "recomputed", 1, 24, AB, id="constraints"),
     ],
 )
@@ -214,10 +234,10 @@ def test_inside_tiles_of_rows(mesh, weights):
     def loss_fn(w, tokens, key):
         return mlp(w, jnp.tanh(w[2].T[tokens]), None, jax.random.key(1))[0]
 
-    w, batch = [normal(i, 32, 256) / 4 for i in range(3)], integers(2, 256, 16, 2048)
+    w, batch = [normal(i, 32, 256) / 4 for i in range(3)], integers(2, 256, 16, 512)
     expected = jax.grad(loss_fn)(w, batch, None)
     w, batch = [put(mesh, x, weights) for x in w], put(mesh, batch, AB)
-    memory = jaxckpt.MemoryConfig("2MB")
+    memory = jaxckpt.MemoryConfig("700kB")
     step = jaxckpt.make_train_step(
         loss_fn, optax.sgd(1.0), w, batch, memory=memory, return_gradients=True
     )
@@ -225,3 +245,17 @@ def test_inside_tiles_of_rows(mesh, weights):
     zoo.assert_close(metrics["gradients"], expected)
     assert step.plan.settings.gradient_accumulation > 1 and step.plan.tiled
     assert not collectives(step.compiled, inside_loops=True)
+
+
+@pytest.mark.parametrize("length", [8, 7])
+def test_shards_of_an_axis_that_is_merged_with_others(length):
+    axes = analyse(trace(lambda x: [x], np.zeros(length)), [Mapped(0)], length)
+    axis = ShardedAxis(axes, (MeshAxis("a", 2),))
+    parts = np.arange(5 * 3 * length * 2).reshape(5, 3, length, 2)
+    whole = jnp.asarray(parts.reshape(5, -1))
+    stacked = axis.stacked(whole, dim=1, inner=2)
+    np.testing.assert_array_equal(stacked[0], parts[:, :, :4].reshape(5, -1))
+    np.testing.assert_array_equal(
+        stacked[1].reshape(5, 3, 4, 2)[:, :, : length - 4], parts[:, :, 4:]
+    )
+    np.testing.assert_array_equal(axis.unstacked(stacked, dim=1, inner=2), whole)
