@@ -30,6 +30,7 @@ from jaxckpt.rewrites.tiling.block_order import BlockRow, TiledAxis, live_blocks
 from jaxckpt.rewrites.tiling.masks.score_ops import computes_in_float16
 from jaxckpt.rewrites.tiling.masks.terms import KEYS, QUERIES
 from jaxckpt.rewrites.tiling.passes import AttentionPasses, replaced
+from jaxckpt.rewrites.tiling.sequence import pinned
 from jaxckpt.rewrites.tiling.stripes import Gathering
 from jaxckpt.rewrites.tiling.trade import Trade, trades_of
 from jaxckpt.types import PyTree, Value
@@ -124,8 +125,12 @@ class Blocks:
     def forward(self, args: Sequence[Value]) -> list[Value]:
         """Returns the result, each row's peak and sum, and, if that can vary, which blocks ran."""
         way = self._way
-        if not isinstance(way, Gathering):
-            return self._forward(way.traded(args) if way else args)
+        if way is None:
+            return self._forward(args)
+        if isinstance(way, Trade):
+            # XLA would otherwise hand the backward pass the result that was traded back.
+            result, *kept = self._forward(way.traded(args))
+            return [pinned(result, way.result), *kept]
         whole = way.whole(args)
         result, *kept = way.mapped(lambda device, own: self._on(device, whole)._forward(own), args)
         return [way.result(result), *kept]

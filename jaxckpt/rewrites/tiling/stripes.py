@@ -65,9 +65,10 @@ class QueryShares:
 
     def tile(self, size: int) -> Tile:
         """Returns the first `size` queries of the first device, as a tile of the whole sequence."""
-        stride = self.sequence.devices
-        tile = Tile(self.length, size, 1, 0)
-        return _Strided(**vars(tile), stride=stride) if self.is_striped else tile
+        on = tuple(axis.name for axis in self.sequence.axes)
+        if self.is_striped:
+            return _Strided(self.length, size, 1, 0, on=on, stride=self.sequence.devices)
+        return Tile(self.length, size, 1, 0, on=on)
 
     def place(self, device: Value, index: Value) -> Value:
         """Returns where a device's query `index` lies in the whole sequence."""

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt.devices.rates import CPU
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.program import trace
 from jaxckpt.ir.sharding import split_of
@@ -29,7 +30,15 @@ class Case:
     """`loss(weights, needs_grad, data)`, whose first result is differentiated for the first two."""
 
     def __init__(
-        self, loss, weights, needs_grad, data=(), rewrite=lambda program: program, kernels=None
+        self,
+        loss,
+        weights,
+        needs_grad,
+        data=(),
+        rewrite=lambda program: program,
+        kernels=None,
+        leading=(),
+        hardware=CPU,
     ):
         self.arrays, form = jax.tree.flatten((weights, needs_grad, data))
         own, self.count = len(jax.tree.leaves(weights)), len(jax.tree.leaves((weights, needs_grad)))
@@ -38,9 +47,11 @@ class Case:
         )
         graph = Graph(self.program, range(own), range(self.count), [0])
         inputs = zip(self.program.inputs, self.arrays, strict=True)
-        splits = {v: split_of(getattr(x, "sharding", None), np.ndim(x)) for v, x in inputs}
+        splits = {v: split_of(getattr(x, "sharding", None), np.ndim(x), leading) for v, x in inputs}
         splits = splits if any(map(any, splits.values())) else None
-        self.sites = TileableRegions(graph, splits, smallest=1024, kernels=kernels)
+        self.sites = TileableRegions(
+            graph, splits, smallest=1024, kernels=kernels, hardware=hardware
+        )
 
     def tiled(self, form, *sizes, length=None):
         """The program with each site that has this form in it, along its longest such axis."""

@@ -158,6 +158,8 @@ class _CudnnArguments:
                 query_counts = jnp.minimum(key_counts - band.low, problem.queries)
         elif problem.keys % 2:
             key_counts = jnp.full(problem.batch, problem.keys, np.int32)
+            # The query that makes the length even would see no key in a window of one.
+            query_counts = key_counts if band.low == 0 else None
         self.keys = _CudnnAxis(problem.keys, shift, key_counts)
         self.queries = _CudnnAxis(problem.queries, shift if band != Band() else None, query_counts)
         self._to_even = (0, 0), (0, self.queries.extra), (0, self.keys.extra)

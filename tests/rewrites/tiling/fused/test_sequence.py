@@ -1,29 +1,42 @@
 """Attention across a sequence that is sharded over four devices, against one device's result."""
 
 import dataclasses
+from functools import partial
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxckpt
+from jaxckpt.devices import cudnn
+from jaxckpt.devices.collectives import sent_bytes
+from jaxckpt.devices.rates import CPU
+from jaxckpt.ir import params
+from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.sharding import resharded_bytes, with_shardings
 from jaxckpt.rewrites.tiling import blocks
+from jaxckpt.rewrites.tiling.fused.cudnn import Cudnn
 from jaxckpt.rewrites.tiling.fused.standard import StandardAttention
-from jaxckpt.rewrites.tiling.fused.ways import Gathered
+from jaxckpt.rewrites.tiling.fused.ways import Gathered, Regrouped, Traded
 from jaxckpt.rewrites.tiling.sites import TileChoice
 from jaxckpt.rewrites.tiling.stripes import Gathering
 from jaxckpt.transforms.tiles.described import described
 from tests import zoo
 from tests.rewrites.tiling.fused.stand_ins import (
     kernels,
+    like_cudnn,
     needs_tokamax,
+    without_blocks,
+    without_kernel,
 )
 from tests.rewrites.tiling.support import Case, normal
 
-L, D = 128, 8
+L, D, BOTH = 128, 8, ("a", "b")
 
 
 def data_of(rows, length):
@@ -97,13 +110,13 @@ class Shape:
     rows: int = 1
     queries: int = L
     keys: int = L
-    axes: tuple = (None, ("a", "b"), ("a", "b"), None)
+    axes: tuple = (None, BOTH, BOTH, None)
     dtype: type = np.float32
 
 
 @pytest.fixture(autouse=True)
 def mesh():
-    with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)):
+    with jax.set_mesh(mesh := jax.make_mesh((2, 2), BOTH, (AxisType.Auto,) * 2)):
         yield mesh
 
 
@@ -124,25 +137,40 @@ def arrays_of(shape):
     return jax.device_get((normal(3, shape.heads), qkv, data_of(shape.rows, keys)))
 
 
-def sharded_case(name, shape):
+def sharded_case(name, shape, **options):
     (rows, queries, keys, heads), (w, (q, k, v), data) = shape.axes, arrays_of(shape)
     of_keys = P(rows, keys, heads if shape.key_heads > 1 else None)
     qkv = jax.device_put([q, k, v], [P(rows, queries, heads), of_keys, of_keys])
     data = jax.device_put(data, P(rows, keys))
-    return Case(loss_of(name, shape), w, qkv, data, kernels=kernels())
+    options = {"kernels": kernels(), "leading": jax.tree.leaves(shape.axes[:3])} | options
+    return Case(loss_of(name, shape), w, qkv, data, **options)
 
 
-def checked(name, form, shape, tolerance=2e-5):
-    """Compares the result and the gradients with one device's, and returns the report's words."""
-    case, sizes = sharded_case(name, shape), (40, 48) if form == "blocks" else ()
-    grads, (_, result) = case.results(case.tiled(form, *sizes))
-    with jax.set_mesh(None):
-        plain = jax.grad(loss_of(name, shape), (0, 1), has_aux=True)
-        expected = jax.tree.leaves(jax.jit(plain)(*arrays_of(shape)))
-        zoo.assert_close(jax.device_get([*grads, result]), expected, tolerance)
+def sizes_for(form):
+    return (40, 48) if form == "blocks" else ()
+
+
+def words(case, form):
+    """Returns what the plan's report would say of the attention."""
     (site,) = (site for site in case.sites if any(x.form == form for x in site.methods))
     method = next(method for method in site.methods if method.form == form)
-    return described(site, TileChoice(0, form, method.dim, sizes)).method
+    return described(site, TileChoice(0, form, method.dim, sizes_for(form))).method
+
+
+def on_one_device(name, shape, fn=lambda gradient, *arrays: gradient(*arrays)):
+    with jax.set_mesh(None):
+        gradient = jax.grad(loss_of(name, shape), (0, 1), has_aux=True)
+        return jax.device_get(jax.tree.leaves(jax.jit(partial(fn, gradient))(*arrays_of(shape))))
+
+
+def checked(name, form, shape):
+    """Compares the result and the gradients with one device's, and returns the compiled step."""
+    case = sharded_case(name, shape)
+    args = case.arrays[: case.count], case.arrays[case.count :]
+    compiled = jax.jit(case.gradient(case.tiled(form, *sizes_for(form)))).lower(*args).compile()
+    grads, (_, result) = jax.device_get(compiled(*args))
+    zoo.assert_close([*grads, result], on_one_device(name, shape), 2e-5)
+    return compiled
 
 
 def only(monkeypatch, kind):
@@ -151,7 +179,7 @@ def only(monkeypatch, kind):
 
     def of_kind(self, plain):
         found = [way for way in every(self, plain) if isinstance(way, kind)]
-        assert found
+        assert found or not self.attention.sequence
         return found
 
     monkeypatch.setattr(StandardAttention, "_ways_across", of_kind)
@@ -161,10 +189,178 @@ def only(monkeypatch, kind):
         monkeypatch.setattr(Gathering, "traffic", np.inf)
 
 
-TOKAMAX = pytest.param("tokamax", marks=needs_tokamax)
-
-
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("form", ["cudnn", "blocks"])
-def test_tokens_are_traded_for_heads(form):
-    assert checked("causal", form, Shape(8, 4)).endswith("tokens traded for heads")
+@pytest.mark.parametrize(
+    ("name", "form"), [("causal", "cudnn"), ("causal", "blocks"), ("heads first", "cudnn")]
+)
+def test_a_trade_sends_each_array_and_its_gradient_once(name, form):
+    sent = sent_bytes(checked(name, form, Shape(16, 4)))
+    own = L // 4 * (16 + 4 + 4 + 16) * D * 4
+    assert sent.pop("all-to-all") == 2 * own * 3 // 4
+    assert sum(sent.values()) < 64  # The loss is summed.
+
+
+@pytest.mark.slow
+def test_operands_that_were_only_widened_travel_narrow():
+    case = sharded_case("heads first", Shape(16, 4, dtype=jnp.bfloat16))
+    program = with_shardings(case.both_passes(case.tiled("cudnn")), {})
+    moved = [node.outputs[0] for node in program.nodes if resharded_bytes(node, program)]
+    assert [program.avals[v].dtype for v in moved] == [jnp.bfloat16] * 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "name", "form", "shape"),
+    [
+        (Traded, "dropout", "blocks", Shape()),
+        (Traded, "causal", "cudnn", Shape(3, 3, rows=4)),
+        (Traded, "left padding", "cudnn", Shape(4, 1, queries=127, keys=127)),
+        (Traded, "causal", "cudnn", Shape(8, 4, axes=(None, "b", "b", "a"))),
+        (Traded, "padding", "blocks", Shape(queries=96, axes=(None, None, BOTH, None))),
+        (Regrouped, "two-sided window", "cudnn", Shape(6, 2)),
+        (Regrouped, "bias", "cudnn", Shape(3, 3, queries=127, keys=127)),
+        (Regrouped, "causal", "cudnn", Shape(6, 1, axes=(None, "a", "a", "b"))),
+        (Gathered, "short window", "cudnn", Shape(2, 1, queries=132, keys=132)),
+        (Gathered, "right padding", "cudnn", Shape(2, 1, rows=2)),
+        (Gathered, "left padding", "cudnn", Shape(6, 2, rows=2, axes=("a", "b", "b", None))),
+        (Gathered, "packed", "cudnn", Shape(6, 2, axes=(None, "b", "b", "a"))),
+        pytest.param(Gathered, "packed", "tokamax", Shape(2, 1, rows=2), marks=needs_tokamax),
+        (Gathered, "bias", "cudnn", Shape(2, 1)),
+        (Gathered, "padding", "cudnn", Shape(queries=96, axes=(None, BOTH, None, None))),
+        (Gathered, "dropout", "blocks", Shape(3, 3, queries=127, keys=127)),
+        (Gathered, "packed", "blocks", Shape(2, 1, rows=2, axes=("a", "b", "b", None))),
+    ],
+)
+def test_each_way_gives_one_devices_result(kind, name, form, shape, monkeypatch):
+    only(monkeypatch, kind)
+    without_blocks(monkeypatch)
+    checked(name, form, shape)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Regrouped, Gathered])
+def test_a_batch_that_the_kernel_cannot_take_runs_in_blocks(kind, monkeypatch):
+    only(monkeypatch, kind)
+    without_kernel(monkeypatch)
+    checked("gaps", "cudnn", Shape(4, 2))
+
+
+@pytest.mark.slow
+def test_stripes_in_half_precision_err_about_as_plain_attention_does(monkeypatch):
+    only(monkeypatch, Gathered)
+    half = Shape(2, 1, dtype=jnp.bfloat16)
+    case = sharded_case("window", half)
+    grads, (_, result) = jax.device_get(case.results(case.tiled("cudnn")))
+
+    def widened(gradient, w, qkv, data):
+        return gradient(w, [x.astype(np.float32) for x in qkv], data)
+
+    others = on_one_device("window", half), on_one_device("window", half, widened)
+    for arrays in zip([*grads, result], *others, strict=True):
+        ours, plain, true = (np.asarray(x, np.float64) for x in arrays)
+        assert np.linalg.norm(ours - true) <= 2 * np.linalg.norm(plain - true)
+
+
+def matmul_flops(program):
+    """Counts the FLOPs in all loops. Under `shard_map` they are one device's."""
+    return sum(
+        params.matmul_flops(node, program)
+        if node.is_a(Op.MATMUL)
+        else params.iterations(node) * sum(map(matmul_flops, node.expanded_bodies()))
+        for node in program.nodes
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "devices"), [("cudnn", 4), ("blocks", 1)])
+def test_gathered_causal_work_is_even(form, devices, monkeypatch):
+    """All devices run one program, so the busiest has the mean work if no more is done in all."""
+
+    def attend(*args, **options):
+        assert options["is_causal"]
+        return like_cudnn(*args, **options)
+
+    def work(shape):
+        case = sharded_case("causal", shape, kernels={"cudnn": Cudnn(jax.devices()[0], attend)})
+        return matmul_flops(case.both_passes(case.tiled(form, *(16, 16) * (form == "blocks"))))
+
+    only(monkeypatch, Gathered)
+    assert 0 < devices * work(Shape(2, 1)) == work(Shape(2, 1, axes=(None,) * 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "form", "link", "way"),
+    [
+        ("causal", Shape(8, 4), "cudnn", 1e9, "tokens traded for heads"),
+        ("causal", Shape(3, 3, rows=4), "cudnn", 1e9, "tokens traded for rows"),
+        ("causal", Shape(4, 2), "cudnn", 1e9, "tokens traded for heads with repeated keys"),
+        ("causal", Shape(7, 7), "cudnn", 1e6, "tokens traded for padded heads"),
+        ("causal", Shape(7, 7), "cudnn", 1e15, "keys gathered for striped queries"),
+        ("unmasked", Shape(8, 1), "cudnn", 1e9, "keys gathered"),
+        ("causal", Shape(3, 3), "blocks", 1e9, "keys gathered for striped queries"),
+    ],
+)
+def test_the_faster_way_is_taken(name, shape, form, link, way):
+    hardware = dataclasses.replace(CPU, link=link, bandwidth=1e15)
+    assert words(sharded_case(name, shape, hardware=hardware), form).endswith(f", {way}")
+
+
+def planned(loss_fn, w, batch, mesh, budget, **options):
+    """Plans a step whose weights are replicated, and whose tokens are sharded."""
+
+    def on(spec, x):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+
+    w = jax.tree.map(partial(on, P()), w)
+    batch = jax.tree.map(partial(on, P(None, mesh.axis_names)), batch)
+    memory = jaxckpt.MemoryConfig(budget)
+    return jaxckpt.make_train_step(loss_fn, optax.sgd(1.0), w, batch, memory=memory, **options)
+
+
+def layers_of(name):
+    def loss_fn(w, batch, key=None):
+        def layer(x, w):
+            qkv = (jnp.einsum("btd,dhe->bthe", x, w[name].astype(x.dtype)) for name in "qkv")
+            mixed = FORMS[name](None, *qkv, batch)
+            return x + jnp.einsum("bthe,dhe->btd", mixed, w["q"].astype(x.dtype)), None
+
+        return jnp.mean(jnp.sin(jax.lax.scan(layer, batch["x"], w)[0].astype(np.float32)))
+
+    return loss_fn
+
+
+@pytest.mark.slow
+def test_the_planner_runs_layers_in_blocks_across_the_sequence(mesh):
+    w = {name: normal(i, 2, 16, 2, D) / 4 for i, name in enumerate("qkv")}
+    w, batch = jax.device_get((w, {"x": normal(4, 1, 1024, 16)}))
+    step = planned(layers_of("causal"), w, batch, mesh, "2MiB", return_gradients=True)
+    state = step.init(jax.device_put(w, P()), jax.random.key(0))
+    _, metrics = step(state, jax.device_put(batch, P(None, BOTH)))
+    assert [x.method.endswith("striped queries") for x in step.plan.tiled] == [True]
+    with jax.set_mesh(None):
+        expected = jax.jit(jax.grad(layers_of("causal")))(w, batch)
+        zoo.assert_close(jax.device_get(metrics["gradients"]), expected, 1e-4)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(bool(cudnn.why_not_deviceless()), reason=cudnn.why_not_deviceless())
+@pytest.mark.parametrize(
+    ("name", "heads", "key_heads", "way"),
+    [
+        ("causal", 16, 8, "cuDNN, tokens traded for heads"),
+        ("left padding", 16, 4, "tokens traded for heads with repeated keys"),
+        ("causal", 12, 12, "cuDNN, keys gathered for striped queries"),
+    ],
+)
+def test_eight_absent_cards_run_the_kernel_with_no_square_array(name, heads, key_heads, way):
+    length, counts = 2**18, {"q": heads, "k": key_heads, "v": key_heads}
+    w = {x: jax.ShapeDtypeStruct((2, 256, n, 64), np.float32) for x, n in counts.items()}
+    batch = {"x": jax.ShapeDtypeStruct((1, length, 256), jnp.bfloat16)}
+    batch["left"] = jax.ShapeDtypeStruct((1, length), bool)
+    with jax.set_mesh(None):
+        cards = jaxckpt.target_mesh("h100-8", axis_types=(AxisType.Auto,))
+        step = planned(layers_of(name), w, batch, cards, "6GiB", target="h100-8")
+        assert [x.method.endswith(way) for x in step.plan.tiled] == [True]
+        assert "__cudnn$fmhaSoftmaxBackward" in step.compiled.as_text()
+    # One head's scores for one device's queries would take 16 GiB.
+    assert step.plan.peak_bytes <= 6 * 2**30
