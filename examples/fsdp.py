@@ -1,4 +1,4 @@
-"""Trains a small GPT with its weights, optimizer state and batch sharded over all devices.
+"""Trains a small GPT on all devices. The planner decides what to shard, by the budget.
 
 The same command runs on GPUs and on a TPU host. To try it on four CPU devices:
 
@@ -22,7 +22,6 @@ import optax
 from corpus import Documents, read_text
 from flax import nnx
 from gpt import GPT, Config
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxckpt
 
@@ -41,23 +40,11 @@ def new_model() -> GPT:
     return GPT(CONFIG, nnx.Rngs(0))
 
 
-def sharded(x: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
-    """Shards a matrix on its first axis, where that divides evenly, and replicates all else."""
-    divides = x.ndim > 1 and x.shape[0] % mesh.size == 0
-    spec = PartitionSpec("data") if divides else PartitionSpec()
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
-
-
-def problem(target: str | None = None) -> tuple[Any, ...]:
-    """The loss, the optimizer, and the shapes and shardings of the model and the batch."""
-    if target:
-        mesh = jaxckpt.target_mesh(target)
-    else:
-        mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
+def problem() -> tuple[Any, ...]:
+    """Returns the loss, the optimizer, and the shapes of the model and the batch."""
     tokens = jax.ShapeDtypeStruct((BATCH_SIZE, CONFIG.length), jnp.int32)
     batch = {"tokens": tokens, "targets": tokens, "mask": tokens.update(dtype=bool)}
-    shapes = jax.tree.map(lambda x: sharded(x, mesh), (jax.eval_shape(new_model), batch))
-    return loss_fn, optax.adamw(3e-3), *shapes
+    return loss_fn, optax.adamw(3e-3), jax.eval_shape(new_model), batch
 
 
 def main() -> None:
@@ -90,17 +77,13 @@ def main() -> None:
 
 
 def train(arguments: argparse.Namespace) -> None:
-    loss, optimizer, model, batch = problem()
+    mesh = jax.make_mesh((jax.device_count(),), ("data",))
     memory = jaxckpt.MemoryConfig(arguments.budget)
-    step = jaxckpt.make_train_step(loss, optimizer, model, batch, memory=memory)
+    step = jaxckpt.make_train_step(*problem(), memory=memory, mesh=mesh)
     print(f"{step.plan}\nPlan {hashlib.sha256(step.plan.to_json().encode()).hexdigest()[:12]}")
 
     # Each device makes only its own shard of the weights.
-    weights = jax.jit(
-        lambda: jax.tree.leaves(new_model()),
-        out_shardings=[x.sharding for x in jax.tree.leaves(model)],
-    )
-    state = step.init(jax.tree.unflatten(jax.tree.structure(model), weights()), jax.random.key(0))
+    state = step.init(new_model, jax.random.key(0))
     documents = Documents(read_text(None), CONFIG.length)
     with contextlib.ExitStack() as stack:
         checkpointer, first = None, 0
@@ -111,12 +94,8 @@ def train(arguments: argparse.Namespace) -> None:
             state, first = restored.state, restored.step
             print(f"Starting after step {first}, on {jax.device_count()} devices.")
         for i in range(first, arguments.steps):
-            # Every process draws the same batch, and keeps the rows of its own devices.
-            rows = {
-                name: jax.make_array_from_callback(x.shape, batch[name].sharding, x.__getitem__)
-                for name, x in documents.batch(i, BATCH_SIZE).items()
-            }
-            state, metrics = step(state, rows)
+            # Every process draws the same batch, and the step takes its own devices' part.
+            state, metrics = step(state, documents.batch(i, BATCH_SIZE))
             if checkpointer:
                 checkpointer.maybe_save(i + 1, state)
             if i % 10 == 0 or i == arguments.steps - 1:

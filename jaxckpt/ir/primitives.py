@@ -37,6 +37,7 @@ class Op(enum.Enum):
     CALLBACK = "pure_callback"
     CAST = "convert_element_type"
     CHECK = "check"
+    CONSTRAINT = "sharding_constraint"
     CUDNN = "dot_product_attention_*"
     CONVOLUTION = "conv_general_dilated"
     DIV = "div"

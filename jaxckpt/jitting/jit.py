@@ -394,7 +394,7 @@ class Jitted:
 
 
 def _user_step(request: Request) -> UserStep:
-    """Traces a call. Where the planner may shard, it does not need the arguments' explicit types."""
+    """Traces a call, without the arguments' explicit shardings if JAX refuses those."""
     try:
         return UserStep(request)
     except Exception:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from jaxckpt.errors import BudgetError, JaxckptError
 from jaxckpt.planning.candidates import Candidates
+from jaxckpt.planning.more_devices import more_devices
 from jaxckpt.planning.search import smallest_at
 from jaxckpt.problem.executable import Executable
 from jaxckpt.problem.gradient import Gradient
@@ -51,9 +52,10 @@ def over_budget(
     outcome = smallest.outcome(candidates.options, is_tight=True)
     room = f"max_memory_bytes={peak} or more."
     if smallest.compiled is None or (not placement.attached and peak > placement.memory_limit()):
-        room = "Larger devices, or more of them to shard the model on."
+        room = "Larger devices."
     remedies = [
         room,
+        more_devices(smallest, budget),
         *plan.step.notes,
         host_shortfall,
         *plan.step.remedies(outcome.uses, peak - budget),

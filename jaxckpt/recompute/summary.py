@@ -12,6 +12,7 @@ from jaxckpt.cost.estimates import estimate_cost
 from jaxckpt.cost.kernels import Fusion
 from jaxckpt.cost.operations import is_matmul, kind_of
 from jaxckpt.ir import params
+from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Program
 from jaxckpt.ir.schedule import RematSchedule, RematSegment, ScanSchedule
 from jaxckpt.recompute.analysis import Analysis
@@ -128,7 +129,9 @@ class _Namer:
         first, last = (self._path(i, base) for i in (matmuls[0], matmuls[-1]))
         shared = posixpath.commonpath([first.lstrip("/"), last.lstrip("/")])
         if first == last:
-            ends = (params.label(self.program.nodes[i]) for i in (positions[0], positions[-1]))
+            nodes = [self.program.nodes[i] for i in positions]
+            nodes = [node for node in nodes if not node.is_a(Op.CONSTRAINT)] or nodes
+            ends = map(params.label, (nodes[0], nodes[-1]))
             return first or " to ".join(dict.fromkeys(ends))
         return shared or f"{first or 'start'} to {last or 'end'}"
 
@@ -142,6 +145,8 @@ class _Namer:
     def _tensor(self, position: int, v: int, base: str) -> Tensor:
         """Describes value `v` of the node at `position`, with a name that is relative to `base`."""
         aval, node = self.program.avals[v], self.program.nodes[position]
+        while node.is_a(Op.CONSTRAINT) and node.inputs[0] in self.program.makers:
+            node = self.program.makers[node.inputs[0]]
         dtype = str(getattr(aval, "dtype", ""))
         operation = "mask" if dtype == "bool" else params.label(node)
         name = f"{self._path(position, base)} {operation}".strip()

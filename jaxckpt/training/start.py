@@ -1,7 +1,7 @@
 """Makes a step's first state from a model, with or without a second copy of it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -87,6 +87,18 @@ def first_state(
         state = replacing(others(*model, key), moved)
     with jax.set_mesh(None):
         return jax.device_put(state, outside) if spec.placement.user_mesh else state
+
+
+def made_in_place(written: WrittenStep, make: Callable[[], Model]) -> tuple[Arrays, Arrays]:
+    """Calls `make` under `jit`, such that each device computes only its own shard of each array."""
+    spec = written.spec
+    places = [x.sharding for x in jax.tree.leaves((spec.params, spec.rest))]
+    # Under an explicit mesh, the arrays' types would say that every device makes all of them.
+    with jax.set_mesh(None if spec.placement.user_mesh else spec.placement.mesh):
+        made = jax.jit(
+            lambda: jax.tree.leaves(spec.layout.adopt(make())[1:]), out_shardings=places
+        )()
+    return jax.tree.unflatten(jax.tree.structure((spec.params, spec.rest)), made)
 
 
 def _unwrapped(spec: StepSpec) -> OptState:

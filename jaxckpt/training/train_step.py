@@ -1,8 +1,10 @@
 """`TrainStep`: a compiled step, and the way to its first state."""
 
 import dataclasses
+import functools
 import logging
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -20,7 +22,7 @@ from jaxckpt.planning.tuning import is_real
 from jaxckpt.report.train_plan import TrainPlan
 from jaxckpt.sizes import format_size
 from jaxckpt.training.arithmetic import OverflowWatch
-from jaxckpt.training.start import first_state
+from jaxckpt.training.start import first_state, made_in_place
 from jaxckpt.training.state import TrainState, assemble, take_apart
 from jaxckpt.training.written_step import WrittenStep
 from jaxckpt.types import Batch, Model, OptState, PyTree, Value
@@ -79,6 +81,8 @@ class TrainStep:
 
         Args:
             model: If it is abstract, so is the state: a target to restore into, with shardings.
+                If it is a function of no arguments that returns the model, each device makes only
+                its own shards, so the model need not fit on one.
             key: The root of the steps' random keys.
             donate: Move the model's arrays into the state, after which `model` cannot be used.
                 Otherwise they are copied, and yours are not part of the planned peak. An "auto"
@@ -90,10 +94,15 @@ class TrainStep:
         count = checks.whole_number("step", np.asarray(step).tolist(), minimum=0)
         checks.flag("donate", donate)
         self._require_hardware()
+        make = model if isinstance(model, types.FunctionType | functools.partial) else None
+        make = None if isinstance(model, jax.tree_util.Partial) else make  # That one holds arrays.
+        model = jax.eval_shape(make) if make else model
         layout, params, rest = self._spec.layout.adopt(model)
         _check_like("model", (params, rest), (self._spec.params, self._spec.rest), skip=1)
         with jax.core.eval_context():  # Planning is no part of a caller's `jit` or `eval_shape`.
             self._switch_to(layout, model, None)
+        if make:
+            params, rest = made_in_place(self._part.step, make)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((params, rest))):
             return jax.tree.map(lambda x: x, self._state)
         return first_state(
@@ -102,7 +111,7 @@ class TrainStep:
             params,
             rest,
             key,
-            donate=donate,
+            donate=donate or (make is not None and opt_state is None),
             earlier=opt_state,
             step=count,
         )

@@ -1,0 +1,380 @@
+"""Steps that the planner shards, against the same steps under `jax.jit` on one device."""
+
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxckpt
+from jaxckpt import BudgetError, ConfigError, MemoryConfig
+from jaxckpt.devices.placement import Placement
+from tests.planning import spread
+from tests.planning.spread import assert_close, first_state, mesh_of, step_with, text, trained
+
+KINDS = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+KEY = jax.ShapeDtypeStruct((), jax.random.key(0).dtype)
+ADAM = optax.adam(1e-2, eps=1e-3)
+
+
+def planned(memory, mesh, fn=None, **options):
+    fn = fn or step_with(jaxckpt.value_and_grad)
+    return jaxckpt.jit(fn, memory=memory, mesh=mesh, donate_argnums=0, **options)
+
+
+def on_one_device(batches, state=None, **options):
+    step = jax.jit(step_with(jax.value_and_grad, **options))
+    return trained(step, state or first_state(), batches)
+
+
+def least(make):
+    with pytest.raises(BudgetError) as refusal:
+        make(1)
+    return refusal.value.minimum_bytes
+
+
+def layout_of(plan):
+    layout = json.loads(plan.to_json())["layout"]
+    return {part for part in ("rows", "tokens", "weights", "state") if layout[part]}
+
+
+def is_sharded(x):
+    return not x.sharding.is_fully_replicated
+
+
+def assert_in_place(tree, shardings):
+    for x, wanted in zip(jax.tree.leaves(tree), jax.tree.leaves(shardings), strict=True):
+        assert x.sharding.is_equivalent_to(wanted, x.ndim) and x.sharding.mesh == wanted.mesh
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("shape", "rows", "length", "expected"),
+    [
+        ((4,), 1, 64, {"tokens"}),
+        ((4,), 8, 16, {"rows"}),
+        ((2, 2), 2, 32, {"rows", "tokens"}),
+        ((4,), 3, 35, {"tokens"}),
+    ],
+)
+@KINDS
+def test_with_room_only_the_batch_is_sharded(kind, shape, rows, length, expected):
+    batches = [text(rows, length, seed) for seed in range(2)]
+    step = planned("1GiB", mesh_of(shape, kind))
+    state, losses = trained(step, first_state(), batches)
+    assert_close((state, losses), on_one_device(batches))
+    assert layout_of(step.plan) == expected
+    assert_in_place(state, step.plan.in_shardings[0])
+    single = jaxckpt.jit(step_with(jaxckpt.value_and_grad), memory="1GiB")
+    assert (
+        step.plan.breakdown["activations"]
+        < 0.5 * (single.plan_for(first_state(), batches[0], KEY).breakdown["activations"])
+    )
+
+
+@pytest.mark.slow
+@KINDS
+def test_the_least_budget_shards_the_weights_too_and_is_compiled_once(kind, caplog):
+    mesh, batches = mesh_of(kind=kind), [text(1, 256, seed) for seed in range(3)]
+    budget = least(lambda n: planned(n, mesh).plan_for(first_state(), batches[0], KEY))
+    step, first = planned(budget, mesh), first_state()
+    with caplog.at_level("INFO", "jaxckpt.planner"):
+        state, losses = trained(step, first, batches)
+    assert_close((state, losses), on_one_device(batches))
+    assert layout_of(step.plan) == {"tokens", "weights", "state"} and step.plan.tiled
+    assert all(map(is_sharded, jax.tree.leaves(state)))
+    assert all(x.is_deleted() for x in jax.tree.leaves(first))
+    assert "planned again" not in caplog.text
+    # A scan steps through the layers, so that axis stays whole.
+    assert not any(x.sharding.spec[0] for x in state[0]["layers"].values())
+    report = " ".join(str(step.plan).split())
+    assert "tokens, axis 1 of [1, 257], over 'data'; weights" in report
+    assert "a step from each device: all-" in report and step.plan.sent_bytes["all-gather"]
+
+
+@pytest.mark.slow
+def test_falling_budgets_shard_the_state_and_then_the_weights():
+    mesh, batches = mesh_of(), [text(4, 4, seed) for seed in range(2)]
+    fn = step_with(jaxckpt.value_and_grad, ADAM)
+    expected = on_one_device(batches, first_state(ADAM, 128), optimizer=ADAM)
+    size = sum(x.nbytes for x in jax.tree.leaves(spread.weights(128)))
+    found = []
+    for budget in (8 * size, 3.3 * size, 1.9 * size):
+        step = planned(int(budget), mesh, fn)
+        state, losses = trained(step, first_state(ADAM, 128), batches)
+        assert_close((state, losses), expected)
+        assert_in_place(state, step.plan.in_shardings[0])
+        found.append([is_sharded(x["table"]) for x in (state[1][0].mu, state[0])])
+    assert found == [[False, False], [True, False], [True, True]]
+
+
+@pytest.mark.slow
+@KINDS
+def test_the_users_own_shardings_stay(kind):
+    mesh, batches = mesh_of((2, 2), kind), [text(4, 16, seed) for seed in range(2)]
+    own = NamedSharding(mesh, P(None, None, "model"))
+
+    def given():
+        params, (momentum, rest) = first_state()
+        for tree in (params, momentum.trace):
+            tree["layers"]["up"] = jax.device_put(tree["layers"]["up"], own)
+        return params, (momentum, rest)
+
+    budget = least(lambda n: planned(n, mesh).plan_for(given(), batches[0], KEY))
+    state, losses = trained(step := planned(budget, mesh), given(), batches)
+    assert_close((state, losses), on_one_device(batches))
+    assert state[0]["layers"]["up"].sharding.is_equivalent_to(own, 3)
+    assert is_sharded(state[0]["layers"]["down"])
+    assert "model" not in jax.tree.leaves(tuple(step.plan.in_shardings[1].spec))
+
+
+@pytest.mark.slow
+def test_an_explicit_mesh_may_be_current_and_named_by_the_model():
+    @jax.custom_vjp
+    def clipped(x):
+        return x
+
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1e-3, 1e-3),))
+
+    def problem(value_and_grad, place):
+        scale = jnp.linspace(1.0, 2.0, 64)
+
+        def step(w, x):
+            def loss(w):
+                hidden = jax.checkpoint(lambda x: clipped(jax.nn.relu(x @ w) * scale))(place(x))
+                return jax.lax.cond(x.sum() > 0, jnp.sin, jnp.cos, hidden).mean(), hidden
+
+            (value, hidden), grad = value_and_grad(loss, has_aux=True)(w)
+            return w - grad * scale, value, hidden
+
+        return step
+
+    w, x = (np.random.default_rng(0).normal(size=(n, 64)).astype("f") for n in (64, 8))
+    expected, mesh = problem(jax.value_and_grad, lambda x: x)(w, x), mesh_of(kind=AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        fn = problem(jaxckpt.value_and_grad, lambda x: jax.reshard(x, P("data")))
+        budget = least(lambda n: planned(n, mesh, fn).plan_for(w, x))
+        found = planned(budget, mesh, fn)(jnp.asarray(w), x)
+        assert found[1] + 1 > 0  # The results are typed for the user's mesh.
+    assert_close(found, expected)
+    assert is_sharded(found[0]) and is_sharded(found[2])
+
+
+class Net(nnx.Module):
+    def __init__(self, rngs):
+        self.up, self.down = nnx.Linear(64, 256, rngs=rngs), nnx.Linear(256, 64, rngs=rngs)
+        self.norm, self.drop = nnx.BatchNorm(256, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
+
+    def __call__(self, x):
+        return self.down(self.drop(nnx.gelu(self.norm(self.up(x)))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [8, 18])
+@KINDS
+def test_nnx_objects_are_sharded_in_place_with_a_frozen_teacher(kind, rows):
+    def step_of(value_and_grad):
+        def step(model, optimizer, teacher, x):
+            targets = jnp.tanh(x @ teacher.kernel)
+            value, grads = value_and_grad(lambda m: jnp.mean((m(x) - targets) ** 2))(model)
+            optimizer.update(model, grads)
+            return value
+
+        return step
+
+    def run(step):
+        model, teacher = Net(nnx.Rngs(0)), nnx.Linear(64, 64, rngs=nnx.Rngs(1))
+        optimizer = nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+        losses = [step(model, optimizer, teacher, x * i) for i in (1, 2, 3)]
+        return losses, nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat)), teacher.kernel[...]
+
+    x, mesh = np.random.default_rng(0).normal(size=(rows, 64)).astype("f"), mesh_of(kind=kind)
+    fn = step_of(jaxckpt.value_and_grad)
+    jit = functools.partial(jaxckpt.jit, fn, mesh=mesh, donate_argnums=(0, 1))
+    found = run(step := jit(memory=least(lambda n: run(jit(memory=n)))))
+    assert_close(found, run(nnx.jit(step_of(nnx.value_and_grad))))
+    assert is_sharded(found[1]["up"]["kernel"][...]) and is_sharded(found[2])
+    assert "rows" in layout_of(step.plan)
+
+
+@pytest.mark.slow
+@KINDS
+def test_another_shape_and_an_evaluation_leave_the_state_where_it_is(kind):
+    mesh, batches = mesh_of(kind=kind), [text(4, 16), text(2, 8), text(4, 16, 1)]
+    step = planned(least(lambda n: planned(n, mesh).plan_for(first_state(), batches[0], KEY)), mesh)
+    places = step.plan_for(first_state(), batches[0], KEY).in_shardings[0]
+    state, losses = trained(step, jax.jit(first_state, out_shardings=places)(), batches)
+    expected = on_one_device(batches)
+    assert_close((state, losses), expected)
+    assert_in_place(state, places)
+    evaluate, key = jaxckpt.jit(spread.loss_fn, memory="1GiB", mesh=mesh), jax.random.key(0)
+    value = evaluate(state[0], batches[0], key)
+    assert_close(value, spread.loss_fn(expected[0][0], batches[0], key))
+    assert_in_place(state[0], evaluate.plan.in_shardings[0])
+
+
+def test_an_array_that_is_passed_again_is_moved_once():
+    step = jaxckpt.jit(lambda w, x: x @ w, memory="1GiB", mesh=mesh_of())
+    w, x = jnp.ones((64, 32)), np.ones((8, 64), "f")
+    step(w, x)
+    with jax.transfer_guard_device_to_device("disallow_explicit"):
+        assert_close(step(w, 2 * x), 2 * x @ np.ones((64, 32)))
+    assert not w.is_deleted() and step.plan.in_shardings[1].spec[0] == "data"
+
+
+def make(memory, mesh, batch, optimizer=ADAM, **options):
+    memory = memory if isinstance(memory, MemoryConfig) else MemoryConfig(memory)
+    model = jax.eval_shape(functools.partial(spread.weights, 64))
+    return jaxckpt.make_train_step(
+        spread.loss_fn, optimizer, model, batch, memory=memory, mesh=mesh, **options
+    )
+
+
+def run(step, batches, state=None):
+    state = state or step.init(lambda: spread.weights(64), jax.random.key(0))
+    for batch in batches:
+        state, metrics = step(state, batch)
+    return state, metrics
+
+
+@pytest.mark.slow
+@KINDS
+def test_make_train_step_makes_its_state_in_place_and_resumes_on_fewer_devices(kind, tmp_path):
+    batches = [text(1, 32, seed) for seed in range(4)]
+    expected = run(make(0, None, batches[0], return_gradients=True), batches)
+    steps = []
+    for count in (4, 2):
+        build = functools.partial(
+            make, mesh=mesh_of((count,), kind), batch=batches[0], return_gradients=True
+        )
+        steps.append(build(least(build)))
+    state, _ = run(steps[0], batches[:2])
+    assert_in_place(state, steps[0].plan.in_shardings[0])
+    assert all(map(is_sharded, jax.tree.leaves((state.model, state.opt_state[0].mu))))
+    with jaxckpt.Checkpointer(jaxckpt.CheckpointConfig(tmp_path)) as checkpointer:
+        checkpointer.save(2, state)
+        checkpointer.wait()
+        target = steps[1].init(jax.eval_shape(lambda: spread.weights(64)), jax.random.key(0))
+        state = checkpointer.resume(target).state
+    assert_in_place(state, steps[1].plan.in_shardings[0])
+    state, metrics = run(steps[1], batches[2:], state)
+    assert_close((state.model, metrics), (expected[0].model, expected[1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [True, 4])
+def test_it_composes_with_compressed_state_and_the_update_inside_the_backward_pass(bits):
+    batches = [text(1, 16, seed) for seed in range(2)]
+    optimizer = optax.chain(optax.clip_by_global_norm(0.1), ADAM)
+
+    def build(budget, mesh):
+        return make(MemoryConfig(budget, compress_state=bits), mesh, batches[0], optimizer)
+
+    mesh = mesh_of(kind=AxisType.Explicit)
+    step = build(least(lambda n: build(n, mesh)), mesh)
+    found, expected = run(step, batches), run(build(0, None), batches)
+    assert "weights" in layout_of(step.plan)
+    assert_close(found[1], expected[1])
+    for x, y in zip(*(jax.tree.leaves(z[0].model) for z in (found, expected)), strict=True):
+        assert np.mean(np.abs(np.asarray(x) - y) > 1e-5) < 0.01  # A code may round the other way.
+
+
+@pytest.mark.slow
+def test_a_stored_plan_keeps_its_layout_and_names_the_mesh_it_needs():
+    mesh, batch = mesh_of(), text(1, 32)
+    first = make(least(lambda n: make(n, mesh, batch)), mesh, batch).plan
+    renamed = jax.make_mesh((4,), ("x",), (AxisType.Explicit,))
+    again = make(0, mesh, batch, plan=first.to_json()).plan
+    assert (again.peak_bytes, again.in_shardings) == (first.peak_bytes, first.in_shardings)
+    for other in (None, mesh_of((2,))):
+        with pytest.raises(ConfigError, match=r"over a mesh of \(4,\).*Give mesh="):
+            make(0, other, batch, plan=first)
+    edited = json.loads(first.to_json())
+    edited["layout"]["rows"] = [3]
+    with pytest.raises(ConfigError, match="or was edited"):
+        make(0, renamed, batch, plan=json.dumps(edited))
+
+
+@pytest.mark.slow
+def test_the_error_names_a_number_of_devices_that_is_enough():
+    batch = text(1, 32)
+    budget = int(0.8 * least(lambda n: make(n, None, batch)))
+    with pytest.raises(BudgetError, match=r"mesh=.* about \d devices") as refusal:
+        make(budget, None, batch)
+    count = int(re.search(r"about (\d) devices", str(refusal.value))[1])
+    assert make(budget, mesh_of((count,)), batch).plan.peak_bytes <= budget
+    budget = int(0.8 * least(lambda n: make(n, mesh_of((2,)), batch)))
+    with pytest.raises(BudgetError, match="about 4 in place of 2"):
+        make(budget, mesh_of((2,)), batch)
+    assert make(budget, mesh_of(), batch).plan.peak_bytes <= budget
+
+
+def test_the_tokens_are_found_by_what_the_model_carries():
+    def patches(w, images):  # Channels come first, and are as many as the image's rows.
+        x = images.transpose(0, 2, 3, 1).reshape(1, -1, 16)
+        return jnp.mean(x + jnp.tanh(x @ w) @ w.T)
+
+    def recurrent(w, series):  # Time cannot be divided, and features are the weights'.
+        step = lambda h, x: (jnp.tanh((h + x) @ w) @ w.T, None)  # noqa: E731
+        return jax.lax.scan(step, series[:, 0], series.swapaxes(0, 1))[0].mean()
+
+    def batch_spec(loss, shape):
+        step = jaxckpt.jit(jaxckpt.grad(loss), memory="1GiB", mesh=mesh_of())
+        return step.plan_for(jnp.ones((16, 8)), jnp.ones(shape)).in_shardings[1].spec
+
+    assert [*batch_spec(patches, (1, 16, 16, 4))] == [None, None, "data", None]
+    assert not any(batch_spec(recurrent, (1, 32, 16)))
+
+
+def test_mistakes_with_a_mesh_are_named():
+    with pytest.raises(ConfigError, match="mesh must be a Mesh"):
+        planned("1GiB", jax.devices())
+    with pytest.raises(ConfigError, match="abstract mesh needs a target"):
+        make(0, mesh_of().abstract_mesh, text(4, 4))
+    with pytest.raises(ConfigError, match="leaves mesh= nothing to shard"):
+        planned("1GiB", mesh_of(), in_shardings=None)
+
+
+@pytest.mark.slow
+def test_eight_devices():
+    program = """
+from tests.planning.test_layouts import *
+for shape, kind, rows in (((8,), AxisType.Auto, 1), ((2, 4), AxisType.Explicit, 2)):
+    mesh, batches = mesh_of(shape, kind), [text(rows, 256, seed) for seed in range(2)]
+    step = planned(least(lambda n: planned(n, mesh).plan_for(first_state(), batches[0], KEY)), mesh)
+    assert_close(trained(step, first_state(), batches), on_one_device(batches))
+    assert layout_of(step.plan) >= {"tokens", "weights"} and step.plan.tiled
+"""
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    subprocess.run([sys.executable, "-c", program], env=env, cwd=root, check=True)
+
+
+@pytest.mark.cuda
+def test_links_across_hosts_are_slower_and_weights_stay_within_a_host():
+    mesh = jaxckpt.target_mesh("a100-80gb-16", (2, 8), ("host", "card"))
+    placement = Placement.of(mesh=mesh)
+    across, both, within = map(placement.link, (["host"], ["host", "card"], ["card"]))
+    assert across < both < within
+    model = jax.ShapeDtypeStruct((16, 4096, 4096), jnp.float32)
+
+    def loss_fn(layers, x, key):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0].mean()
+
+    def sharding(budget):
+        batch, memory = jax.ShapeDtypeStruct((16384, 4096), jnp.float32), MemoryConfig(budget)
+        step = jaxckpt.make_train_step(loss_fn, ADAM, model, batch, memory=memory, mesh=mesh)
+        return set(jax.tree.leaves(tuple(step.plan.in_shardings[0].model.spec)))
+
+    assert sharding("1.3GiB") == {"card"}
+    assert sharding("0.55GiB") == {"host", "card"}
