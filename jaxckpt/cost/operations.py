@@ -97,7 +97,7 @@ def measure(program: Program, hardware: Hardware, free: Collection[int]) -> tupl
 
 def kernel_seconds(cost: KernelCost, hardware: Hardware) -> float:
     """Estimates a fused kernel's time, without that of reading and writing its operands."""
-    return cost.flops / (cost.efficiency * hardware.half_flops)
+    return cost.flops / (cost.efficiency * hardware.half_flops) + cost.traffic / hardware.link
 
 
 def convolution_gradient_flops(program: Program, differentiated: Collection[int]) -> float:

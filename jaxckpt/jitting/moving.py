@@ -55,7 +55,9 @@ class Mover:
 
     def moved(self, leaves: Sequence[Value], positions: Sequence[int]) -> dict[int, Value]:
         """Returns the arrays at `positions` in their places. Donated originals are freed."""
-        self._copies = {i: x for i, x in self._copies.items() if x[0]() is leaves[i]}
+        for i, (original, copy) in list(self._copies.items()):
+            if leaves[i] is not original() and leaves[i] is not copy:
+                del self._copies[i]
         # An array that is passed twice must outlive its first move.
         last = {id(x): i for i, x in enumerate(leaves)} if self._donated else {}
         with jax.set_mesh(None):

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import Node, Program, Split, byte_size, is_float
+from jaxckpt.ir.program import Node, Program, Split, byte_size
 from jaxckpt.ir.splice import Edit, spliced
 from jaxckpt.rewrites.tiling.graph import is_open
 from jaxckpt.rewrites.tiling.prepare import around
@@ -26,40 +26,44 @@ def with_pins(program: Program) -> Program:
 
     Custom derivatives are left alone. Those of tiles and of attention pin their own insides.
     """
+    # Each value is pinned once, where it is made. Two constraints on it would be kept twice.
+    nodes = (node for node in program.nodes if node.is_a(Op.MATMUL, Op.GATHER) or is_open(node))
+    wanted = {v for node in nodes for v in (*node.inputs, *node.outputs) if v in program.splits}
     edits = []
     for node in program.nodes:
-        is_sharded = any(v in program.splits for v in (*node.inputs, *node.outputs))
-        if is_sharded and node.is_a(Op.MATMUL, Op.GATHER):
-            apply: Callable[[list[Value]], list[Value]] = node.unscoped().apply
-            if _gathers_its_table(node, program):
-                apply = functools.partial(_on_whole_table, node, program)
-        elif is_sharded and is_open(node):
+        apply: Callable[[list[Value]], list[Value]] = node.unscoped().apply
+        if _gathers_its_table(node, program):
+            apply = functools.partial(_on_whole_table, node, program)
+        elif is_open(node) and not wanted.isdisjoint((*node.inputs, *node.outputs)):
             apply = functools.partial(around, node, _pinned_body)
-        else:
+        elif wanted.isdisjoint(node.outputs) or node.is_a(Op.CONSTRAINT):
             continue
-        fn = functools.partial(_between_pins, program, node.inputs, node.outputs, apply)
+        fn = functools.partial(_then_pinned, program, node.outputs, apply)
         edits.append(Edit([node], node.inputs, node.outputs, fn))
     return spliced(program, edits)
 
 
 def _pinned_body(body: Program) -> Callable[..., list[Value]]:
-    apply = functools.partial(run, with_pins(body))
-    return functools.partial(_between_pins, body, body.inputs, body.outputs, apply)
+    """Returns the body of a loop, a branch or a checkpoint, pinned at both its ends too."""
+
+    def apply(args: list[Value]) -> list[Value]:
+        return run(with_pins(body), _all_pinned(body, body.inputs, args))
+
+    return functools.partial(_then_pinned, body, body.outputs, apply)
 
 
-def _between_pins(
+def _then_pinned(
     program: Program,
-    inputs: Sequence[int],
     outputs: Sequence[int],
     apply: Callable[[list[Value]], Sequence[Value]],
     *args: Value,
 ) -> list[Value]:
-    """Calls `apply`, with its arguments and results sharded as `inputs` and `outputs` are."""
+    return _all_pinned(program, outputs, apply(list(args)))
 
-    def pinned(v: int, x: Value) -> Value:
-        return _pin(x, program.splits[v]) if v in program.splits else x
 
-    return list(map(pinned, outputs, apply(list(map(pinned, inputs, args)))))
+def _all_pinned(program: Program, values: Sequence[int], arrays: Sequence[Value]) -> list[Value]:
+    pairs = zip(values, arrays, strict=True)
+    return [_pin(x, program.splits[v]) if v in program.splits else x for v, x in pairs]
 
 
 def _pin(x: Value, split: Split, without: Sequence[str] = ()) -> Value:
@@ -81,10 +85,9 @@ def _gathers_its_table(node: Node, program: Program) -> bool:
 
     Otherwise each device looks up all indices in its own shard, and so holds the whole result.
     """
-    table, result = node.inputs[0], node.outputs[0]
-    if not (node.is_a(Op.GATHER) and is_float(program.avals[table]) and _shared(node, program)):
+    if not (node.is_a(Op.GATHER) and _shared(node, program)):
         return False
-    return byte_size(program.avals[table]) <= byte_size(program.avals[result])
+    return byte_size(program.avals[node.inputs[0]]) <= byte_size(program.avals[node.outputs[0]])
 
 
 def _shared(node: Node, program: Program) -> list[str]:

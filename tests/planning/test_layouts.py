@@ -75,11 +75,8 @@ def test_with_room_only_the_batch_is_sharded(kind, shape, rows, length, expected
     assert_close((state, losses), on_one_device(batches))
     assert layout_of(step.plan) == expected
     assert_in_place(state, step.plan.in_shardings[0])
-    single = jaxckpt.jit(step_with(jaxckpt.value_and_grad), memory="1GiB")
-    assert (
-        step.plan.breakdown["activations"]
-        < 0.5 * (single.plan_for(first_state(), batches[0], KEY).breakdown["activations"])
-    )
+    single = jax.jit(step_with(jax.value_and_grad)).lower(first_state(), batches[0], KEY).compile()
+    assert step.compiled.cost_analysis()["flops"] < 0.4 * single.cost_analysis()["flops"]
 
 
 @pytest.mark.slow
@@ -295,7 +292,8 @@ def test_a_stored_plan_keeps_its_layout_and_names_the_mesh_it_needs():
     first = make(least(lambda n: make(n, mesh, batch)), mesh, batch).plan
     renamed = jax.make_mesh((4,), ("x",), (AxisType.Explicit,))
     again = make(0, mesh, batch, plan=first.to_json()).plan
-    assert (again.peak_bytes, again.in_shardings) == (first.peak_bytes, first.in_shardings)
+    assert again.peak_bytes == first.peak_bytes
+    assert jax.tree.leaves(again.in_shardings) == jax.tree.leaves(first.in_shardings)
     for other in (None, mesh_of((2,))):
         with pytest.raises(ConfigError, match=r"over a mesh of \(4,\).*Give mesh="):
             make(0, other, batch, plan=first)
