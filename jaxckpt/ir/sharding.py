@@ -9,17 +9,19 @@ shard the data, by rows or by tokens, go first.
 import dataclasses
 import math
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.sharding import PartitionSpec
 
-from jaxckpt.ir.axes.links import DimensionGroup, dimension_groups
+from jaxckpt.ir.axes.links import DimensionGroup, dimension_groups, regrouped_dimensions
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import MeshAxis, Node, Program, Split
 
 # A value: the program that it is in, and its number there.
 _Value = tuple[Program, int]
+# Dimensions of values that share their sharding.
+_Group = list[tuple[_Value, int]]
 # XLA pads data that a mesh does not divide, such as all tokens but the last. That is expected
 # of a dimension with at least this many slices for each device.
 _WORTH_PADDING = 4
@@ -49,9 +51,13 @@ def with_shardings(
     spread = _Propagation(program, known, named or {})
     if not any(any(split) for split in spread.splits.values()):
         return program
-    for leading_only in (True, False):
-        while spread.sweep(leading_only):
-            pass
+    # Tokens that are flattened together with their rows stay sharded, which takes an all-to-all.
+    while spread.sweep(spread.groups, leading_only=True) or spread.sweep(
+        spread.regrouped, leading_only=True
+    ):
+        pass
+    while spread.sweep(spread.groups, leading_only=False):
+        pass
     return spread.result(program)
 
 
@@ -150,15 +156,16 @@ class _Propagation:
         self.splits: dict[_Value, list[tuple[MeshAxis, ...]]] = {}
         self.fixed: set[tuple[_Value, int]] = set()
         self._knows_data = any(a.leading for split in known.values() for x in split for a in x)
-        self.groups: list[list[tuple[_Value, int]]] = []
+        self.groups: list[_Group] = []
+        self.regrouped: list[_Group] = []
         self._read(program)
         for v, split in known.items():
             self._fix((program, v), split)
 
-    def sweep(self, leading_only: bool) -> bool:
+    def sweep(self, groups: Sequence[_Group], *, leading_only: bool) -> bool:
         """Spreads mesh axes forward and then backward, and returns whether any value took one."""
         moved = False
-        for group in (*self.groups, *reversed(self.groups)):
+        for group in (*groups, *reversed(groups)):
             known = (self.splits[value][dim] for value, dim in group if value in self.splits)
             offered = (axis for axes in known for axis in axes)
             for axis in dict.fromkeys(a for a in offered if a.leading or not leading_only):
@@ -215,6 +222,8 @@ class _Propagation:
         for node in program.nodes:
             for group in dimension_groups(node, program):
                 self.groups.append([((program, v), dim) for v, dim in group])
+            for group in regrouped_dimensions(node, program):
+                self.regrouped.append([((program, v), dim) for v, dim in group])
             if node.is_a(Op.NAME) and node.params["name"] in self._named:
                 self._fix((program, node.outputs[0]), self._named[node.params["name"]])
             for v, sharding in _declared(node):

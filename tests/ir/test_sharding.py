@@ -77,3 +77,12 @@ def test_only_a_constraint_that_drops_a_mesh_axis_moves_data():
 
     program = traced(gathered, (((8, 12), P("data")), ((12, 16), P("data"))), AxisType.Auto)
     assert [resharded_bytes(node, program) for node in program.nodes] == [0, 12 * 16 * 4, 0]
+
+
+def test_tokens_stay_sharded_when_they_are_flattened_with_their_rows():
+    def flattened(x, w):
+        return (x.reshape(-1, 12) @ w).reshape(3, 16, -1)
+
+    program = traced(flattened, (((3, 16, 12), P(None, "data")), ((12, 6), P())), AxisType.Auto)
+    assert [program.shards(node.outputs[0]) for node in program.nodes] == [2, 2, 2]
+    assert [len(axes) for axes in program.split(program.outputs[0])] == [0, 1, 0]

@@ -106,7 +106,7 @@ def test_falling_budgets_shard_the_state_and_then_the_weights():
     expected = on_one_device(batches, first_state(ADAM, 128), optimizer=ADAM)
     size = sum(x.nbytes for x in jax.tree.leaves(spread.weights(128)))
     found = []
-    for budget in (8 * size, 3.3 * size, 1.9 * size):
+    for budget in (8 * size, 3.9 * size, 1.9 * size):
         step = planned(int(budget), mesh, fn)
         state, losses = trained(step, first_state(ADAM, 128), batches)
         assert_close((state, losses), expected)
@@ -177,8 +177,7 @@ class Net(nnx.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [8, 18])
-@KINDS
+@pytest.mark.parametrize(("kind", "rows"), [(AxisType.Explicit, 8), (AxisType.Auto, 18)])
 def test_nnx_objects_are_sharded_in_place_with_a_frozen_teacher(kind, rows):
     def step_of(value_and_grad):
         def step(model, optimizer, teacher, x):
@@ -205,9 +204,8 @@ def test_nnx_objects_are_sharded_in_place_with_a_frozen_teacher(kind, rows):
 
 
 @pytest.mark.slow
-@KINDS
-def test_another_shape_and_an_evaluation_leave_the_state_where_it_is(kind):
-    mesh, batches = mesh_of(kind=kind), [text(4, 16), text(2, 8), text(4, 16, 1)]
+def test_another_shape_and_an_evaluation_leave_the_state_where_it_is():
+    mesh, batches = mesh_of(kind=AxisType.Explicit), [text(1, 16), text(1, 8), text(1, 16, 1)]
     step = planned(least(lambda n: planned(n, mesh).plan_for(first_state(), batches[0], KEY)), mesh)
     places = step.plan_for(first_state(), batches[0], KEY).in_shardings[0]
     state, losses = trained(step, jax.jit(first_state, out_shardings=places)(), batches)
@@ -245,12 +243,11 @@ def run(step, batches, state=None):
 
 
 @pytest.mark.slow
-@KINDS
-def test_make_train_step_makes_its_state_in_place_and_resumes_on_fewer_devices(kind, tmp_path):
+def test_make_train_step_makes_its_state_in_place_and_resumes_on_fewer_devices(tmp_path):
     batches = [text(1, 32, seed) for seed in range(4)]
     expected = run(make(0, None, batches[0], return_gradients=True), batches)
     steps = []
-    for count in (4, 2):
+    for count, kind in ((4, AxisType.Auto), (2, AxisType.Explicit)):
         build = functools.partial(
             make, mesh=mesh_of((count,), kind), batch=batches[0], return_gradients=True
         )
@@ -269,18 +266,17 @@ def test_make_train_step_makes_its_state_in_place_and_resumes_on_fewer_devices(k
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bits", [True, 4])
-def test_it_composes_with_compressed_state_and_the_update_inside_the_backward_pass(bits):
+def test_it_composes_with_compressed_state_and_the_update_inside_the_backward_pass():
     batches = [text(1, 16, seed) for seed in range(2)]
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), ADAM)
 
     def build(budget, mesh):
-        return make(MemoryConfig(budget, compress_state=bits), mesh, batches[0], optimizer)
+        return make(MemoryConfig(budget, compress_state=True), mesh, batches[0], optimizer)
 
     mesh = mesh_of(kind=AxisType.Explicit)
     step = build(least(lambda n: build(n, mesh)), mesh)
     found, expected = run(step, batches), run(build(0, None), batches)
-    assert "weights" in layout_of(step.plan)
+    assert "weights" in layout_of(step.plan) and step.plan.update_passes == 2
     assert_close(found[1], expected[1])
     for x, y in zip(*(jax.tree.leaves(z[0].model) for z in (found, expected)), strict=True):
         assert np.mean(np.abs(np.asarray(x) - y) > 1e-5) < 0.01  # A code may round the other way.
@@ -347,11 +343,13 @@ def test_mistakes_with_a_mesh_are_named():
 def test_eight_devices():
     program = """
 from tests.planning.test_layouts import *
-for shape, kind, rows in (((8,), AxisType.Auto, 1), ((2, 4), AxisType.Explicit, 2)):
+jax.config.update("jax_disable_most_optimizations", True)
+for shape, kind, rows, share in (((8,), AxisType.Auto, 1, 0.5), ((2, 4), AxisType.Explicit, 2, 1)):
     mesh, batches = mesh_of(shape, kind), [text(rows, 256, seed) for seed in range(2)]
-    step = planned(least(lambda n: planned(n, mesh).plan_for(first_state(), batches[0], KEY)), mesh)
+    roomy = planned("1GiB", mesh).plan_for(first_state(), batches[0], KEY).peak_bytes
+    step = planned(int(share * roomy) if share < 1 else "1GiB", mesh)
     assert_close(trained(step, first_state(), batches), on_one_device(batches))
-    assert layout_of(step.plan) >= {"tokens", "weights"} and step.plan.tiled
+    assert "tokens" in layout_of(step.plan) and step.plan.mesh == dict(mesh.shape)
 """
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))

@@ -7,6 +7,7 @@ costs, so it also takes loose links, such as one along a sliced dimension, and g
 shapes where there is no rule. One table holds both rules of each primitive.
 """
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -54,6 +55,23 @@ def dimension_groups(node: Node, program: Program) -> Iterator[DimensionGroup]:
         for link in _apply(_RULES.get(node.name, _Rules()).loose, node, program):
             operands = [(node.inputs[i], d) for i, d in link.operands.items()]
             yield operands + [(node.outputs[i], d) for i, d in link.results.items()]
+
+
+def regrouped_dimensions(node: Node, program: Program) -> Iterator[DimensionGroup]:
+    """Yields each pair of dimensions of a reshape of which one holds a part of the other.
+
+    A mesh axis can pass between those too, though data may then have to change places.
+    """
+
+    def spans(v: int) -> list[tuple[int, int, int]]:
+        shape = program.shape(v)
+        return [(d, math.prod(shape[:d]), math.prod(shape[: d + 1])) for d in range(len(shape))]
+
+    if node.name == "reshape":
+        before, after = node.inputs[0], node.outputs[0]
+        for (a, start, stop), (b, low, high) in itertools.product(spans(before), spans(after)):
+            if max(start, low) < min(stop, high):
+                yield [(before, a), (after, b)]
 
 
 def _apply(rule: LinkRule, node: Node, program: Program) -> Iterable[Link]:
