@@ -5,6 +5,7 @@ selects a finite fill, on a mask that depends on the data. The two agree for usu
 conditions here tell which those are. A blind query is one that sees no key.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from jaxckpt.ir.axes.states import Mapped, State
 from jaxckpt.ir.axes.tiles import Tile
 from jaxckpt.rewrites.tiling.fused.call import Blind
 from jaxckpt.rewrites.tiling.fused.problem import BatchMask, FusedKernel, Operands
@@ -19,7 +21,8 @@ from jaxckpt.rewrites.tiling.fused.seen import as_array, runs_of, with_blind
 from jaxckpt.rewrites.tiling.fused.standard import StandardAttention
 from jaxckpt.rewrites.tiling.masks.factors import Factor, among
 from jaxckpt.rewrites.tiling.masks.score_ops import ScoreOps
-from jaxckpt.rewrites.tiling.masks.terms import QUERIES
+from jaxckpt.rewrites.tiling.masks.terms import QUERIES, Inputs
+from jaxckpt.rewrites.tiling.sequence import pinned
 from jaxckpt.types import Value
 
 # A score this far below its row's largest has a weight of zero in float32.
@@ -70,7 +73,12 @@ def read_mask(
     vectors = [factor for factor in others if not factor.term.is_pairwise]
     pairs = [factor for factor in others if factor.term.is_pairwise]
 
-    def shown(factors: Sequence[Factor], checks: list[Value], tile: Tile | None = None) -> Value:
+    def shown(
+        factors: Sequence[Factor],
+        checks: list[Value],
+        tile: Tile | None = None,
+        inputs: Inputs = inputs,
+    ) -> Value:
         """Returns where all factors hold, and appends to `checks` what they only assume.
 
         The shape is `[batch, queries, keys]`, with 1 along each axis that they do not vary along.
@@ -81,9 +89,9 @@ def read_mask(
         square = standard.square._replace(shape=(*standard.square.shape[:-2], *mask.shape[-2:]))
         return square.packed_sparingly(mask)[:, 0]
 
-    def shown_and_valid(tile: Tile) -> tuple[Value, Value]:
+    def shown_and_valid(inputs: Inputs, tile: Tile) -> tuple[Value, Value]:
         checks: list[Value] = []  # This runs in a loop, whose tracers must not reach `conditions`.
-        mask = shown(pairs, checks, tile)
+        mask = shown(pairs, checks, tile, inputs)
         return mask, functools.reduce(jnp.logical_and, checks, jnp.bool_(True))
 
     keys = rows = dense = None
@@ -94,10 +102,33 @@ def read_mask(
     if pairs and is_dense:
         dense = shown(pairs, conditions, Tile(like.shape[1], like.shape[1], 1, 0))
     elif pairs and not runs:
-        *runs, is_run = runs_of(shown_and_valid, like, length)
+        own, zeros, shards = _by_queries(standard, slots, like)
+        *runs, is_run = runs_of(functools.partial(shown_and_valid, own), zeros, length, shards)
         conditions.append(is_run)
     seen = BatchMask(keys, *runs)._replace(dense=dense)
     return with_blind(seen, standard.visibility.band, like, length, rows), conditions
+
+
+def _by_queries(
+    standard: StandardAttention, slots: Sequence[Value], like: Value
+) -> tuple[Inputs, Value, int]:
+    """Shards the scores' inputs and `like` so that each device reads its own queries' mask.
+
+    The number of shards comes last. Left to itself, XLA would communicate for each tile of them.
+    """
+    attention, sequence = standard.attention, standard.attention.sequence
+    if sequence is None:
+        return attention.inputs(slots)[0], like, 1
+    is_even = like.shape[1] % sequence.devices == 0
+    divided = sequence if is_even else dataclasses.replace(sequence, axes=())
+
+    def placed(x: Value, v: int, state: State) -> Value:
+        split = sequence.taken_off(sequence.home(v))
+        return pinned(x, divided.put_on(split, state.dim) if isinstance(state, Mapped) else split)
+
+    own = list(map(placed, slots, attention.operands, (state for state, _ in attention.states)))
+    rows = sequence.taken_off((standard.way.batch, ()))
+    return attention.inputs(own)[0], pinned(like, divided.put_on(rows, 1)), divided.devices
 
 
 def score_conditions(

@@ -20,7 +20,7 @@ _ENTRIES_AT_ONCE = 2**26
 
 
 def runs_of(
-    shown: Callable[[Tile], tuple[Value, Value]], like: Value, keys: int
+    shown: Callable[[Tile], tuple[Value, Value]], like: Value, keys: int, shards: int = 1
 ) -> tuple[Value, Value, Value]:
     """Returns each query's first key, the one after its last, and whether it sees all between.
 
@@ -28,12 +28,13 @@ def runs_of(
         shown: For a tile of queries, returns their `[batch, queries, keys]` of the mask, and
             whether that is valid.
         like: Zeros of `[batch, queries]`.
+        shards: The number of devices among which the queries are divided.
     """
-    batch, length = like.shape
+    batch, length = len(like), like.shape[1] // shards
     queries = TiledAxis(length, min(max(_ENTRIES_AT_ONCE // (batch * keys), 1), length))
 
     def step(index: Value, carry: list[Value]) -> list[Value]:
-        tile = queries.tile(index)
+        tile = Tile(shards * length, shards * queries.size, shards, queries.tile(index).start)
         mask, is_valid = shown(tile)
         places = lax.broadcasted_iota(np.int32, mask.shape, 2)
         start = jnp.where(mask, places, keys).min(axis=2)

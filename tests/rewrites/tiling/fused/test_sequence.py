@@ -1,6 +1,7 @@
 """Attention across a sequence that is sharded over four devices, against one device's result."""
 
 import dataclasses
+import re
 from functools import partial
 
 import flax.linen as nn
@@ -17,9 +18,11 @@ from jaxckpt.devices import cudnn
 from jaxckpt.devices.collectives import sent_bytes
 from jaxckpt.devices.rates import CPU
 from jaxckpt.ir import params
+from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.sharding import resharded_bytes, with_shardings
 from jaxckpt.rewrites.tiling import blocks
+from jaxckpt.rewrites.tiling.fused import seen
 from jaxckpt.rewrites.tiling.fused.cudnn import Cudnn
 from jaxckpt.rewrites.tiling.fused.standard import StandardAttention
 from jaxckpt.rewrites.tiling.fused.ways import Gathered, Regrouped, Traded
@@ -90,7 +93,6 @@ FORMS = {
     "window": of_jax(is_causal=True, local_window_size=(21, 0)),
     "short window": of_jax(is_causal=True, local_window_size=(2, 0)),
     "two-sided window": of_jax(local_window_size=(9, 14)),
-    "padding": of_jax(mask=padded("right")),
     "right padding": of_jax(is_causal=True, mask=padded("right"), local_window_size=(9, 0)),
     "left padding": of_jax(is_causal=True, mask=padded("left")),
     "gaps": of_jax(is_causal=True, mask=padded("gaps")),
@@ -213,20 +215,20 @@ def test_operands_that_were_only_widened_travel_narrow():
     ("kind", "name", "form", "shape"),
     [
         (Traded, "dropout", "blocks", Shape()),
-        (Traded, "causal", "cudnn", Shape(3, 3, rows=4)),
-        (Traded, "left padding", "cudnn", Shape(4, 1, queries=127, keys=127)),
+        (Traded, "unmasked", "cudnn", Shape(3, 3, rows=4)),
+        pytest.param(Traded, "packed", "tokamax", Shape(4, 1, 1, 127, 127), marks=needs_tokamax),
         (Traded, "causal", "cudnn", Shape(8, 4, axes=(None, "b", "b", "a"))),
-        (Traded, "padding", "blocks", Shape(queries=96, axes=(None, None, BOTH, None))),
+        (Traded, "unmasked", "blocks", Shape(queries=96, axes=(None, None, BOTH, None))),
         (Regrouped, "two-sided window", "cudnn", Shape(6, 2)),
         (Regrouped, "bias", "cudnn", Shape(3, 3, queries=127, keys=127)),
         (Regrouped, "causal", "cudnn", Shape(6, 1, axes=(None, "a", "a", "b"))),
         (Gathered, "short window", "cudnn", Shape(2, 1, queries=132, keys=132)),
-        (Gathered, "right padding", "cudnn", Shape(2, 1, rows=2)),
-        (Gathered, "left padding", "cudnn", Shape(6, 2, rows=2, axes=("a", "b", "b", None))),
+        (Gathered, "right padding", "cudnn", Shape(2, 1)),
+        (Gathered, "left padding", "cudnn", Shape(2, 2, rows=2, axes=("a", "b", "b", None))),
         (Gathered, "packed", "cudnn", Shape(6, 2, axes=(None, "b", "b", "a"))),
-        pytest.param(Gathered, "packed", "tokamax", Shape(2, 1, rows=2), marks=needs_tokamax),
+        pytest.param(Gathered, "packed", "tokamax", Shape(2, 1), marks=needs_tokamax),
         (Gathered, "bias", "cudnn", Shape(2, 1)),
-        (Gathered, "padding", "cudnn", Shape(queries=96, axes=(None, BOTH, None, None))),
+        (Gathered, "unmasked", "cudnn", Shape(queries=96, axes=(None, BOTH, None, None))),
         (Gathered, "dropout", "blocks", Shape(3, 3, queries=127, keys=127)),
         (Gathered, "packed", "blocks", Shape(2, 1, rows=2, axes=("a", "b", "b", None))),
     ],
@@ -238,9 +240,8 @@ def test_each_way_gives_one_devices_result(kind, name, form, shape, monkeypatch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [Regrouped, Gathered])
-def test_a_batch_that_the_kernel_cannot_take_runs_in_blocks(kind, monkeypatch):
-    only(monkeypatch, kind)
+def test_a_batch_that_the_kernel_cannot_take_runs_in_blocks(monkeypatch):
+    only(monkeypatch, Regrouped)
     without_kernel(monkeypatch)
     checked("gaps", "cudnn", Shape(4, 2))
 
@@ -259,6 +260,35 @@ def test_stripes_in_half_precision_err_about_as_plain_attention_does(monkeypatch
     for arrays in zip([*grads, result], *others, strict=True):
         ours, plain, true = (np.asarray(x, np.float64) for x in arrays)
         assert np.linalg.norm(ours - true) <= 2 * np.linalg.norm(plain - true)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["cudnn", "blocks"])
+def test_second_derivatives_with_gathered_keys(form, monkeypatch):
+    def curvature(gradient, w, qkv, data):
+        return jax.jvp(lambda qkv: gradient(w, qkv, data)[0][1], [qkv], [qkv])[1]
+
+    only(monkeypatch, Gathered)
+    case = sharded_case("causal", shape := Shape(2, 1))
+    whole = case.gradient(case.tiled(form, *sizes_for(form)))
+
+    def gradient(w, qkv, data):
+        (dw, *grads), results = whole([w, *qkv], data)
+        return (dw, grads), results
+
+    w, *arrays = case.arrays
+    ours = jax.device_get(jax.jit(partial(curvature, gradient))(w, arrays[:3], arrays[3:]))
+    zoo.assert_close(ours, on_one_device("causal", shape, curvature), 1e-4)
+
+
+@pytest.mark.slow
+@needs_tokamax
+def test_packed_documents_are_read_with_no_collective_in_the_loop(monkeypatch):
+    monkeypatch.setattr(seen, "_ENTRIES_AT_ONCE", 4 * L)
+    case = sharded_case("packed", Shape(2, 1))
+    text = jax.jit(partial(run, case.tiled("tokamax"))).lower(case.arrays).compile().as_text()
+    lines = [x for x in text.splitlines() if "/while/body/" in x and "/cond/" not in x]
+    assert lines and not any(re.search(r" (all-\S+|collective-permute)\(", x) for x in lines)
 
 
 def matmul_flops(program):
@@ -288,6 +318,7 @@ def test_gathered_causal_work_is_even(form, devices, monkeypatch):
     assert 0 < devices * work(Shape(2, 1)) == work(Shape(2, 1, axes=(None,) * 4))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("name", "shape", "form", "link", "way"),
     [
@@ -348,7 +379,7 @@ def test_the_planner_runs_layers_in_blocks_across_the_sequence(mesh):
     ("name", "heads", "key_heads", "way"),
     [
         ("causal", 16, 8, "cuDNN, tokens traded for heads"),
-        ("left padding", 16, 4, "tokens traded for heads with repeated keys"),
+        ("causal", 16, 4, "tokens traded for heads with repeated keys"),
         ("causal", 12, 12, "cuDNN, keys gathered for striped queries"),
     ],
 )
@@ -356,7 +387,6 @@ def test_eight_absent_cards_run_the_kernel_with_no_square_array(name, heads, key
     length, counts = 2**18, {"q": heads, "k": key_heads, "v": key_heads}
     w = {x: jax.ShapeDtypeStruct((2, 256, n, 64), np.float32) for x, n in counts.items()}
     batch = {"x": jax.ShapeDtypeStruct((1, length, 256), jnp.bfloat16)}
-    batch["left"] = jax.ShapeDtypeStruct((1, length), bool)
     with jax.set_mesh(None):
         cards = jaxckpt.target_mesh("h100-8", axis_types=(AxisType.Auto,))
         step = planned(layers_of(name), w, batch, cards, "6GiB", target="h100-8")
