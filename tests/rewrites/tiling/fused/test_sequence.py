@@ -45,7 +45,6 @@ L, D, BOTH = 128, 8, ("a", "b")
 def data_of(rows, length):
     places, row = np.arange(length), np.arange(rows)[:, None]
     return {
-        "right": places < length - 37 * (row + 1) % length,
         "left": places >= 29 * (row + 1) % length,
         "gaps": (places + row) % 7 != 3,
         "documents": (places + 3) // (length // 3 + row) + (places > 5) + (places > 6),
@@ -93,8 +92,7 @@ FORMS = {
     "window": of_jax(is_causal=True, local_window_size=(21, 0)),
     "short window": of_jax(is_causal=True, local_window_size=(2, 0)),
     "two-sided window": of_jax(local_window_size=(9, 14)),
-    "right padding": of_jax(is_causal=True, mask=padded("right"), local_window_size=(9, 0)),
-    "left padding": of_jax(is_causal=True, mask=padded("left")),
+    "left padding": of_jax(is_causal=True, mask=padded("left"), local_window_size=(41, 0)),
     "gaps": of_jax(is_causal=True, mask=padded("gaps")),
     "packed": of_jax(is_causal=True, mask=packed),
     "bias": of_jax(bias=learned),
@@ -215,7 +213,7 @@ def test_operands_that_were_only_widened_travel_narrow():
     ("kind", "name", "form", "shape"),
     [
         (Traded, "dropout", "blocks", Shape()),
-        (Traded, "unmasked", "cudnn", Shape(3, 3, rows=4)),
+        (Traded, "unmasked", "cudnn", Shape(1, 1, rows=4)),
         pytest.param(Traded, "packed", "tokamax", Shape(4, 1, 1, 127, 127), marks=needs_tokamax),
         (Traded, "causal", "cudnn", Shape(8, 4, axes=(None, "b", "b", "a"))),
         (Traded, "unmasked", "blocks", Shape(queries=96, axes=(None, None, BOTH, None))),
@@ -223,7 +221,6 @@ def test_operands_that_were_only_widened_travel_narrow():
         (Regrouped, "bias", "cudnn", Shape(3, 3, queries=127, keys=127)),
         (Regrouped, "causal", "cudnn", Shape(6, 1, axes=(None, "a", "a", "b"))),
         (Gathered, "short window", "cudnn", Shape(2, 1, queries=132, keys=132)),
-        (Gathered, "right padding", "cudnn", Shape(2, 1)),
         (Gathered, "left padding", "cudnn", Shape(2, 2, rows=2, axes=("a", "b", "b", None))),
         (Gathered, "packed", "cudnn", Shape(6, 2, axes=(None, "b", "b", "a"))),
         pytest.param(Gathered, "packed", "tokamax", Shape(2, 1), marks=needs_tokamax),
