@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
+import jaxckpt
 from benchmarks import cards, language_models
 from benchmarks.accelerators import ATTACHED, Job, measure
 from benchmarks.llama import Llama
@@ -33,14 +34,27 @@ def test_the_specialists_rewrite_has_the_untouched_models_gradient():
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-6), got, want)
 
 
+@pytest.fixture(scope="module")
+def tiny_specialist():
+    return cards.specialists(cards.TINY, cards.TINY.long)
+
+
 @pytest.mark.cuda
-def test_the_specialist_trades_tokens_for_heads_in_each_pass():
-    model, length = cards.TINY.model, cards.TINY.long
-    result = cards.specialists(cards.TINY, length)
+def test_the_specialist_trades_tokens_for_heads_in_each_pass(tiny_specialist):
+    model, length, result = cards.TINY.model, cards.TINY.long, tiny_specialist
     # Queries and results have the model's width, and keys and values a quarter of it.
     traded = 2 * (length // 8) * (2 * model.width + 2 * model.width // 4)
     assert result.sent["all-to-all"] == 3 * model.layers * traded * 7 // 8
     assert result.work.kernels_in("backward") == f"cuDNN ×{model.layers}"
+
+
+@pytest.mark.cuda
+def test_our_step_is_sharded_to_fit_the_specialists_peak(tiny_specialist):
+    budget = tiny_specialist.peak
+    result = cards.ours(cards.TINY, (1, cards.TINY.long), jaxckpt.MemoryConfig(budget))
+    assert isinstance(result, cards.Result) and result.peak <= budget
+    # Had the tokens not been sharded, each device would do eight times the specialist's work.
+    assert 0 < result.work.flops < 1.5 * tiny_specialist.work.flops and result.sent
 
 
 def test_the_longest_row_is_sought_in_half_steps():

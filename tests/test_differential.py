@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.differential import compare
+from benchmarks.differential import compare, meshes
 from benchmarks.differential.grammar import Step
 
 
@@ -12,6 +12,15 @@ from benchmarks.differential.grammar import Step
 def test_a_random_step_gives_what_jax_jit_does(seed):
     outcome = compare.outcome_of(Step.of(seed))
     assert outcome.faults == [] and outcome.rewrites
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seed", "axis_types"), [(6, "Auto"), (13, "Explicit"), (14, "Auto"), (17, "Explicit")]
+)
+def test_a_random_step_on_a_mesh_gives_what_one_device_does(seed, axis_types):
+    outcome = meshes.outcome_of(meshes.step_of(seed, axis_types=axis_types))
+    assert outcome.faults == [] and "all-reduce" in outcome.rewrites
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,9 @@ class Step:
                 if self.guard == "finite"
                 else jnp.sqrt(value + 1)
             )
-        aux = {"metrics": (each.max(), real.sum(), jnp.median(each)), "rows": each.mean(1)}
+        # XLA's maximum across CPU devices drops NaNs, under `jax.jit` as well.
+        largest = jnp.nanmax(each) if "mesh" in self.chosen else each.max()
+        aux = {"metrics": (largest, real.sum(), jnp.median(each)), "rows": each.mean(1)}
         return value, aux.get(self.aux, ())
 
     def _prepared(self, x: jax.Array, key: jax.Array) -> jax.Array:
