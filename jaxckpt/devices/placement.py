@@ -18,6 +18,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_sing
 
 from jaxckpt.devices.free_memory import free_bytes
 from jaxckpt.devices.host_pool import HostPool
+from jaxckpt.devices.links import collective_rate, on_one_host
 from jaxckpt.devices.rates import Hardware, default_device, hardware_of
 from jaxckpt.devices.shardings import is_on_host, tree_bytes
 from jaxckpt.devices.targets import Target, target_mesh
@@ -111,33 +112,14 @@ class Placement:
 
     def spans_hosts(self, names: Collection[str]) -> bool:
         """Tells whether devices along these mesh axes reach each other over a network."""
-        return self._on_one_host(names) < self.size(names)
+        return self._near(names) < self.size(names)
 
     def link(self, names: Collection[str]) -> float:
-        """Returns the bytes a second that a device receives in a collective over these mesh axes.
+        """Returns the bytes a second that a device receives in a collective over these axes."""
+        return collective_rate(hardware_of(self.device), self.size(names), self._near(names))
 
-        The devices of one host pass on to each other what their network adapters bring.
-        """
-        hardware = hardware_of(self.device)
-        if not self.spans_hosts(names):
-            return hardware.link
-        return min(hardware.link, self._on_one_host(names) * hardware.network)
-
-    def _on_one_host(self, names: Collection[str]) -> int:
-        """Counts those of the devices along these mesh axes that have fast links to the first."""
-        if self.mesh is None:
-            return 1
-        # JAX numbers the slices by their fast links. A host may run a process for each card.
-        has_slices = self.device.platform == "tpu" or (
-            self.device.platform == "gpu" and self.attached
-        )
-        devices = self.mesh.devices[
-            tuple(slice(None) if x in names else slice(1) for x in self.axes)
-        ]
-        hosts = [
-            getattr(x, "slice_index", 0) if has_slices else x.process_index for x in devices.flat
-        ]
-        return hosts.count(hosts[0])
+    def _near(self, names: Collection[str]) -> int:
+        return on_one_host(self.mesh, names, attached=self.attached) if self.mesh else 1
 
     @property
     def automatic(self) -> "Placement":

@@ -23,14 +23,6 @@ from jaxckpt.ir.program import Node, Program, trace
 from jaxckpt.types import Aval, Value
 
 
-def automatic(mesh: Any) -> Any:
-    """Returns a concrete or abstract mesh with the same devices and names, and automatic axes."""
-    types = (AxisType.Auto,) * len(mesh.axis_names)
-    if isinstance(mesh, jax.sharding.Mesh):
-        return jax.sharding.Mesh(mesh.devices, mesh.axis_names, types)
-    return mesh.update(axis_types=types)
-
-
 def untyped(x: Value) -> Any:
     """Moves a value from an explicit mesh to the current, automatic one. No data moves."""
     sharding = getattr(jax.typeof(x), "sharding", None)
@@ -91,10 +83,18 @@ def _apply(node: Node, args: list[Value]) -> list[Value]:
     changes: dict[str, object] = {k: None for k in ("sharding", "out_sharding") if k in node.params}
     if node.is_a(Op.TRANSFER):
         changes["devices"] = tuple(
-            x.update(mesh=automatic(x.mesh)) if isinstance(x, NamedSharding) else x
+            x.update(mesh=_automatic(x.mesh)) if isinstance(x, NamedSharding) else x
             for x in node.params["devices"]
         )
     return node.with_changed(**changes).apply(args, jax.sharding.get_abstract_mesh())
+
+
+def _automatic(mesh: Any) -> Any:
+    """Returns a concrete or abstract mesh with the same devices and names, and automatic axes."""
+    types = (AxisType.Auto,) * len(mesh.axis_names)
+    if isinstance(mesh, jax.sharding.Mesh):
+        return jax.sharding.Mesh(mesh.devices, mesh.axis_names, types)
+    return mesh.update(axis_types=types)
 
 
 def _constrained(node: Node, x: Value, before: Aval, after: Aval) -> Value:

@@ -102,13 +102,16 @@ def hidden(tree: PyTree) -> Any:
     return jax.tree.map(hide, tree, is_leaf=_is_equinox)
 
 
-def shown(tree: PyTree) -> Any:
-    """Undoes `hidden`."""
+def shown(tree: PyTree, *, as_none: bool = False) -> Any:
+    """Undoes `hidden`, or `as_none` puts None in the place of all that it hid."""
 
     def is_setting(node: object) -> bool:
         return isinstance(node, _Setting)
 
-    return jax.tree.map(lambda x: x.value if is_setting(x) else x, tree, is_leaf=is_setting)
+    def show(node: Any) -> Any:
+        return node if not is_setting(node) else None if as_none else node.value
+
+    return jax.tree.map(show, tree, is_leaf=is_setting)
 
 
 def mapped(fn: Callable[[Value], Value], tree: PyTree) -> Any:

@@ -13,19 +13,19 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, cast
 
 import jax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
-from jaxckpt.accumulation.batches import BatchAxes
 from jaxckpt.config import MemoryConfig
-from jaxckpt.devices.placement import Placement, checked_mesh
-from jaxckpt.devices.shardings import axes_in, axes_of, is_on_host
+from jaxckpt.devices.placement import checked_mesh
+from jaxckpt.devices.shardings import axes_of, is_on_host
 from jaxckpt.devices.targets import find_target
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.jitting import arguments as parts
 from jaxckpt.jitting import tracing
 from jaxckpt.jitting.arguments import Arguments, ArgumentSet
+from jaxckpt.jitting.calls import Settings, request_for, step_for
 from jaxckpt.jitting.dispatch import TraceKey, TraceKeys, UnplannedCall, permitting
-from jaxckpt.jitting.losses import Shape, StepContext
+from jaxckpt.jitting.losses import Shape
 from jaxckpt.jitting.request import Request
 from jaxckpt.jitting.tracing import is_in_step
 from jaxckpt.jitting.trial_runs import trial_runs
@@ -126,7 +126,7 @@ def jit(
             "in_shardings places every argument, which leaves mesh= nothing to shard. Leave one of "
             "them out. The planner keeps the shardings that the arrays themselves have."
         )
-    settings = _Settings(
+    settings = Settings(
         memory=config,
         target=target,
         mesh=checked_mesh(mesh, target),
@@ -139,18 +139,6 @@ def jit(
     return wrap if fn is None else wrap(fn)
 
 
-class _Settings(NamedTuple):
-    """The arguments of `jit` that are jaxckpt's own, once they are checked."""
-
-    memory: MemoryConfig
-    target: str | None
-    mesh: Mesh | None
-    options: Options
-    batch_axis: PyTree
-    precision: str | None
-    tune: float
-
-
 class _PlannedCall(NamedTuple):
     """A planned step. `call` raises `UnplannedCall` for arguments that it was not planned for."""
 
@@ -160,10 +148,6 @@ class _PlannedCall(NamedTuple):
     on_host: tuple[int, ...]
     compiled: jax.stages.Compiled | None
 
-    def is_for(self, arguments: Arguments) -> bool:
-        """Tells whether arguments of the planned shapes lie in place, or can be moved there."""
-        return not self.request.wanted or self.request.accepts(arguments)
-
 
 class Jitted:
     """A function under `jaxckpt.jit`, which plans itself for each new kind of argument."""
@@ -171,7 +155,7 @@ class Jitted:
     def __init__(
         self,
         fn: Callable[..., Any],
-        settings: _Settings,
+        settings: Settings,
         given: dict[str, Any] | None,
         options: dict[str, Any],
     ) -> None:
@@ -189,6 +173,9 @@ class Jitted:
             self._options["static_argnums"], self._options["static_argnames"]
         )
         self._trace_keys = TraceKeys(fn, self._options)
+        self._request_for = functools.partial(
+            request_for, fn, settings, self._options, self._compiler_options
+        )
         self._entries = weakref.WeakKeyDictionary[TraceKey, dict[Hashable, _PlannedCall]]()
         self._plans: dict[Hashable, TrainPlan] = {}
         self._shapes = ShapeCache[_PlannedCall]()
@@ -262,10 +249,10 @@ class Jitted:
         with jax.core.eval_context():
             entries = self._entries.setdefault(self._trace_keys.of(*visible, is_nnx=is_nnx), {})
             places = tuple(map(parts.place_of, parts.arrays_in(dynamic)))
-            if places not in entries or not entries[places].is_for(arguments):
+            if places not in entries:
                 try:
                     with explained(), reporting():
-                        step = _user_step(self._request(visible, is_nnx=is_nnx, hides=hides))
+                        step = step_for(self._request_for(visible, is_nnx=is_nnx, hides=hides))
                 except (TypeError, ValueError) as error:
                     # Another jitted step may have left state on the host that this one cannot read.
                     found = {(x.shape, x.dtype) for x in self._donated_on_host(fetched)}
@@ -301,12 +288,20 @@ class Jitted:
         state = [step.optimizer_state(plan.gradient)[i] for i in plan.on_host]
         self._offloaded.update((x.shape, x.dtype) for x in state)
         if step.request.wanted:
-            pairs = zip(step.request.wanted, step.request.given, strict=True)
-            self._sharded.update(_kind(x) for x, own in pairs if not any(own.sharding.spec))
-            self._layout = step.layout
+            self._note_layout(step)
         return _PlannedCall(
             executable.call, report, step.request, plan.on_host, executable.compiled
         )
+
+    def _note_layout(self, step: UserStep) -> None:
+        """Records what the planner has sharded, and forgets plans that want the state elsewhere."""
+        self._sharded.update(map(_kind, step.request.wanted))
+        self._sharded.difference_update(map(_kind, step.request.given))
+        if self._layout and self._layout.of_model != step.layout.of_model:
+            self._shapes = ShapeCache()
+            for entries in self._entries.values():
+                entries.clear()
+        self._layout = step.layout
 
     def _with_state_kept(self, plan_with: Callable[[Options], Planned]) -> Planned:
         """Plans with the state where the latest plan has it, unless nothing fits that way."""
@@ -353,62 +348,6 @@ class Jitted:
 
         return self._static.on_others(functools.partial(parts.mapped, fetched), arguments)
 
-    def _request(self, arguments: Arguments, *, is_nnx: bool, hides: bool) -> Request:
-        """Describes a call by its shapes and shardings, on the devices that it is planned for."""
-        dynamic, statics = self._static.blanked(arguments), self._static.among(arguments)
-        real, abstract = parts.arrays_in(dynamic), parts.mapped(parts.stand_in, dynamic)
-        # `in_shardings` has no entries for static arguments.
-        positional = tuple(x for i, x in enumerate(abstract[0]) if i not in statics)
-        given = _as_given((positional, abstract[1]), self._options.get("in_shardings"))
-        arrays = parts.arrays_in(given)
-        settings = self._settings
-        target = None if settings.target is None else find_target(settings.target)
-        placement = Placement.of(arrays, target=target, mesh=settings.mesh)
-        if self._options.get("in_shardings") is not None:
-            placement = dataclasses.replace(placement, may_shard=False)
-        if not (placement.attached or placement.mesh) and all(map(is_on_host, arrays)):
-            # A stand-in for a host array names no absent device, so a mesh has to.
-            placement = dataclasses.replace(placement, mesh=Mesh([placement.device], ("device",)))
-
-        def placed(x: Value) -> Value:
-            if not (placement.target or settings.mesh or is_on_host(x)):
-                return x
-            moved = placement.abstract(x).update(weak_type=x.weak_type)
-            return placement.on_host(moved) if is_on_host(x) else moved
-
-        stand_ins = [
-            placement.on_host(moved) if is_on_host(x) else moved
-            for x, moved in zip(arrays, placement.abstract(arrays), strict=True)
-        ]
-        context = StepContext(
-            placement=placement,
-            arrays=stand_ins,
-            given_bytes=placement.bytes_in(real),
-            precision=settings.precision,
-            lazy_reduction=settings.memory.lazy_gradients,
-            batch_axis=_batch_axes(settings.batch_axis, abstract[0]),
-        )
-        abstract = parts.replaced(parts.mapped(placed, abstract), statics)
-        options = self._options, self._compiler_options
-        return Request(self._fn, abstract, *options, context, is_nnx=is_nnx, hides=hides)
-
-
-def _user_step(request: Request) -> UserStep:
-    """Traces a call, without the arguments' explicit shardings if JAX refuses those."""
-    try:
-        return UserStep(request)
-    except Exception:
-        placement, static = request.context.placement, request.chosen("static")
-        given = parts.flat_leaves(static.blanked(request.arguments))
-        if not (placement.may_shard and placement.automatic.user_mesh and axes_in(given)):
-            raise
-    # JAX may find a model for one device ambiguous once its weights are sharded.
-    whole = placement.sharding(PartitionSpec())
-    arguments = static.on_others(
-        functools.partial(parts.mapped, lambda x: x.update(sharding=whole)), request.arguments
-    )
-    return UserStep(dataclasses.replace(request, arguments=arguments, given=given))
-
 
 def _kind(x: Value) -> Hashable:
     return x.shape, x.dtype, axes_of(x)
@@ -422,32 +361,6 @@ def _repeated(step: UserStep, earlier: TrainPlan) -> Executable | None:
             if executable.compiled and executable.peak == earlier.peak_bytes:
                 return executable
     return None
-
-
-def _batch_axes(batch_axis: PyTree, args: tuple[Any, ...]) -> int | list[tuple[Shape, int | None]]:
-    """Returns `batch_axis` if it is one axis, or else each positional array's shape and axis."""
-    if type(batch_axis) is int:
-        return batch_axis
-    prefix = tuple(batch_axis) if isinstance(batch_axis, list) else batch_axis
-    dims = BatchAxes.of(args, prefix).dims
-    return [(getattr(x, "shape", ()), i) for x, i in zip(jax.tree.leaves(args), dims, strict=True)]
-
-
-def _as_given(arguments: Arguments, in_shardings: PyTree) -> PyTree:
-    """Returns the abstract arguments, with the shardings that `in_shardings` gives them."""
-
-    def apply(sharding: Any, part: PyTree) -> PyTree:
-        if isinstance(sharding, PartitionSpec):
-            sharding = jax.sharding.NamedSharding(jax.sharding.get_mesh(), sharding)
-        if not isinstance(sharding, jax.sharding.Sharding):
-            return part
-        return parts.mapped(lambda x: x.update(sharding=sharding), part)
-
-    prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
-    try:
-        return jax.tree.map(apply, prefix, arguments[0], is_leaf=lambda x: x is None), arguments[1]
-    except ValueError:  # JAX says better what is wrong with them, when it traces.
-        return arguments
 
 
 def _require_real(arrays: list[Value]) -> None:

@@ -18,7 +18,7 @@ class Mover:
     """Places flat arguments like the abstract arrays `wanted`.
 
     Args:
-        given: The same arrays, as the user had sharded them when the step was planned.
+        own: The positions of those that the user had sharded when the step was planned.
         donated: The positions of those that a call uses up.
     """
 
@@ -26,32 +26,34 @@ class Mover:
         self,
         placement: Placement,
         wanted: Sequence[jax.ShapeDtypeStruct],
-        given: Sequence[jax.ShapeDtypeStruct],
+        own: Collection[int],
         donated: Collection[int],
     ) -> None:
         self._placement, self._wanted, self._donated = placement, wanted, donated
-        self._is_open = [not any(x.sharding.spec) for x in given]
+        self._own = own
         # For each position, the latest array that was moved, and its copy.
         self._copies: dict[int, tuple[Callable[[], Value], Value]] = {}
 
     def misplaced(self, leaves: Sequence[Value]) -> list[int] | None:
-        """Lists the positions to move, or returns None if the plan is not for these arrays."""
+        """Lists the positions to move, or returns None if the plan is for other shapes."""
         if len(leaves) != len(self._wanted):
             return None
         found = []
         for i, (x, like) in enumerate(zip(leaves, self._wanted, strict=True)):
             if getattr(x, "shape", ()) != like.shape or isinstance(x, jax.core.Tracer):
                 return None
-            if lies_like(x, like) or is_on_host(x):
-                continue
-            if not self._is_open[i] or any(self._placement.spec_of(x)):
-                return None  # The user has sharded it otherwise, which calls for another plan.
-            found.append(i)
+            if not (lies_like(x, like) or is_on_host(x)):
+                found.append(i)
         return found
 
-    def uses_up(self, leaves: Sequence[Value], positions: Sequence[int]) -> bool:
-        """Tells whether moving the arrays at `positions` would free one of the caller's."""
-        return any(i in self._donated and isinstance(leaves[i], jax.Array) for i in positions)
+    def is_harmless(self, leaves: Sequence[Value], positions: Sequence[int]) -> bool:
+        """Tells whether moving these arrays frees none, and changes no choice of the user's."""
+        return not any(
+            i in self._own
+            or any(self._placement.spec_of(leaves[i]))
+            or (i in self._donated and isinstance(leaves[i], jax.Array))
+            for i in positions
+        )
 
     def moved(self, leaves: Sequence[Value], positions: Sequence[int]) -> dict[int, Value]:
         """Returns the arrays at `positions` in their places. Donated originals are freed."""

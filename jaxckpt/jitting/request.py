@@ -10,7 +10,7 @@ import jax
 from jax.experimental import checkify
 from jax.sharding import PartitionSpec
 
-from jaxckpt.devices.shardings import is_on_host
+from jaxckpt.devices.shardings import axes_in, is_on_host
 from jaxckpt.frameworks import nnx
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import fingerprint, is_same
@@ -26,6 +26,7 @@ from jaxckpt.jitting.arguments import (
     replace_leaves,
     replaced,
     shown,
+    stand_in,
 )
 from jaxckpt.jitting.donation import donation_order
 from jaxckpt.jitting.gradient_handler import GradientHandler, StandInHandler
@@ -69,6 +70,12 @@ class Request:
     def chosen(self, kind: str) -> ArgumentSet:
         """Returns the "static" arguments, or those to "donate"."""
         return ArgumentSet(self.options[f"{kind}_argnums"], self.options[f"{kind}_argnames"])
+
+    @property
+    def flat_arguments(self) -> list[jax.ShapeDtypeStruct]:
+        """An abstract array for each of the `flat_leaves`, Python numbers too."""
+        leaves = flat_leaves(self.chosen("static").blanked(self.arguments))
+        return [x if isinstance(x, jax.ShapeDtypeStruct) else stand_in(x) for x in leaves]
 
     def trace(self, handler: GradientHandler, whole: RunWhole | None = None) -> jax.stages.Traced:
         """Traces the function, with its gradients handed to `handler`."""
@@ -134,18 +141,14 @@ class Request:
         """What moves a call's arrays into place, if the planner has sharded them."""
         if not self.wanted:
             return None
-        return Mover(self.context.placement, self.wanted, self.given, self.donated_on_device())
+        own = {i for i, x in enumerate(self.given) if axes_in(x)}
+        return Mover(self.context.placement, self.wanted, own, self.donated_on_device())
 
-    def accepts(self, arguments: Arguments) -> bool:
-        """Tells whether each array of a call is in its planned place, or can be moved there."""
-        dynamic = self.chosen("static").blanked(arguments)
-        leaves = flat_leaves(hidden(dynamic) if self.hides else dynamic)
-        return self.mover is not None and self.mover.misplaced(leaves) is not None
-
-    def with_arrays_in_place(self, arguments: Arguments, *, may_use_up: bool = True) -> Arguments:
+    def with_arrays_in_place(self, arguments: Arguments, *, on_trial: bool = False) -> Arguments:
         """Moves the arrays of a real call to the planned shardings. NNX objects change in place.
 
-        Raises `UnplannedCall` if they are not this plan's, or unless it `may_use_up` donated ones.
+        A call `on_trial` may be another plan's. It raises `UnplannedCall` before it would undo the
+        user's sharding of an array, or use up a donated one.
         """
         if (mover := self.mover) is None:
             return arguments
@@ -153,7 +156,7 @@ class Request:
         def move(dynamic: Arguments) -> Arguments:
             visible = hidden(dynamic) if self.hides else dynamic
             positions = mover.misplaced(leaves := flat_leaves(visible))
-            if positions is None or (not may_use_up and mover.uses_up(leaves, positions)):
+            if positions is None or (on_trial and not mover.is_harmless(leaves, positions)):
                 raise dispatch.UnplannedCall
             visible = replace_leaves(visible, mover.moved(leaves, positions))
             return shown(visible) if self.hides else visible
@@ -198,8 +201,7 @@ class Request:
         def call(*args: Any, **kwargs: Any) -> Any:
             if not self.context.placement.attached:
                 raise dispatch.UnplannedCall
-            # The call may yet turn out to be another plan's, which then needs the donated arrays.
-            args, kwargs = self.with_arrays_in_place((args, kwargs), may_use_up=False)
+            args, kwargs = self.with_arrays_in_place((args, kwargs), on_trial=True)
             if self.hides:
                 args, kwargs = self.chosen("static").on_others(hidden, (args, kwargs))
             with self._context():
@@ -234,7 +236,7 @@ class Request:
         """Returns the function to jit, which calls the user's with `handler` in place."""
         static, mesh = self.chosen("static"), self.context.placement.as_given.mesh
         is_retyped = is_staged and self.context.placement.user_mesh is not None
-        types = flat_leaves(static.blanked(self.arguments)) if is_retyped else []
+        types = self.flat_arguments if is_retyped else []
 
         def planned(
             fn: Callable[..., Any], args: Any, kwargs: Any, originals: dict[int, Value]
@@ -257,7 +259,9 @@ class Request:
             leaves = flat_leaves(dynamic) if on_host or is_retyped else []
             copies = {i: to_device(leaves[i]) for i in on_host}
             for i, like in enumerate(types):
-                copies[i] = jax.reshard(copies.get(i, leaves[i]), like.sharding.spec)
+                copies[i] = jax.reshard(
+                    copies.get(i, leaves[i]), self.context.placement.spec_of(like)
+                )
             originals = {i: leaves[i] for i in copies}
             dynamic = replace_leaves(dynamic, copies)
             args, kwargs = shown(dynamic) if self.hides else dynamic

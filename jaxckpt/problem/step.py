@@ -84,6 +84,9 @@ class Step(abc.ABC):
     runs_as_given: bool = True
 
     def __init__(self) -> None:
+        self._reset_caches()
+
+    def _reset_caches(self) -> None:
         self.laid_out = functools.cache(self._lay_out)
         self.fixed_memory = functools.cache(self._count_fixed_memory)
         self.marked = functools.cache(self._trace_marked)
@@ -132,9 +135,12 @@ class Step(abc.ABC):
         arrays = self.gradients[0].program.constants() if constants_are_arguments() else ()
         return self.placement.bytes_in(arrays)
 
-    @abc.abstractmethod
     def _lay_out(self, layout: MeshLayout) -> "Step":
-        """Returns the step with its arguments sharded by `layout`, on an automatic mesh inside."""
+        """Returns the step with its arguments sharded by `layout`, on an automatic mesh inside.
+
+        A step on one device has only itself to offer.
+        """
+        return self
 
     @abc.abstractmethod
     def _count_fixed_memory(self, gradient: Gradient, on_host: tuple[int, ...]) -> FixedMemory:

@@ -9,7 +9,9 @@ import jax
 
 from jaxckpt.accumulation.loop import BatchResult, of_whole_batch, run_microbatches
 from jaxckpt.accumulation.objective import Extras, Objective, Summary
-from jaxckpt.devices.shardings import constrain_like
+from jaxckpt.devices.shardings import axes_of, constrain_like, spec_of
+from jaxckpt.ir.meshes import typed, untyped
+from jaxckpt.problem.gradient import Gradient
 from jaxckpt.problem.row_tiles import RowTiles
 from jaxckpt.problem.runner import Runner
 from jaxckpt.rewrites.step.marks import mark_gradients, with_marked_cotangent
@@ -66,6 +68,31 @@ def step_function(
             metrics["gradients"] = layout.gradients(grads)
         model = merge_arrays(layout, params, arithmetic.model_state(rest, result.rest, opt_state))
         return assemble(layout, (state.step + 1, model, opt_state, state.key)), metrics
+
+    return train_step
+
+
+def on_user_mesh(fn: Callable[..., Any], spec: StepSpec, gradient: Gradient) -> Callable[..., Any]:
+    """Wraps a step that runs on an automatic mesh, for arrays on the user's explicit one."""
+    inside, outside = spec.placement.mesh, spec.placement.user_mesh
+    assert inside and outside
+    rows = spec_of([axes_of(x)[axis] for x, axis in gradient.batched[:1]])
+
+    def like(x: Value, y: Value) -> Value:
+        return typed(x, outside.abstract_mesh, y.sharding.spec)
+
+    def metric(x: Value) -> Value:
+        has_rows = x.shape[:1] == (gradient.length,)
+        return typed(x, outside.abstract_mesh, rows if has_rows else spec_of([]))
+
+    def train_step(state: TrainState, batch: Batch) -> PyTree:
+        with jax.sharding.use_abstract_mesh(inside.abstract_mesh):
+            state, metrics = fn(*jax.tree.map(untyped, (state, batch)))
+        grads = metrics.pop("gradients", None)
+        metrics = jax.tree.map(metric, metrics)
+        if grads is not None:
+            metrics["gradients"] = jax.tree.map(like, grads, spec.layout.gradients(spec.params))
+        return jax.tree.map(like, state, spec.state), metrics
 
     return train_step
 

@@ -6,15 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
 
 from jaxckpt.accumulation.objective import Extras, Objective, Summary, make_objective, summarize
 from jaxckpt.accumulation.sinks import Sink
-from jaxckpt.devices.shardings import axes_of, spec_of, tree_bytes
+from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import same_results
-from jaxckpt.ir.meshes import typed, untyped, without_types
+from jaxckpt.ir.meshes import without_types
 from jaxckpt.ir.program import Program, byte_size, read, trace
 from jaxckpt.models.calls import Call, trace_call
 from jaxckpt.models.marks import marking
@@ -26,7 +25,7 @@ from jaxckpt.problem.runner import Runner
 from jaxckpt.problem.spreading import laid_out, sharded_weights
 from jaxckpt.problem.step import FixedMemory, Staged, Step, StepEdit, constant_bytes
 from jaxckpt.rewrites.step.marks import MarkedStep
-from jaxckpt.training.function import step_function
+from jaxckpt.training.function import on_user_mesh, step_function
 from jaxckpt.training.microbatches import PinnedMicrobatches
 from jaxckpt.training.spec import StepSpec
 from jaxckpt.training.state import TrainState
@@ -131,7 +130,7 @@ class WrittenStep(Step):
 
         with self.placement.as_given.context():
             jitted = jax.jit(
-                self._on_user_mesh(fn) if self.placement.user_mesh else fn,
+                on_user_mesh(fn, spec, self.gradient) if self.placement.user_mesh else fn,
                 out_shardings=(self.in_shardings(on_host)[0], None),
                 donate_argnums=(0,) if spec.donate else (),
                 **jit_options,
@@ -182,33 +181,6 @@ class WrittenStep(Step):
         if layout.is_active:
             step.gradient = dataclasses.replace(gradient, trace=step.gradient.trace)
         return step
-
-    def _on_user_mesh(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps the step, which runs on an automatic mesh, for arrays on an explicit one."""
-        spec, inside, outside = self.spec, self.placement.mesh, self.placement.user_mesh
-        assert inside and outside
-        rows = spec_of([axes_of(x)[axis] for x, axis in self.gradient.batched[:1]])
-
-        def left(x: Value, where: PartitionSpec) -> Value:
-            return typed(x, outside.abstract_mesh, where)
-
-        def like(x: Value, y: Value) -> Value:
-            return left(x, y.sharding.spec)
-
-        def metric(x: Value) -> Value:
-            has_rows = x.shape[:1] == (self.gradient.length,)
-            return left(x, rows if has_rows else PartitionSpec())
-
-        def train_step(state: TrainState, batch: Batch) -> PyTree:
-            with jax.sharding.use_abstract_mesh(inside.abstract_mesh):
-                state, metrics = fn(*jax.tree.map(untyped, (state, batch)))
-            grads = metrics.pop("gradients", None)
-            metrics = jax.tree.map(metric, metrics)
-            if grads is not None:
-                metrics["gradients"] = jax.tree.map(like, grads, spec.layout.gradients(spec.params))
-            return jax.tree.map(like, state, spec.state), metrics
-
-        return train_step
 
     def _count_fixed_memory(self, gradient: Gradient, on_host: tuple[int, ...]) -> FixedMemory:
         spec, state = self.spec, self.optimizer_state(gradient)

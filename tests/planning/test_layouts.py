@@ -218,6 +218,35 @@ def test_another_shape_and_an_evaluation_leave_the_state_where_it_is():
     assert_in_place(state[0], evaluate.plan.in_shardings[0])
 
 
+@pytest.mark.slow_after(1)
+@KINDS
+def test_numbers_keywords_and_static_arguments(kind):
+    def step(w, power, rate, *, x):
+        return w - rate * jaxckpt.grad(lambda w: jnp.mean((x @ w) ** power))(w)
+
+    sharded = planned("1GiB", mesh_of(kind=kind), step, static_argnums=1)
+    w, x = np.ones((64, 32), "f") / 64, np.linspace(0, 1, 512, dtype="f").reshape(8, 64)
+    found = sharded(sharded(w, 2, 0.5, x=x), 2, 0.25, x=x)
+    assert_close(found, step(step(w, 2, 0.5, x=x), 2, 0.25, x=x))
+    of_w, of_rate, keywords = sharded.plan.in_shardings
+    assert [any(s.spec) for s in (of_w, of_rate, keywords["x"])] == [False, False, True]
+
+
+@pytest.mark.slow
+def test_a_batch_that_does_not_fit_beside_the_state_has_it_sharded_further():
+    def step(w, x):
+        return w - jaxckpt.grad(lambda w: jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]).mean())(w)
+
+    w = jnp.asarray(np.random.default_rng(0).normal(0, 0.1, (16, 128, 128)), "f")
+    sharded, expected, found = planned(4 * w.nbytes, mesh_of(), step), np.asarray(w), []
+    for rows in (4, 22528, 4):
+        x = np.ones((rows, 128), "f")
+        w, expected = sharded(w, x), step(expected, x)
+        found.append(is_sharded(w))
+    assert_close(w, expected)
+    assert found == [False, True, True]
+
+
 def test_an_array_that_is_passed_again_is_moved_once():
     step = jaxckpt.jit(lambda w, x: x @ w, memory="1GiB", mesh=mesh_of())
     w, x = jnp.ones((64, 32)), np.ones((8, 64), "f")
