@@ -4,11 +4,15 @@ JAX refuses programs with errors of many types, some of them private, so a trial
 catch them all. That would hide this package's own faults too. With `JAXCKPT_STRICT=1` they raise.
 """
 
+import contextlib
 import logging
 import os
 import traceback
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 logger = logging.getLogger("jaxckpt.planner")
+T = TypeVar("T")
 
 
 def tolerate(error: Exception, outcome: str, expected: tuple[type[Exception], ...] = ()) -> None:
@@ -24,3 +28,14 @@ def tolerate(error: Exception, outcome: str, expected: tuple[type[Exception], ..
     if os.environ.get("JAXCKPT_STRICT") == "1" and not is_expected:
         raise error
     logger.debug(outcome, exc_info=error)
+
+
+def first_that_works(attempts: Sequence[Callable[[], T]]) -> T:
+    """Returns the result of the first attempt that does not raise, or raises the first's error."""
+    try:
+        return attempts[0]()
+    except Exception:
+        for attempt in attempts[1:]:
+            with contextlib.suppress(Exception):
+                return attempt()
+        raise

@@ -13,6 +13,7 @@ from jaxckpt.config import MemoryConfig
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import axes_in, is_on_host
 from jaxckpt.devices.targets import find_target
+from jaxckpt.fallbacks import first_that_works
 from jaxckpt.jitting import arguments as parts
 from jaxckpt.jitting.arguments import Arguments, ArgumentSet
 from jaxckpt.jitting.losses import Shape, StepContext
@@ -84,20 +85,30 @@ def request_for(
 
 
 def step_for(request: Request) -> UserStep:
-    """Traces a call, without the arguments' explicit shardings if JAX refuses those."""
-    try:
-        return (MeshStep if request.context.placement.mesh else UserStep)(request)
-    except Exception:
-        placement, static = request.context.placement, request.chosen("static")
-        given = request.flat_arguments
-        if not (placement.may_shard and placement.automatic.user_mesh and axes_in(given)):
-            raise
-    # JAX may find a model for one device ambiguous once its weights are sharded.
-    whole = placement.sharding(PartitionSpec())
-    arguments = static.on_others(
-        functools.partial(parts.mapped, lambda x: x.update(sharding=whole)), request.arguments
-    )
-    return MeshStep(dataclasses.replace(request, arguments=arguments, given=given))
+    """Traces a call. Where the planner may shard on an explicit mesh, it tries several ways.
+
+    JAX finds much of a model for one device ambiguous there, but a model that names the mesh's axes
+    or closes over its arrays can be traced nowhere else.
+    """
+    placement, given = request.context.placement, request.flat_arguments
+    if not (placement.may_shard and placement.automatic.user_mesh):
+        return (MeshStep if placement.mesh else UserStep)(request)
+
+    def replicated(on: Placement) -> MeshStep:
+        place = functools.partial(
+            parts.mapped, lambda x: x.update(sharding=on.sharding(PartitionSpec()))
+        )
+        arguments = request.chosen("static").on_others(place, request.arguments)
+        arrays = [parts.placed_on(on, x) for x in request.context.arrays]
+        context = dataclasses.replace(request.context, placement=on, arrays=arrays)
+        return MeshStep(
+            dataclasses.replace(
+                request, arguments=arguments, context=context, given=given, traced_on=on
+            )
+        )
+
+    ways = [functools.partial(replicated, on) for on in (placement.automatic, placement)]
+    return first_that_works([lambda: MeshStep(request), *ways] if axes_in(given) else ways)
 
 
 def _batch_axes(batch_axis: PyTree, args: tuple[Any, ...]) -> int | list[tuple[Shape, int | None]]:

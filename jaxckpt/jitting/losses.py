@@ -105,7 +105,7 @@ class FlatLoss:
         tracer = functools.partial(self._traced, run_without_types)
         return dataclasses.replace(
             gradient,
-            trace=tracer if placement.user_mesh else gradient.trace,
+            trace=tracer if placement.mesh != gradient.placement.mesh else gradient.trace,
             inputs=self._inputs(context),
             placement=placement,
         )

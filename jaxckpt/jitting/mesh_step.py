@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import jax
 from jax.sharding import PartitionSpec
 
-from jaxckpt.devices.shardings import axes_in, constrain
+from jaxckpt.devices.shardings import constrain
 from jaxckpt.ir.meshes import typed, untyped, without_types
 from jaxckpt.ir.program import Program, trace
 from jaxckpt.jitting.arguments import placed_on
@@ -32,9 +32,8 @@ class MeshStep(UserStep):
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        traced = request.flat_arguments
-        self.runs_as_given = not request.given or axes_in(list(request.given)) == axes_in(traced)
-        self._given, self._given_arguments = self, request.given or traced
+        self.runs_as_given = request.traced_on is None
+        self._given, self._given_arguments = self, request.given or request.flat_arguments
         self._result_specs: dict[int, PartitionSpec] = {}
 
     def _lay_out(self, layout: MeshLayout) -> "MeshStep":

@@ -10,10 +10,12 @@ import jax
 from jax.experimental import checkify
 from jax.sharding import PartitionSpec
 
+from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import axes_in, is_on_host
 from jaxckpt.frameworks import nnx
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import fingerprint, is_same
+from jaxckpt.ir.meshes import typed
 from jaxckpt.ir.program import Program, read
 from jaxckpt.jitting import dispatch, tracing
 from jaxckpt.jitting.arguments import (
@@ -50,6 +52,7 @@ class Request:
         is_plain: Whether nothing in the function may be planned.
         given: The flat arguments as the user has sharded them, which `arguments` may not show.
         wanted: The flat arguments as the planner has sharded them, if it has.
+        traced_on: The devices as the function sees them, if not on the mesh that the user gave.
     """
 
     fn: Callable[..., Any]
@@ -62,6 +65,7 @@ class Request:
     is_plain: bool = False
     given: Sequence[jax.ShapeDtypeStruct] = ()
     wanted: Sequence[jax.ShapeDtypeStruct] = ()
+    traced_on: Placement | None = None
 
     @property
     def name(self) -> str:
@@ -80,7 +84,8 @@ class Request:
     def trace(self, handler: GradientHandler, whole: RunWhole | None = None) -> jax.stages.Traced:
         """Traces the function, with its gradients handed to `handler`."""
         jit = nnx().jit if self.is_nnx else jax.jit
-        return self._traced(jit(self._step(handler, whole), **self.options), self.arguments)
+        with self.traced_on.context() if self.traced_on else self._context():
+            return _traced(jit(self._step(handler, whole), **self.options), self.arguments)
 
     def whole_program(self, handler: GradientHandler) -> Program | None:
         """Returns the function's program, or None if it can only run unplanned."""
@@ -115,10 +120,10 @@ class Request:
         jit = functools.partial(
             dispatch.guarded_jit, step, is_nnx=self.is_nnx, **options | self.options
         )
-        with dispatch.permitting():
-            traced = self._traced(jitted := jit(), arguments)
+        with dispatch.permitting(), self._context():
+            traced = _traced(jitted := jit(), arguments)
             if on_host:
-                traced = self._traced(jitted := jit(order=donation_order(traced)), arguments)
+                traced = _traced(jitted := jit(order=donation_order(traced)), arguments)
 
         def compile() -> jax.stages.Compiled:
             with dispatch.permitting(), self._context():
@@ -220,10 +225,32 @@ class Request:
         placement = self.context.placement.as_given
         return placement.context() if self._names_devices else contextlib.nullcontext()
 
-    def _traced(self, jitted: Any, arguments: Arguments) -> jax.stages.Traced:
-        with self._context():
-            staged = jitted.trace(*arguments[0], **arguments[1])
-        return getattr(staged, "traced", staged)
+    def _on_user_mesh(
+        self, result: Any, dynamic: Arguments, copies: dict[int, Value], originals: dict[int, Value]
+    ) -> Any:
+        """Types what a step hands back for the user's mesh, where the planned program has not.
+
+        That is the NNX variables that did not change, and all results of an unplanned function.
+        """
+        mesh = self.context.placement.user_mesh
+        assert mesh is not None
+
+        def cast(x: Value, spec: PartitionSpec) -> Value:
+            is_inside = (
+                isinstance(x, jax.core.Tracer) and jax.typeof(x).sharding.mesh != mesh.abstract_mesh
+            )
+            return typed(x, mesh.abstract_mesh, spec) if is_inside else x
+
+        if self.is_nnx:
+            variables = flat_leaves(dynamic)
+            if len(variables) != len(originals):  # The function has added some of its own.
+                variables = []
+            new = {
+                i: originals[i] if x is copies[i] else cast(x, self.wanted[i].sharding.spec)
+                for i, x in enumerate(variables)
+            }
+            replace_leaves(dynamic, new)
+        return jax.tree.map(lambda x: cast(x, PartitionSpec()), result)
 
     def _step(
         self,
@@ -234,7 +261,10 @@ class Request:
         is_staged: bool = False,
     ) -> Callable[..., Any]:
         """Returns the function to jit, which calls the user's with `handler` in place."""
-        static, mesh = self.chosen("static"), self.context.placement.as_given.mesh
+        static, mesh = (
+            self.chosen("static"),
+            (self.traced_on or self.context.placement.as_given).mesh,
+        )
         is_retyped = is_staged and self.context.placement.user_mesh is not None
         types = self.flat_arguments if is_retyped else []
 
@@ -259,9 +289,9 @@ class Request:
             leaves = flat_leaves(dynamic) if on_host or is_retyped else []
             copies = {i: to_device(leaves[i]) for i in on_host}
             for i, like in enumerate(types):
-                copies[i] = jax.reshard(
-                    copies.get(i, leaves[i]), self.context.placement.spec_of(like)
-                )
+                assert mesh is not None
+                spec = self.context.placement.spec_of(like)
+                copies[i] = typed(copies.get(i, leaves[i]), mesh.abstract_mesh, spec)
             originals = {i: leaves[i] for i in copies}
             dynamic = replace_leaves(dynamic, copies)
             args, kwargs = shown(dynamic) if self.hides else dynamic
@@ -271,20 +301,22 @@ class Request:
                 return self.fn(*args, **kwargs)
 
             fn.__name__ = self.name
+            is_planned = not (self.is_plain or dispatch.is_eager())
             with contextlib.ExitStack() as stack:
-                if self.is_plain or dispatch.is_eager():
-                    result = fn(*args, **kwargs)
-                else:
-                    if mesh is not None:
-                        stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
-                    result = planned(fn, args, kwargs, originals)
-            if is_retyped and self.is_nnx:  # NNX returns the variables that did not change too.
-                now = flat_leaves(dynamic)
-                replace_leaves(dynamic, {i: x for i, x in originals.items() if now[i] is copies[i]})
+                if mesh is not None and (is_planned or is_retyped):
+                    stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+                result = planned(fn, args, kwargs, originals) if is_planned else fn(*args, **kwargs)
+            if is_retyped:
+                result = self._on_user_mesh(result, dynamic, copies, originals)
             return hidden(result) if self.hides else result
 
         step.__name__ = self.name
         return step
+
+
+def _traced(jitted: Any, arguments: Arguments) -> jax.stages.Traced:
+    staged = jitted.trace(*arguments[0], **arguments[1])
+    return getattr(staged, "traced", staged)
 
 
 def _is_error(x: object) -> bool:

@@ -134,7 +134,7 @@ def make_train_step(
         fallback = (
             given.limits if given else MemoryConfig(settings.max_memory_bytes if settings else 0)
         )
-        limits = resolve_limits(step, memory, fallback, seconds)
+        limits = resolve_limits(step.traceable, memory, fallback, seconds)
     options = dataclasses.replace(
         options, microbatch_size=given.pinned_size if given else microbatch_size
     )

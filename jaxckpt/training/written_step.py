@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -11,6 +11,7 @@ from jaxckpt.accumulation.objective import Extras, Objective, Summary, make_obje
 from jaxckpt.accumulation.sinks import Sink
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.errors import ConfigError
+from jaxckpt.fallbacks import first_that_works
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import same_results
 from jaxckpt.ir.meshes import without_types
@@ -67,6 +68,11 @@ class WrittenStep(Step):
     def gradients(self) -> list[Gradient]:  # type: ignore[override]
         return [self.gradient]
 
+    @property
+    def traceable(self) -> "WrittenStep":
+        """The step with nothing more sharded, on an automatic mesh if the planner may shard."""
+        return cast(WrittenStep, self.laid_out(MeshLayout())) if self.placement.may_shard else self
+
     def _arguments(self, on_host: tuple[int, ...]) -> tuple[TrainState, Batch]:
         """Returns the abstract state and batch, as the compiled step takes them."""
         return self.placement.outside((self.spec.state_with(on_host), self.spec.batch))
@@ -109,7 +115,8 @@ class WrittenStep(Step):
             with step.placement.context():
                 return trace(lambda *args: jax.tree.leaves(fn(*args)), *step.spec.args, expand=True)
 
-        return self.summary == other.summary and same_results(*map(differentiated, (self, other)))
+        one, two = (x.given.traceable for x in (self, other))
+        return one.summary == two.summary and same_results(*map(differentiated, (one, two)))
 
     def stage(
         self,
@@ -233,12 +240,19 @@ class WrittenStep(Step):
     def _trace_loss(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Program:
         """Traces the user's loss on flat abstract inputs, and keeps the form of its results."""
 
-        if user_mesh := self.placement.user_mesh:
+        if not (user_mesh := self.placement.user_mesh):
+            return self._trace_as_written(inputs)
+
+        def with_types() -> Program:
             pairs = zip(inputs, self.given.gradient.inputs, strict=True)
             with jax.sharding.use_abstract_mesh(user_mesh.abstract_mesh):
-                program = self.given._trace_loss([y.update(shape=x.shape) for x, y in pairs])
+                program = self._trace_as_written([y.update(shape=x.shape) for x, y in pairs])
             return without_types(program)
 
+        # A loss that names the mesh's explicit axes, or closes over its arrays, needs its types.
+        return first_that_works([lambda: self._trace_as_written(inputs), with_types])
+
+    def _trace_as_written(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Program:
         def marked(model: Model, batch: Batch, key: Key) -> object:
             with marking(((model,), {})):
                 return self.spec.loss_fn(model, batch, key)

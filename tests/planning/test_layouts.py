@@ -167,6 +167,17 @@ def test_an_explicit_mesh_may_be_current_and_named_by_the_model():
     assert is_sharded(found[0]) and is_sharded(found[2])
 
 
+def test_operations_that_an_explicit_mesh_finds_ambiguous_need_no_annotation():
+    def loss_fn(w, x, key=None):
+        return jnp.mean(jax.lax.ragged_dot(x, w, jnp.array([3, 5])) ** 2)
+
+    w, x = np.ones((2, 16, 8), "f"), np.linspace(0, 1, 128, dtype="f").reshape(8, 16)
+    mesh, expected = mesh_of(kind=AxisType.Explicit), jax.grad(loss_fn)(w, x)
+    assert_close(jaxckpt.jit(jaxckpt.grad(loss_fn), memory="1GiB", mesh=mesh)(w, x), expected)
+    step = jaxckpt.make_train_step(loss_fn, optax.sgd(1.0), w, x, mesh=mesh)
+    assert_close(step(step.init(w, jax.random.key(0)), x)[0].model, w - expected)
+
+
 class Net(nnx.Module):
     def __init__(self, rngs):
         self.up, self.down = nnx.Linear(64, 256, rngs=rngs), nnx.Linear(256, 64, rngs=rngs)
@@ -403,3 +414,23 @@ def test_links_across_hosts_are_slower_and_weights_stay_within_a_host():
 
     assert sharding("1.3GiB") == {"card"}
     assert sharding("0.55GiB") == {"host", "card"}
+
+
+@pytest.mark.cuda
+@KINDS
+def test_a_sharded_step_offloads_its_share_of_the_state(kind):
+    mesh = jaxckpt.target_mesh("h100-8", axis_types=(kind,))
+    layers = jax.ShapeDtypeStruct((16, 2048, 2048), jnp.float32)
+    size, x = 4 * layers.size // 8, jax.ShapeDtypeStruct((1, 512, 2048), jnp.float32)
+
+    def loss(layers, x, key):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0].mean()
+
+    memory = MemoryConfig(int(3.6 * size), max_host_bytes="1GiB")
+    state = layers, jax.eval_shape(ADAM.init, layers)
+    step = planned(memory, mesh, step_with(jaxckpt.value_and_grad, ADAM, loss))
+    written = jaxckpt.make_train_step(loss, ADAM, layers, x, memory=memory, mesh=mesh)
+    for plan in (step.plan_for(state, x, KEY), written.plan):
+        assert size <= plan.host_bytes <= 2.5 * size
+        kinds = {s.memory_kind for s in jax.tree.leaves(plan.in_shardings)}
+        assert "pinned_host" in kinds and "weights" in layout_of(plan)

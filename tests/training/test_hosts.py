@@ -57,6 +57,25 @@ zoo.assert_close(sharded.train(step, model, batch)[0].model, sharded.by_hand(tx)
 print("Plan", len(step.plan.timings), hashlib.sha256(step.plan.to_json().encode()).hexdigest())
 """
 
+# The planner shards one row's tokens and the weights over both processes.
+SPREAD = """
+import sys, jax
+address, index = sys.argv[2], int(sys.argv[4])
+jax.distributed.initialize(
+    address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+from jax.experimental.multihost_utils import process_allgather
+from tests.planning.test_layouts import *
+
+jax.config.update("jax_disable_most_optimizations", True)
+batches = [text(1, 16, seed) for seed in range(2)]
+size = sum(x.nbytes for x in jax.tree.leaves(spread.weights(128)))
+step = planned(int(1.6 * size), mesh_of())
+found = process_allgather(trained(step, first_state(width=128), batches), tiled=True)
+assert_close(found, on_one_device(batches, first_state(width=128)))
+print(sorted(layout_of(step.plan)))
+"""
+
 # The example. Process 1 dies in its second save, before it syncs its shards.
 DOOMED = """
 import os, runpy, signal, sys
@@ -150,6 +169,11 @@ def test_replicas_span_processes_and_different_requests_are_refused_on_both():
         assert "across 'data' once a step" in output
         for cause in ("Options", "Constants"):
             assert re.search(f"{cause}: .* are planning different steps", output)
+
+
+def test_the_planner_shards_tokens_and_weights_across_processes():
+    for output in run_together([["-c", SPREAD]] * 2, devices=2):
+        assert "['state', 'tokens', 'weights']" in output
 
 
 def test_processes_whose_clocks_differ_tune_to_one_plan():
