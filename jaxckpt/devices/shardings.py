@@ -94,7 +94,7 @@ def moved_to(x: Value, like: Value) -> Any:
         return x
     if not like.sharding.is_fully_addressable and getattr(x, "is_fully_addressable", True):
         # Each process has the whole array, and hands its own devices their shards.
-        if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+        if jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key):
             data = moved_to(jax.random.key_data(x), like)
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
         if not jax.typeof(x).weak_type:
@@ -102,12 +102,16 @@ def moved_to(x: Value, like: Value) -> Any:
     return jax.device_put(x, like.sharding)
 
 
+def copied_to(x: Value, like: Value) -> Any:
+    """Works as `moved_to` does, and shares no buffer with `x`."""
+    return jax.device_put(moved_to(x, like), like.sharding, may_alias=False)
+
+
 def taken_to(x: Value, like: Value) -> Any:
     """Works as `moved_to` does, and frees `x`, so that the array does not exist twice."""
     if not isinstance(x, jax.Array):
         return moved_to(x, like)
-    # The moved array may share buffers with the original.
-    moved = jax.block_until_ready(jax.device_put(moved_to(x, like), like.sharding, may_alias=False))
+    moved = jax.block_until_ready(copied_to(x, like))
     x.delete()
     return moved
 

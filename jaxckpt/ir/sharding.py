@@ -224,8 +224,10 @@ class _Propagation:
                 self.groups.append([((program, v), dim) for v, dim in group])
             for group in regrouped_dimensions(node, program):
                 self.regrouped.append([((program, v), dim) for v, dim in group])
-            if node.is_a(Op.NAME) and node.params["name"] in self._named:
-                self._fix((program, node.outputs[0]), self._named[node.params["name"]])
+            named = self._named.get(node.params["name"]) if node.is_a(Op.NAME) else None
+            # Under `vmap` a named value has one more dimension, in a place that nothing tells.
+            if named is not None and len(named) == len(program.shape(node.outputs[0])):
+                self._fix((program, node.outputs[0]), named)
             for v, sharding in _declared(node):
                 split = self._stated(sharding, len(program.shape(v)))
                 if (program, v) in self.splits:

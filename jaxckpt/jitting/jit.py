@@ -215,7 +215,9 @@ class Jitted:
                 self._latest = entry
                 return result
         if jax.config.values["jax_disable_jit"]:
-            return self._fn(*args, **kwargs)
+            mesh = self._settings.mesh  # Arrays on an explicit mesh can be used only under it.
+            with jax.set_mesh(mesh) if isinstance(mesh, Mesh) else contextlib.nullcontext():
+                return self._fn(*args, **kwargs)
         _require_real(parts.arrays_in(self._static.blanked((args, kwargs))))
         if (name := self._settings.target) is not None and not (
             target := find_target(name)

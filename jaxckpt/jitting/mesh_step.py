@@ -94,16 +94,17 @@ class MeshStep(UserStep):
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 program = without_types(program) if self.placement.user_mesh else program
                 results = run_edited(edit, program, list(map(untyped, args)))
-            return list(map(self._in_place, range(len(results)), results, outs))
+                return list(map(self._in_place, range(len(results)), results, outs))
 
         return sharded
 
     def _in_place(self, i: int, x: Value, aval: Aval) -> Value:
         """Shards result `i` as the argument that it replaces, where the next call wants it."""
         spec, user_mesh = self._result_specs.get(i), self.placement.user_mesh
-        if user_mesh:  # Every result needs a type there.
-            guess = self.request.context.placed(aval, 0 if aval.shape else None).sharding.spec
-            x = typed(x, user_mesh.abstract_mesh, guess if spec is None else spec)
-        if spec is None or jax.typeof(x).memory_space == jax.memory.Space.Host:
+        if spec is not None and jax.typeof(x).memory_space != jax.memory.Space.Host:
+            x = constrain(x, spec)
+        if user_mesh is None:
             return x
-        return constrain(x, spec)
+        if spec is None:  # On an explicit mesh every result needs a sharding.
+            spec = self.request.context.placed(aval, 0 if aval.shape else None).sharding.spec
+        return typed(x, user_mesh.abstract_mesh, spec)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 import jax
 
 from jaxckpt.devices.placement import Placement
-from jaxckpt.devices.shardings import is_on_host, lies_like, moved_to, taken_to
+from jaxckpt.devices.shardings import copied_to, is_on_host, lies_like, moved_to, taken_to
 from jaxckpt.types import Value
 
 
@@ -66,10 +66,10 @@ class Mover:
             return {i: self._move(i, leaves[i], last.get(id(leaves[i])) == i) for i in positions}
 
     def _move(self, i: int, x: Value, is_last_use: bool) -> Value:
-        if i in self._donated and is_last_use:
-            return taken_to(x, self._wanted[i])
-        if i in self._donated or not isinstance(x, jax.Array):
-            return jax.device_put(moved_to(x, self._wanted[i]), may_alias=i not in self._donated)
+        if not isinstance(x, jax.Array):
+            return moved_to(x, self._wanted[i])
+        if i in self._donated:
+            return (taken_to if is_last_use else copied_to)(x, self._wanted[i])
         if i not in self._copies:
             self._copies[i] = weakref.ref(x), moved_to(x, self._wanted[i])
         return self._copies[i][1]

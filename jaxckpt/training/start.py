@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxckpt.devices.shardings import moved_to
 from jaxckpt.errors import ConfigError
+from jaxckpt.models.paths import is_array
 from jaxckpt.training.arithmetic import Arithmetic
 from jaxckpt.training.optimizer_state import in_form_of
 from jaxckpt.training.spec import StepSpec
@@ -87,6 +88,18 @@ def first_state(
         state = replacing(others(*model, key), moved)
     with jax.set_mesh(None):
         return jax.device_put(state, outside) if spec.placement.user_mesh else state
+
+
+def abstract_model(make: Callable[[], Model]) -> Model:
+    """Works as `jax.eval_shape(make)` does, and keeps leaves that are no arrays, as Equinox has."""
+    seen: list[tuple[list[Any], Any]] = []
+
+    def arrays() -> list[Value]:
+        seen.append(jax.tree.flatten(make()))
+        return list(filter(is_array, seen[0][0]))
+
+    shapes, (leaves, form) = iter(jax.eval_shape(arrays)), seen[0]
+    return jax.tree.unflatten(form, [next(shapes) if is_array(x) else x for x in leaves])
 
 
 def made_in_place(written: WrittenStep, make: Callable[[], Model]) -> tuple[Arrays, Arrays]:

@@ -22,7 +22,7 @@ from jaxckpt.planning.tuning import is_real
 from jaxckpt.report.train_plan import TrainPlan
 from jaxckpt.sizes import format_size
 from jaxckpt.training.arithmetic import OverflowWatch
-from jaxckpt.training.start import first_state, made_in_place
+from jaxckpt.training.start import abstract_model, first_state, made_in_place
 from jaxckpt.training.state import TrainState, assemble, take_apart
 from jaxckpt.training.written_step import WrittenStep
 from jaxckpt.types import Batch, Model, OptState, PyTree, Value
@@ -96,7 +96,7 @@ class TrainStep:
         self._require_hardware()
         make = model if isinstance(model, types.FunctionType | functools.partial) else None
         make = None if isinstance(model, jax.tree_util.Partial) else make  # That one holds arrays.
-        model = jax.eval_shape(make) if make else model
+        model = abstract_model(make) if make else model
         layout, params, rest = self._spec.layout.adopt(model)
         _check_like("model", (params, rest), (self._spec.params, self._spec.rest), skip=1)
         with jax.core.eval_context():  # Planning is no part of a caller's `jit` or `eval_shape`.
