@@ -77,7 +77,7 @@ def main() -> None:
 
 
 def train(arguments: argparse.Namespace) -> None:
-    mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((jax.device_count(),), ("data",))
     memory = jaxckpt.MemoryConfig(arguments.budget)
     step = jaxckpt.make_train_step(*problem(), memory=memory, mesh=mesh)
     print(f"{step.plan}\nPlan {hashlib.sha256(step.plan.to_json().encode()).hexdigest()[:12]}")

@@ -126,8 +126,7 @@ class Placement:
         """A placement of these devices on a mesh with only automatic axes."""
         if self.mesh is None or not self.mesh.explicit_axes:
             return self
-        mesh = Mesh(self.mesh.devices, self.mesh.axis_names, (AxisType.Auto,) * len(self.axes))
-        return dataclasses.replace(self, mesh=mesh, user_mesh=self.mesh)
+        return dataclasses.replace(self, mesh=_automatic(self.mesh), user_mesh=self.mesh)
 
     @property
     def as_given(self) -> "Placement":
@@ -249,6 +248,24 @@ def checked_mesh(mesh: object, target: object) -> Any:
     raise ConfigError(
         f'mesh must be a Mesh, as from jax.make_mesh((8,), ("data",)), not {mesh!r}.{remedy}'
     )
+
+
+def meshes_to_try(mesh: Any, arrays: Iterable[Value]) -> list[Any]:
+    """Lists the meshes on which a step could take and return its arrays, for the user's `mesh=`.
+
+    `jax.make_mesh` gives explicit axes by default. Results on those would put the planner's choice
+    into their types, and break the user's other code. So they are on automatic axes, unless the
+    user has set the mesh or sharded on it, or their function cannot do without it.
+    """
+    if not (isinstance(mesh, Mesh) and mesh.explicit_axes):
+        return [mesh]
+    typed = (x.sharding for x in arrays if _is_on_mesh(getattr(x, "sharding", None)))
+    is_in_use = any(s.mesh.explicit_axes and any(s.spec) for s in typed)
+    return [mesh] if is_in_use or not jax.sharding.get_mesh().empty else [_automatic(mesh), mesh]
+
+
+def _automatic(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
 def _is_on_mesh(sharding: Any) -> bool:

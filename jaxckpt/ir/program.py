@@ -18,6 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import ad_checkpoint
 from jax.extend import core, source_info_util
 
@@ -182,6 +183,9 @@ class Node:
         with self.scope(), eqn.ctx.manager, other:
             if self.is_a(Op.NAME):  # Under `jax_remat3` the equation holds its operand's type.
                 return [ad_checkpoint.checkpoint_name(args[0], self.params["name"])]
+            if self.name == "custom_vjp_call":
+                # A constant may be NumPy's by now, which a rule cannot index with a traced value.
+                args = [jnp.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in args]
             result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
         return list(result) if eqn.primitive.multiple_results else [result]
 

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxckpt.accumulation.batches import BatchAxes
 from jaxckpt.config import MemoryConfig
-from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.placement import Placement, meshes_to_try
 from jaxckpt.devices.shardings import axes_in, is_on_host
 from jaxckpt.devices.targets import find_target
 from jaxckpt.fallbacks import first_that_works
@@ -36,7 +36,7 @@ class Settings(NamedTuple):
     tune: float
 
 
-def request_for(
+def step_for(
     fn: Callable[..., Any],
     settings: Settings,
     options: dict[str, Any],
@@ -45,7 +45,21 @@ def request_for(
     *,
     is_nnx: bool,
     hides: bool,
-) -> Request:
+) -> UserStep:
+    """Traces a call of `fn`. The other arguments are as for `Request`."""
+
+    def on(mesh: Mesh | None) -> UserStep:
+        abstract, context = _described(arguments, settings._replace(mesh=mesh), options)
+        return _traced(Request(fn, abstract, options, compiler_options, context, is_nnx, hides))
+
+    static = ArgumentSet(options["static_argnums"], options["static_argnames"])
+    meshes = meshes_to_try(settings.mesh, parts.arrays_in(static.blanked(arguments)))
+    return first_that_works([functools.partial(on, mesh) for mesh in meshes])
+
+
+def _described(
+    arguments: Arguments, settings: Settings, options: dict[str, Any]
+) -> tuple[Arguments, StepContext]:
     """Describes a call by its shapes and shardings, on the devices that it is planned for."""
     static = ArgumentSet(options["static_argnums"], options["static_argnames"])
     dynamic, statics = static.blanked(arguments), static.among(arguments)
@@ -80,11 +94,10 @@ def request_for(
         lazy_reduction=settings.memory.lazy_gradients,
         batch_axis=_batch_axes(settings.batch_axis, abstract[0]),
     )
-    abstract = parts.replaced(parts.mapped(placed, abstract), statics)
-    return Request(fn, abstract, options, compiler_options, context, is_nnx=is_nnx, hides=hides)
+    return parts.replaced(parts.mapped(placed, abstract), statics), context
 
 
-def step_for(request: Request) -> UserStep:
+def _traced(request: Request) -> UserStep:
     """Traces a call. Where the planner may shard on an explicit mesh, it tries several ways.
 
     JAX finds much of a model for one device ambiguous there, but a model that names the mesh's axes

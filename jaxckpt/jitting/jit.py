@@ -23,7 +23,7 @@ from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.jitting import arguments as parts
 from jaxckpt.jitting import tracing
 from jaxckpt.jitting.arguments import Arguments, ArgumentSet
-from jaxckpt.jitting.calls import Settings, request_for, step_for
+from jaxckpt.jitting.calls import Settings, step_for
 from jaxckpt.jitting.dispatch import TraceKey, TraceKeys, UnplannedCall, permitting
 from jaxckpt.jitting.losses import Shape
 from jaxckpt.jitting.request import Request
@@ -173,8 +173,8 @@ class Jitted:
             self._options["static_argnums"], self._options["static_argnames"]
         )
         self._trace_keys = TraceKeys(fn, self._options)
-        self._request_for = functools.partial(
-            request_for, fn, settings, self._options, self._compiler_options
+        self._step_for = functools.partial(
+            step_for, fn, settings, self._options, self._compiler_options
         )
         self._entries = weakref.WeakKeyDictionary[TraceKey, dict[Hashable, _PlannedCall]]()
         self._plans: dict[Hashable, TrainPlan] = {}
@@ -215,8 +215,8 @@ class Jitted:
                 self._latest = entry
                 return result
         if jax.config.values["jax_disable_jit"]:
-            mesh = self._settings.mesh  # Arrays on an explicit mesh can be used only under it.
-            with jax.set_mesh(mesh) if isinstance(mesh, Mesh) else contextlib.nullcontext():
+            # Results on an explicit mesh can be used only under it.
+            with entry.request.call_context() if entry else contextlib.nullcontext():
                 return self._fn(*args, **kwargs)
         _require_real(parts.arrays_in(self._static.blanked((args, kwargs))))
         if (name := self._settings.target) is not None and not (
@@ -254,7 +254,7 @@ class Jitted:
             if places not in entries:
                 try:
                     with explained(), reporting():
-                        step = step_for(self._request_for(visible, is_nnx=is_nnx, hides=hides))
+                        step = self._step_for(visible, is_nnx=is_nnx, hides=hides)
                 except (TypeError, ValueError) as error:
                     # Another jitted step may have left state on the host that this one cannot read.
                     found = {(x.shape, x.dtype) for x in self._donated_on_host(fetched)}

@@ -84,7 +84,7 @@ class Request:
     def trace(self, handler: GradientHandler, whole: RunWhole | None = None) -> jax.stages.Traced:
         """Traces the function, with its gradients handed to `handler`."""
         jit = nnx().jit if self.is_nnx else jax.jit
-        with self.traced_on.context() if self.traced_on else self._context():
+        with self.traced_on.context() if self.traced_on else self.call_context():
             return _traced(jit(self._step(handler, whole), **self.options), self.arguments)
 
     def whole_program(self, handler: GradientHandler) -> Program | None:
@@ -120,13 +120,13 @@ class Request:
         jit = functools.partial(
             dispatch.guarded_jit, step, is_nnx=self.is_nnx, **options | self.options
         )
-        with dispatch.permitting(), self._context():
+        with dispatch.permitting(), self.call_context():
             traced = _traced(jitted := jit(), arguments)
             if on_host:
                 traced = _traced(jitted := jit(order=donation_order(traced)), arguments)
 
         def compile() -> jax.stages.Compiled:
-            with dispatch.permitting(), self._context():
+            with dispatch.permitting(), self.call_context():
                 return traced.lower().compile()
 
         return Staged(self._callable(jitted), traced, compile)
@@ -209,7 +209,7 @@ class Request:
             args, kwargs = self.with_arrays_in_place((args, kwargs), on_trial=True)
             if self.hides:
                 args, kwargs = self.chosen("static").on_others(hidden, (args, kwargs))
-            with self._context():
+            with self.call_context():
                 result = jitted(*args, **kwargs)
             return shown(result) if self.hides else result
 
@@ -220,7 +220,7 @@ class Request:
         placement = self.context.placement
         return bool(placement.target or placement.may_shard or self.wanted)
 
-    def _context(self) -> contextlib.AbstractContextManager[Any]:
+    def call_context(self) -> contextlib.AbstractContextManager[Any]:
         """Enters the mesh that the caller named. Otherwise a call must stay under its own."""
         placement = self.context.placement.as_given
         return placement.context() if self._names_devices else contextlib.nullcontext()

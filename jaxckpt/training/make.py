@@ -5,12 +5,15 @@ import functools
 import math
 import os
 
+import jax
 import optax
 from jax.sharding import Mesh
 
 from jaxckpt import checks
 from jaxckpt.config import MemoryConfig, MemorySettings
+from jaxckpt.devices.placement import meshes_to_try
 from jaxckpt.errors import ConfigError
+from jaxckpt.fallbacks import first_that_works
 from jaxckpt.planning import old_formats, stored
 from jaxckpt.planning.budget import resolve_limits
 from jaxckpt.planning.planner import Planned, plan_step
@@ -119,7 +122,8 @@ def make_train_step(
         microbatch_size = checks.whole_number("microbatch_size", microbatch_size, minimum=1)
     seconds, data = tuning_seconds(tune, plan), stored.read(plan)
     bits = 8 if memory.compress_state is True else int(memory.compress_state)
-    with explained(), reporting():
+
+    def written(mesh: Mesh | None) -> WrittenStep:
         spec = dataclasses.replace(
             specify(loss_fn, optimizer, model, batch, wrt, target, batch_axis, mesh),
             arithmetic=Arithmetic(precision, bits),
@@ -130,6 +134,13 @@ def make_train_step(
         )
         is_half = settings and settings.use_mixed_precision and precision is None
         step = WrittenStep(spec.in_half() if is_half else spec)
+        if mesh is not None:
+            _ = step.traceable.gradient.program  # This raises if the loss needs another mesh.
+        return step
+
+    with explained(), reporting():
+        meshes = meshes_to_try(mesh, jax.tree.leaves((model, batch)))
+        step = first_that_works([functools.partial(written, x) for x in meshes])
         given = old_formats.load(data, step) if data else None
         fallback = (
             given.limits if given else MemoryConfig(settings.max_memory_bytes if settings else 0)

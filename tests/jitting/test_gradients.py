@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental.ode import odeint
 
 import jaxckpt
 from tests import zoo
@@ -151,3 +152,12 @@ def test_a_function_of_ours_that_ran_before_may_be_called_in_a_step_or_its_loss(
         return lib.grad(fn)(w, x), fn(w, x[:3])
 
     planned_like(step, W, X)
+
+
+@pytest.mark.slow
+def test_a_custom_rule_may_index_a_constant_with_a_traced_value():
+    def loss(w):
+        return odeint(lambda y, t: -y * y, w, jnp.array([0.0, 0.5, 1.0])).sum()
+
+    found = jaxckpt.jit(jaxckpt.grad(loss), memory="1GiB")(jnp.ones(3))
+    np.testing.assert_allclose(found, jax.grad(loss)(jnp.ones(3)), rtol=1e-5)

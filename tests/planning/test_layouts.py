@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,8 +71,10 @@ def assert_in_place(tree, shardings):
 @KINDS
 def test_with_room_only_the_batch_is_sharded(kind, shape, rows, length, expected):
     batches = [text(rows, length, seed) for seed in range(2)]
-    step = planned("1GiB", mesh_of(shape, kind))
-    state, losses = trained(step, first_state(), batches)
+    step = planned("1GiB", mesh := mesh_of(shape, kind))
+    with jax.set_mesh(mesh):
+        state, losses = trained(step, first_state(), batches)
+    assert losses[0].sharding.mesh == mesh
     assert_close((state, losses), on_one_device(batches))
     assert layout_of(step.plan) == expected
     assert_in_place(state, step.plan.in_shardings[0])
@@ -80,12 +83,11 @@ def test_with_room_only_the_batch_is_sharded(kind, shape, rows, length, expected
 
 
 @pytest.mark.slow
-@KINDS
-def test_the_least_budget_shards_the_weights_too_and_is_compiled_once(kind, caplog):
-    mesh, batches = mesh_of(kind=kind), [text(1, 256, seed) for seed in range(3)]
+def test_the_least_budget_shards_the_weights_too_and_is_compiled_once(caplog):
+    mesh, batches = mesh_of(kind=AxisType.Explicit), [text(1, 256, seed) for seed in range(3)]
     budget = least(lambda n: planned(n, mesh).plan_for(first_state(), batches[0], KEY))
     step, first = planned(budget, mesh), first_state()
-    with caplog.at_level("INFO", "jaxckpt.planner"):
+    with caplog.at_level("INFO", "jaxckpt.planner"), jax.set_mesh(mesh):
         state, losses = trained(step, first, batches)
     assert_close((state, losses), on_one_device(batches))
     assert layout_of(step.plan) == {"tokens", "weights", "state"} and step.plan.tiled
@@ -178,6 +180,44 @@ def test_operations_that_an_explicit_mesh_finds_ambiguous_need_no_annotation():
     assert_close(step(step.init(w, jax.random.key(0)), x)[0].model, w - expected)
 
 
+@pytest.mark.slow
+def test_a_function_that_names_an_explicit_mesh_gets_it_though_it_is_not_set():
+    mesh = mesh_of(kind=AxisType.Explicit)
+    scale = jax.device_put(np.arange(32, dtype="f"), NamedSharding(mesh, P()))
+
+    def loss_fn(w, x, key=None, scale=scale):
+        return jnp.mean(jnp.tanh(x @ w) * scale)
+
+    w, x = np.ones((64, 32), "f") / 64, np.linspace(0, 1, 512, dtype="f").reshape(8, 64)
+    expected = jax.grad(loss_fn)(w, x, scale=np.asarray(scale))
+    found = jaxckpt.jit(jaxckpt.grad(loss_fn), memory="1GiB", mesh=mesh)(w, x)
+    step = jaxckpt.make_train_step(loss_fn, optax.sgd(1.0), w, x, mesh=mesh)
+    state, _ = step(step.init(w, jax.random.key(0)), x)
+    assert_close((found, state.model), (expected, w - expected))
+    assert found.sharding.mesh == state.model.sharding.mesh == mesh
+
+
+@pytest.mark.slow
+def test_gradients_under_vmap_an_equinox_model_and_a_call_without_jit():
+    def make():
+        return eqx.nn.MLP(64, 4, 32, 1, key=jax.random.key(0))
+
+    def each(lib, w, x):
+        return jax.vmap(lib.grad(lambda w, row: jnp.tanh(row @ w).sum()), (None, 0))(w, x).sum(0)
+
+    mesh = mesh_of(kind=AxisType.Explicit)
+    w, x = np.ones((64, 32), "f") / 64, np.linspace(0, 1, 512, dtype="f").reshape(8, 64)
+    step = jaxckpt.jit(functools.partial(each, jaxckpt), memory="1GiB", mesh=mesh)
+    assert_close(found := step(w, x), each(jax, w, x))
+    with jax.disable_jit():
+        assert_close(step(found, x), each(jax, np.asarray(found), x))
+    written = jaxckpt.make_train_step(
+        lambda model, x, key: jax.vmap(model)(x).mean(), ADAM, make(), x, mesh=mesh
+    )
+    made = written.init(make, jax.random.key(0)).model
+    assert_close(*(eqx.filter(model, eqx.is_array) for model in (made, make())))
+
+
 class Net(nnx.Module):
     def __init__(self, rngs):
         self.up, self.down = nnx.Linear(64, 256, rngs=rngs), nnx.Linear(256, 64, rngs=rngs)
@@ -188,8 +228,8 @@ class Net(nnx.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "rows"), [(AxisType.Explicit, 8), (AxisType.Auto, 18)])
-def test_nnx_objects_are_sharded_in_place_with_a_frozen_teacher(kind, rows):
+@pytest.mark.parametrize("rows", [8, 18])
+def test_nnx_objects_are_sharded_in_place_with_a_frozen_teacher(rows):
     def step_of(value_and_grad):
         def step(model, optimizer, teacher, x):
             targets = jnp.tanh(x @ teacher.kernel)
@@ -205,10 +245,14 @@ def test_nnx_objects_are_sharded_in_place_with_a_frozen_teacher(kind, rows):
         losses = [step(model, optimizer, teacher, x * i) for i in (1, 2, 3)]
         return losses, nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat)), teacher.kernel[...]
 
-    x, mesh = np.random.default_rng(0).normal(size=(rows, 64)).astype("f"), mesh_of(kind=kind)
+    x, mesh = (
+        np.random.default_rng(0).normal(size=(rows, 64)).astype("f"),
+        mesh_of(kind=AxisType.Explicit),
+    )
     fn = step_of(jaxckpt.value_and_grad)
     jit = functools.partial(jaxckpt.jit, fn, mesh=mesh, donate_argnums=(0, 1))
-    found = run(step := jit(memory=least(lambda n: run(jit(memory=n)))))
+    with jax.set_mesh(mesh if rows == 8 else None):
+        found = run(step := jit(memory=least(lambda n: run(jit(memory=n)))))
     assert_close(found, run(nnx.jit(step_of(nnx.value_and_grad))))
     assert is_sharded(found[1]["up"]["kernel"][...]) and is_sharded(found[2])
     assert "rows" in layout_of(step.plan)
@@ -226,6 +270,8 @@ def test_another_shape_and_an_evaluation_leave_the_state_where_it_is():
     evaluate, key = jaxckpt.jit(spread.loss_fn, memory="1GiB", mesh=mesh), jax.random.key(0)
     value = evaluate(state[0], batches[0], key)
     assert_close(value, spread.loss_fn(expected[0][0], batches[0], key))
+    # The mesh is not set, so the plan is not in the weights' types, and plain code can use them.
+    assert_close(value, jax.jit(spread.loss_fn)(state[0], batches[0], key))
     assert_in_place(state[0], evaluate.plan.in_shardings[0])
 
 
@@ -291,7 +337,8 @@ def test_make_train_step_makes_its_state_in_place_and_resumes_on_fewer_devices(t
         build = functools.partial(
             make, mesh=mesh_of((count,), kind), batch=batches[0], return_gradients=True
         )
-        steps.append(build(least(build)))
+        with jax.set_mesh(build.keywords["mesh"]):
+            steps.append(build(least(build)))
     state, _ = run(steps[0], batches[:2])
     assert_in_place(state, steps[0].plan.in_shardings[0])
     assert all(map(is_sharded, jax.tree.leaves((state.model, state.opt_state[0].mu))))
@@ -429,8 +476,10 @@ def test_a_sharded_step_offloads_its_share_of_the_state(kind):
     memory = MemoryConfig(int(3.6 * size), max_host_bytes="1GiB")
     state = layers, jax.eval_shape(ADAM.init, layers)
     step = planned(memory, mesh, step_with(jaxckpt.value_and_grad, ADAM, loss))
-    written = jaxckpt.make_train_step(loss, ADAM, layers, x, memory=memory, mesh=mesh)
-    for plan in (step.plan_for(state, x, KEY), written.plan):
+    with jax.set_mesh(mesh):
+        written = jaxckpt.make_train_step(loss, ADAM, layers, x, memory=memory, mesh=mesh)
+        plans = step.plan_for(state, x, KEY), written.plan
+    for plan in plans:
         assert size <= plan.host_bytes <= 2.5 * size
         kinds = {s.memory_kind for s in jax.tree.leaves(plan.in_shardings)}
         assert "pinned_host" in kinds and "weights" in layout_of(plan)
