@@ -24,7 +24,7 @@ from jaxckpt.problem.options import Options
 from jaxckpt.types import PyTree, Value
 
 
-class Settings(NamedTuple):
+class JitSettings(NamedTuple):
     """The arguments of `jit` that are jaxckpt's own, once they are checked."""
 
     memory: MemoryConfig
@@ -38,7 +38,7 @@ class Settings(NamedTuple):
 
 def step_for(
     fn: Callable[..., Any],
-    settings: Settings,
+    settings: JitSettings,
     options: dict[str, Any],
     compiler_options: dict[str, Any],
     arguments: Arguments,
@@ -58,7 +58,7 @@ def step_for(
 
 
 def _described(
-    arguments: Arguments, settings: Settings, options: dict[str, Any]
+    arguments: Arguments, settings: JitSettings, options: dict[str, Any]
 ) -> tuple[Arguments, StepContext]:
     """Describes a call by its shapes and shardings, on the devices that it is planned for."""
     static = ArgumentSet(options["static_argnums"], options["static_argnames"])

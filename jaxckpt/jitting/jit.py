@@ -23,7 +23,7 @@ from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.jitting import arguments as parts
 from jaxckpt.jitting import tracing
 from jaxckpt.jitting.arguments import Arguments, ArgumentSet
-from jaxckpt.jitting.calls import Settings, step_for
+from jaxckpt.jitting.calls import JitSettings, step_for
 from jaxckpt.jitting.dispatch import TraceKey, TraceKeys, UnplannedCall, permitting
 from jaxckpt.jitting.losses import Shape
 from jaxckpt.jitting.request import Request
@@ -126,7 +126,7 @@ def jit(
             "in_shardings places every argument, which leaves mesh= nothing to shard. Leave one of "
             "them out. The planner keeps the shardings that the arrays themselves have."
         )
-    settings = Settings(
+    settings = JitSettings(
         memory=config,
         target=target,
         mesh=checked_mesh(mesh, target),
@@ -155,7 +155,7 @@ class Jitted:
     def __init__(
         self,
         fn: Callable[..., Any],
-        settings: Settings,
+        settings: JitSettings,
         given: dict[str, Any] | None,
         options: dict[str, Any],
     ) -> None:
