@@ -7,6 +7,7 @@ from jaxckpt.problem.plan import Decision
 from jaxckpt.transforms.batch import Batch
 from jaxckpt.transforms.offload import Offload
 from jaxckpt.transforms.remat import Remat
+from jaxckpt.transforms.scan_inputs import ScanInputs
 from jaxckpt.transforms.sharding import Sharding
 from jaxckpt.transforms.tiles.transform import Tiles
 from jaxckpt.transforms.update import FusedUpdate
@@ -19,6 +20,7 @@ from jaxckpt.transforms.widening import LateWidening
 TRANSFORMS: list[type[Decision]] = [
     Batch,
     FusedUpdate,
+    ScanInputs,
     Tiles,
     LateWidening,
     Sharding,
