@@ -231,6 +231,8 @@ def _function_of(node: Node, args: Sequence[Value], places: list[int], floats: l
 
 def zeros_of(aval: Aval) -> jax.Array:
     """Returns an array of zeros with the whole type of `aval`, including its sharding."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):  # A key's tangent has another type.
+        return jax.numpy.zeros(aval.shape, aval.dtype)
     return instantiate_zeros(Zero(aval))
 
 

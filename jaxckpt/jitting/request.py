@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.experimental import checkify
@@ -31,9 +31,10 @@ from jaxckpt.jitting.arguments import (
     stand_in,
 )
 from jaxckpt.jitting.donation import donation_order
-from jaxckpt.jitting.gradient_handler import GradientHandler, StandInHandler
+from jaxckpt.jitting.gradient_handler import GradientHandler, StandInHandler, has_changed
 from jaxckpt.jitting.losses import StepContext
 from jaxckpt.jitting.moving import Mover
+from jaxckpt.jitting.outside import Outline, PlaceholderHandler
 from jaxckpt.problem.step import Staged
 from jaxckpt.rewrites.step.host import to_device, to_host
 from jaxckpt.types import Value
@@ -50,6 +51,8 @@ class Request:
         options: The caller's arguments for `jax.jit`, other than `compiler_options`.
         hides: Whether Equinox's settings are hidden in the arguments and results.
         is_plain: Whether nothing in the function may be planned.
+        reach: What is planned besides the losses: the work that reads their "aux", or the "whole"
+            function with its gradients as they are written.
         given: The flat arguments as the user has sharded them, which `arguments` may not show.
         wanted: The flat arguments as the planner has sharded them, if it has.
         traced_on: The devices as the function sees them, if not on the mesh that the user gave.
@@ -63,6 +66,7 @@ class Request:
     is_nnx: bool
     hides: bool
     is_plain: bool = False
+    reach: Literal["", "aux", "whole"] = ""
     given: Sequence[jax.ShapeDtypeStruct] = ()
     wanted: Sequence[jax.ShapeDtypeStruct] = ()
     traced_on: Placement | None = None
@@ -272,14 +276,21 @@ class Request:
             fn: Callable[..., Any], args: Any, kwargs: Any, originals: dict[int, Value]
         ) -> Any:
             handler.losses.clear()
-            with tracing.handling(handler):
-                call = tracing.traced(fn, args, kwargs, handler) if whole else None
-                if call is None or whole is None:
+            inner = {"": handler, "aux": (outlining := PlaceholderHandler()), "whole": None}[
+                self.reach
+            ]
+            with tracing.handling(inner):
+                call = tracing.traced(fn, args, kwargs, handler) if whole or self.reach else None
+                if call is None and self.reach:  # Placeholders must never run.
+                    raise has_changed(self.name)
+                if call is None:
                     handler.losses.clear()
                     return fn(*args, **kwargs)
-            return call.finish(
-                whole(call.program, [originals.get(i, x) for i, x in enumerate(call.arrays)])
-            )
+            program = call.program
+            if self.reach == "aux":
+                program = Outline(program, outlining.losses).expanded(handler)
+            arrays = [originals.get(i, x) for i, x in enumerate(call.arrays)]
+            return call.finish(whole(program, arrays) if whole else run(program, call.arrays))
 
         @functools.wraps(self.fn, updated=())
         def step(*args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.sharding import PartitionSpec
@@ -32,6 +32,7 @@ from jaxckpt.jitting.gradient_handler import (
     plain_gradient,
 )
 from jaxckpt.jitting.losses import FlatLoss
+from jaxckpt.jitting.outside import Outline, PlaceholderHandler, has_large_aux
 from jaxckpt.jitting.request import Request, RunWhole
 from jaxckpt.jitting.tracing import TracedLoss
 from jaxckpt.problem.gradient import Gradient
@@ -59,7 +60,13 @@ class UserStep(Step):
                 f"{request.name} runs unplanned, since the custom derivative at {node.source} "
                 "closes over a traced value. Pass that value to it as an argument."
             )
-        context, program, losses = request.context, read(traced.jaxpr), list(handler.losses)
+        program = read(traced.jaxpr)
+        if reach := _reach(request, program, handler):
+            request = dataclasses.replace(request, reach=reach)
+            traced = request.trace(handler := GradientHandler())
+            program = read(traced.jaxpr)
+        self.is_restructured = bool(reach)
+        context, losses = request.context, list(handler.losses)
         self.request, self.placement, self.given_bytes = (
             request,
             context.placement,
@@ -74,7 +81,7 @@ class UserStep(Step):
         # A Python number in the first call's state is an array in the second's.
         self.key = fingerprint(program), *(place_of(x) for x in context.arrays if x.shape)
         self._constants, self._traced = constant_bytes(program, self.placement), traced
-        if not handler.notes and (node := plain_gradient(program)):
+        if not (handler.notes or reach) and (node := plain_gradient(program)):
             handler.decline(
                 f"The gradient through {describe_node(node)} is not planned, as a plain grad or "
                 "value_and_grad takes it. Change that name to jaxckpt.grad or "
@@ -205,6 +212,26 @@ class UserStep(Step):
 def run_edited(edit: StepEdit | None, program: Program, args: list[Value]) -> list[Value]:
     """Runs the program of a whole function, after the `edit` if there is one."""
     return run(edit(MarkedStep(program, infer_aliases(program))) if edit else program, args)
+
+
+def _reach(
+    request: Request, program: Program, handler: GradientHandler
+) -> Literal["", "aux", "whole"]:
+    """Decides what to plan besides the losses of a first trace. See `Request.reach`."""
+    in_scope = (n for n in program.nodes if any(x.name == tracing.SCOPE for x in n.frames))
+    is_mapped = any("vmap(" in str(node.name_stack) for node in in_scope)
+    if handler.notes or not (is_mapped or any(map(has_large_aux, handler.losses))):
+        return ""
+    if plain_gradient(program) or is_differentiated_again(program):
+        return ""
+    found = request.whole_program(outlining := PlaceholderHandler())
+    if found is None or tracing.open_values(found):
+        return ""
+    outline = Outline(found, outlining.losses)
+    # Half precision has rules for a forward pass only.
+    if outline.is_per_example and not request.context.precision:
+        return "whole"
+    return "aux" if outline.can_shed_aux else ""
 
 
 def _whole_function(request: Request, handler: GradientHandler) -> Program | None:

@@ -41,6 +41,9 @@ def load(data: dict[str, Any], step: Step) -> stored.StoredPlan:
         }
         if layout.is_active:
             current["layout"] = layout.encode(step.placement)
+        if step.is_restructured:
+            current |= {"main": 0, "gradients": [current["gradients"][main]] * len(step.gradients)}
+            return stored.decode(current, given, "plan leaves out the work around the gradient.")
         if _chose_microbatches(parts[main], step):
             current["gradients"][main]["batch"]["tiled"] = True
             size = parts[main]["microbatch_size"]

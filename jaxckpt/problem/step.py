@@ -66,6 +66,7 @@ class Step(abc.ABC):
         named_params: The trained arrays under the model's own names, if the step knows those.
         compiler_options: The caller's own options for XLA.
         makes_state: Whether the optimizer's state is the step's own, and not the user's to shard.
+        is_restructured: Whether its gradients are other than the ones that the user wrote.
         runs_as_given: False if it must be `laid_out`, even where that shards nothing more.
     """
 
@@ -81,6 +82,7 @@ class Step(abc.ABC):
     named_params: Arrays = None
     compiler_options: Mapping[str, Any] | None = None
     makes_state: bool = False
+    is_restructured: bool = False
     runs_as_given: bool = True
 
     def __init__(self) -> None:
