@@ -7,7 +7,7 @@ only on demand. The leaves add a remat schedule and whatever follows it, and are
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jax import checkpoint_policies
 
@@ -16,7 +16,13 @@ from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.planning.search import Candidate, Variant, fastest_of, smallest_of
 from jaxckpt.problem.options import Options
 from jaxckpt.problem.plan import Decision, Plan
-from jaxckpt.recompute.strategies import CheckpointStrategy, SqrtStrategy, Uniform
+from jaxckpt.recompute.strategies import (
+    CheckpointStrategy,
+    EachCall,
+    EachModule,
+    SqrtStrategy,
+    Uniform,
+)
 from jaxckpt.transforms import TRANSFORMS
 from jaxckpt.transforms.batch import Batch
 from jaxckpt.transforms.remat import Remat, front_points
@@ -30,6 +36,13 @@ _BASELINES: dict[str, CheckpointStrategy | None] = {
     ),
     "every layer recomputed": Uniform(),
     "square-root segments": SqrtStrategy(),
+}
+# No budget that one of these meets is refused. The compiler's order of work can make them smaller
+# than the solver's plans, which differ from them in where a checkpoint ends.
+_GUARANTEED: dict[str, CheckpointStrategy | None] = {
+    "nothing recomputed": None,
+    "every layer recomputed": EachModule(),
+    "every repeated call recomputed": EachCall(),
 }
 
 
@@ -51,6 +64,7 @@ class Candidates:
         self.is_measured = root.gradient.placement.hardware.is_measured
         self._offered, self._listed = functools.cache(self._offer), functools.cache(self._list)
         self.baselines = functools.cache(self._find_baselines)
+        self.guaranteed = functools.cache(lambda: self._by_hand(self.sizes[0], _GUARANTEED))
 
     def of_size(self, size: int) -> list[Candidate]:
         return self._listed(size, 0)
@@ -128,14 +142,20 @@ class Candidates:
         return self.completions(plan, self.options, variant) if plan else []
 
     def _find_baselines(self, size: int) -> list[Candidate]:
-        """Lists the settings that people choose by hand, leaving out repeats."""
+        plan = self._variant(size, 0) if self.options.planner_recomputes else None
+        has_layers = plan and all(plan.analysis(rows).layers for rows in plan.sizes)
+        return self._by_hand(size, {k: x for k, x in _BASELINES.items() if has_layers or not x})
+
+    def _by_hand(
+        self, size: int, strategies: Mapping[str, CheckpointStrategy | None]
+    ) -> list[Candidate]:
+        """Lists the candidates of named strategies on the loss as it is, leaving out repeats."""
         if not self.options.planner_recomputes:
             return []
         plan, found = self._variant(size, 0), dict[RematSchedule, Candidate]()
-        has_layers = all(plan.analysis(rows).layers for rows in plan.sizes)
-        for name, strategy in _BASELINES.items():
+        for name, strategy in strategies.items():
             options = Options(strategy=strategy, recompute=False, on_host=self.options.on_host)
-            for c in self.completions(plan, options) if has_layers or not strategy else ():
+            for c in self.completions(plan, options):
                 found.setdefault(c.plan()[0].schedules[size], dataclasses.replace(c, baseline=name))
         return list(found.values())
 

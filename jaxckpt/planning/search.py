@@ -32,6 +32,8 @@ GAPS = 1.07
 _WITHIN_REACH = 1.3
 # The compiler's figure may be this share of the estimate.
 _AT_BEST = 0.82
+# The same for a step whose budgets must not be refused, where a miss costs more than a compile.
+_AT_VERY_BEST = 0.7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +100,9 @@ class SearchSpace(Protocol):
     def baselines(self, size: int) -> Sequence[Candidate]:
         """Lists the settings that people choose by hand, if those are allowed."""
 
+    def guaranteed(self) -> Sequence[Candidate]:
+        """Lists the plain step and those with a checkpoint on each block, if they are allowed."""
+
     def every_layer(self, like: Candidate) -> Sequence[Candidate]:
         """Returns the candidate like `like` with a checkpoint on every layer, if allowed."""
 
@@ -160,6 +165,7 @@ class Search(Generic[Result]):
 
     Near the minimum memory, whether anything fits is decided by plans that do not depend on the
     budget. So their smallest peak is the least budget that works, and every larger one works too.
+    They include the plain step and a checkpoint on each block, where those could be the smallest.
 
     No baseline that fits is clearly faster than the result, by estimate. Where the rates are
     not measured, none with microbatches as large recomputes fewer FLOPs either.
@@ -313,6 +319,7 @@ class Search(Generic[Result]):
             alike = _smallest_variant(space.variants(smallest.size)) or space.of_size(smallest.size)
             listed += [c for c in alike if not c.host_bytes][:1]
         yield from list(listed)
+        yield from self._guaranteed_below(listed)
         aim = float("inf")
         for descent in range(_MAX_DESCENTS):
             aim = min(aim, *map(self._peak, listed))
@@ -328,6 +335,17 @@ class Search(Generic[Result]):
             if choice not in unsplit and self._peak(choice) >= aim:
                 aim = choice.fixed + GAPS * (choice.temporaries + smallest.temporaries) / 2
             listed.append(choice)
+
+    def _guaranteed_below(self, tried: Sequence[Candidate]) -> Iterator[Candidate]:
+        """Yields each guaranteed candidate that could need less than all before it and `tried`."""
+        least = min(tried, key=self._peak)
+        for c in sorted(self.space.guaranteed(), key=lambda c: c.estimate):
+            # If the estimate of `least` was too high, this one may be so by as much.
+            reach = max(self._peak(least), least.estimate)
+            is_new = dataclasses.replace(c, baseline="") not in tried
+            if is_new and c.fixed + _AT_VERY_BEST * c.temporaries < reach:
+                yield c
+                least = min(least, c, key=self._peak)
 
     def _peak(self, candidate: Candidate) -> int:
         """Returns a tried candidate's peak. A refusal may have named only one of its buffers."""

@@ -95,11 +95,13 @@ class ScopeTree:
         self.root = Scope("", "", 0, len(program.nodes))
         _grow(self.root, program, Counter())
 
-    def layers(self, selectors: Sequence[Selector] | None = None) -> tuple[LayerRange, ...]:
+    def layers(
+        self, selectors: Sequence[Selector] | None = None, *, with_glue: bool = True
+    ) -> tuple[LayerRange, ...]:
         """Returns the layers that `selectors` name, in the order in which they run.
 
-        Without selectors the layers are found automatically. A selector that matches nothing raises
-        a `ConfigError`.
+        Without selectors the layers are found automatically, and `with_glue` extends each over the
+        light work that follows it. A selector that matches nothing raises a `ConfigError`.
         """
         if selectors is not None:
             tests = [_test_for(selector) for selector in selectors]
@@ -111,7 +113,7 @@ class ScopeTree:
         for i, (scope, following) in enumerate(itertools.pairwise(scopes)):
             # Activation functions and residual sums between two layers belong to the first.
             glue = self.program.nodes[scope.stop : following.start]
-            if not scope.iterations and not any(n.scan or is_matmul(n) for n in glue):
+            if with_glue and not (scope.iterations or any(n.scan or is_matmul(n) for n in glue)):
                 scopes[i] = dataclasses.replace(scope, stop=following.start)
         return tuple(layer for scope in scopes for layer in self._as_layers(scope))
 

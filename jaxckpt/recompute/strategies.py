@@ -20,6 +20,7 @@ from jaxckpt.cost.estimates import estimate_cost
 from jaxckpt.dicts import Alternative
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.ir import params
+from jaxckpt.ir.call_sites import repeated_calls
 from jaxckpt.ir.schedule import RematSchedule, RematSegment, ScanRange, ScanSchedule, chunked
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import LayerRange
@@ -215,6 +216,23 @@ class WholeCall(CheckpointStrategy):
         return (RematSegment(0, len(analysis.program.nodes)),) if analysis.program.nodes else ()
 
 
+@dataclasses.dataclass(frozen=True)
+class EachModule(CheckpointStrategy):
+    """Does what `nn.remat` on the repeated modules would. Work between them is not recomputed."""
+
+    def _schedule(self, analysis: Analysis) -> RematSchedule:
+        layers = analysis.outline.layers(analysis.selectors, with_glue=False)
+        return sum((_segments(s, 1, False, None) for s in _grouped(layers)), ())
+
+
+@dataclasses.dataclass(frozen=True)
+class EachCall(CheckpointStrategy):
+    """Does what `jax.checkpoint` on the repeated Python functions would. It needs no names."""
+
+    def _schedule(self, analysis: Analysis) -> RematSchedule:
+        return tuple(RematSegment(*call) for call in repeated_calls(analysis.program))
+
+
 def as_strategy(strategy: object) -> CheckpointStrategy:
     """Converts a strategy, its string form, or None for the default, into a strategy."""
     if strategy is None:
@@ -246,12 +264,13 @@ def _number_or_text(text: str) -> Any:
 
 
 def _sections(analysis: Analysis, strategy: str, policy: Policy | None) -> list[list[LayerRange]]:
-    """Checks `policy`, and groups the layers into each scan's iterations and the runs between.
-
-    No segment crosses from one group into the next. `strategy` is the name for error messages.
-    """
+    """Checks `policy`, and returns the grouped layers. `strategy` is the name for errors."""
     check_names(analysis, [policy])
-    layers = analysis.required_layers(strategy)
+    return _grouped(analysis.required_layers(strategy))
+
+
+def _grouped(layers: Sequence[LayerRange]) -> list[list[LayerRange]]:
+    """Groups layers into each scan's iterations and the runs between. No segment spans two."""
     groups = itertools.groupby(layers, lambda x: None if x.iteration is None else x.start)
     return [list(group) for _, group in groups]
 

@@ -39,6 +39,9 @@ class Options:
     def baselines(self, size):
         return []
 
+    def guaranteed(self):
+        return []
+
     def every_layer(self, like):
         return []
 
@@ -184,3 +187,29 @@ def test_with_room_a_faster_plan_that_recomputes_no_more_beats_the_baseline():
 @pytest.mark.parametrize(("seconds", "name"), [(1.35, ""), (1.0, "dots")])
 def test_where_the_rates_are_measured_time_alone_decides(seconds, name):
     assert search(FIXED + 2000, options=WithBaseline(True, seconds)).choose().baseline == name
+
+
+class WithGuarantee(Options):
+    def __init__(self, temporaries):
+        super().__init__(sizes=(8,))
+        self.plain = Candidate(8, 0, FIXED, temporaries, 1.0, list, baseline="plain")
+
+    def guaranteed(self):
+        return [self.plain]
+
+
+def test_a_guaranteed_step_that_compiles_smallest_sets_the_minimum():
+    def error(c):
+        return 0.75 if c.baseline else 1.0
+
+    options, least = WithGuarantee(1400), FIXED + 1050
+    assert fastest(search(1, error, options)).peak == least
+    for budget in range(least - 2, least + 200):
+        found = search(budget, error, options)
+        assert found.fits(fastest(found)) == (budget >= least)
+
+
+def test_a_guaranteed_step_out_of_reach_is_not_compiled():
+    found = search(1, options=WithGuarantee(3000))
+    found.choose()
+    assert len(found.trials) == 1
