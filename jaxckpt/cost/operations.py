@@ -11,6 +11,7 @@ from collections.abc import Collection
 from jaxckpt.cost.kernels import Fusion, Operation, Usage, simulate
 from jaxckpt.devices.rates import Hardware
 from jaxckpt.ir import nesting, params
+from jaxckpt.ir.axes import ragged
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.opaque import KernelCost
 from jaxckpt.ir.primitives import Op
@@ -126,16 +127,18 @@ def _operation(node: Node, program: Program, hardware: Hardware) -> Operation:
     if node.is_a(Op.MATMUL):
         exchange = exchange_of(node, program)
         flops = params.matmul_flops(node, program) / exchange.devices
+        copies = 0 if hardware.platform == "tpu" else ragged.dense_bytes(node, program)
+        passes = ragged.group_count(node, program) if copies else 1
         rate = hardware.matmul_flops(*params.multiplied_as(node, program))
         # A CPU first packs the second operand, which is what small microbatches cost there.
         packed = program.sizes[node.inputs[1]] if hardware.platform == "cpu" else 0
         # Devices communicate while they compute. For a small batch that takes the longer.
-        seconds = max(flops / rate, exchange.traffic / hardware.link)
-        seconds += 2 * packed / hardware.bandwidth
+        seconds = max(passes * flops / rate, exchange.traffic / hardware.link)
+        seconds += 2 * (packed + copies) / hardware.bandwidth
         if node.is_a(Op.CONVOLUTION) and hardware.platform == "cpu":
             # It gathers every patch in float32, which outweighs the matmul if features are few.
             seconds += 4 * flops / (2 * params.columns(node, program)) / hardware.bandwidth
-        return op._replace(flops=flops, seconds=seconds, scratch=exchange.scratch)
+        return op._replace(flops=flops, seconds=seconds, scratch=exchange.scratch + copies)
     if node.is_a(Op.OUR_KERNEL):
         cost = params.kernel_cost(node)
         seconds = kernel_seconds(cost, hardware)

@@ -267,7 +267,11 @@ def matmul_flops(node: Node, program: Program) -> float:
         features = rhs[node.params["dimension_numbers"].rhs_spec[0]]
         depth = math.prod(rhs) / max(features, 1) / math.prod(node.params["lhs_dilation"])
     else:
-        depth = lhs[-1]
+        numbers = node.params["ragged_dot_dimension_numbers"]
+        summed = numbers.dot_dimension_numbers[0][0]
+        depth = math.prod(lhs[axis] for axis in summed)
+        if numbers.lhs_ragged_dimensions[0] in summed:  # Each row adds to one group's result.
+            depth /= max(program.shape(node.inputs[2])[-1], 1)
     return 2.0 * math.prod(program.shape(node.outputs[0])) * depth
 
 

@@ -48,6 +48,7 @@ class Op(enum.Enum):
     NAME = "name"
     PART = "dynamic_slice"
     PASTE = "dynamic_update_slice"
+    RAGGED_DOT = "ragged_dot_general"
     RANDOM_BITS = "random_bits"
     SCATTER_ADD = "scatter-add"
     SELECT = "select_n"

@@ -51,8 +51,9 @@ class BatchSplit(abc.ABC):
             return self._try_on(replicas)
         except JaxckptError:
             raise
-        except Exception as error:  # JAX raises a ValueError if the meshes of two types differ.
-            tolerate(error, "The replicas cannot run apart.", (ValueError,))
+        except Exception as error:
+            # JAX raises these if the meshes of two types differ, and for a mapped `ragged_dot`.
+            tolerate(error, "The replicas cannot run apart.", (ValueError, NotImplementedError))
             return "the loss ties its arrays to the whole mesh"
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxckpt.ir.axes import kernels
+from jaxckpt.ir.axes import kernels, ragged
 from jaxckpt.ir.axes.states import SUM, Link, Reduced, Shapes
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
@@ -42,6 +42,9 @@ def links_of(node: Node, program: Program) -> list[Link] | None:
         rule = _pointwise
     named = any(not isinstance(axis, numbers.Integral) for axis in node.params.get("axes", ()))
     if rule is None or named or not node.repeatable:
+        return None
+    # Sharded tiles run under a `vmap`, which `ragged_dot` takes only with mapped matrices.
+    if node.is_a(Op.RAGGED_DOT) and any(program.shards(v) > 1 for v in node.inputs):
         return None
     return list(_apply(rule, node, program))
 
@@ -280,6 +283,7 @@ _RULES: dict[str, _Rules] = {
         "reshape": _Rules(loose=_loose_reshape),  # `rules` follows an axis through it by strides.
         "transpose": _Rules(_transpose, _transpose),
         "dot_general": _Rules(_dot, _dot),
+        "ragged_dot_general": _Rules(ragged.links),
         "conv_general_dilated": _Rules(_convolution, _loose_convolution),
         _INDEXING: _Rules(_indexing, _loose_indexing),
         "optimization_barrier": _Rules(_pairwise, _pairwise),

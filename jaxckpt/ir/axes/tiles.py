@@ -18,7 +18,7 @@ from jax.extend.random import threefry2x32_p
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxckpt.ir import nesting
-from jaxckpt.ir.axes import kernels
+from jaxckpt.ir.axes import kernels, ragged
 from jaxckpt.ir.axes.analysis import Axes, TileRun, rule_axes
 from jaxckpt.ir.axes.states import SUM, Mapped, State
 from jaxckpt.ir.derivatives import Rule, with_traced_rule
@@ -144,6 +144,11 @@ def _apply(
     if node.is_a(Op.KERNEL, Op.CUDNN, Op.VMAPPED):
         shapes = list(map(tile.shape, map(program.shape, node.outputs), match.results))
         return node.with_changed(**kernels.resized(node, match.results, shapes)).apply(args)
+    if node.is_a(Op.RAGGED_DOT) and match.operands[1] is None:  # The rows are cut, not a batch.
+        count = program.shape(node.inputs[0])[ragged.row_dim(node)]
+        with node.scope():
+            positions = tile.cut(lax.iota(np.int32, count), Mapped(0, state.inner))
+            args = [*args[:2], ragged.sizes_among(jnp.asarray(args[2]), positions)]
     whole = program.shape(node.outputs[0])
     shape = tile.shape(whole, state)
     if node.name == "iota":

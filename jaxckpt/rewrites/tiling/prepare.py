@@ -15,6 +15,7 @@ import numpy as np
 from jaxckpt.ir import nesting, params
 from jaxckpt.ir.axes.analysis import Axes, analyse
 from jaxckpt.ir.axes.indexing import with_batched_indexing
+from jaxckpt.ir.axes.routing import rerouted
 from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
@@ -39,6 +40,8 @@ def prepared(graph: Graph, smallest: int, *, is_sharded: bool = False) -> Graph:
     sliced_early = functools.partial(_sliced_early, is_sharded=is_sharded)
     for edits in (_unwrapped, _counted, _sunk, sliced_early, _straightened, _ungrouped):
         graph = graph.on(spliced(graph.program, edits(graph, smallest)))
+    if not is_sharded:  # A `ragged_dot` has no tiles on a mesh.
+        graph = graph.on(spliced(graph.program, rerouted(graph.program, graph.readers, smallest)))
     return graph.on(with_batched_indexing(graph.program))
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from jaxckpt.devices.rates import CPU, Hardware
 from jaxckpt.fallbacks import tolerate
 from jaxckpt.ir import params
+from jaxckpt.ir.axes import ragged
 from jaxckpt.ir.axes.analysis import Axes, UnfitRule, has_linear_rule
 from jaxckpt.ir.axes.loop import vjp_at
 from jaxckpt.ir.axes.states import SUM, Mapped
@@ -167,9 +168,10 @@ class TileableRegion:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        """The bytes of the region's largest value, on one device."""
-        made = (v for node in self.region.nodes for v in node.outputs)
-        return max(self.region.graph.program.sizes[v] for v in made)
+        """The bytes of the region's largest value or `ragged_dot`'s scratch, on one device."""
+        program, nodes = self.region.graph.program, self.region.nodes
+        made = (program.sizes[v] for node in nodes for v in node.outputs)
+        return max(*made, *(ragged.dense_bytes(node, program) for node in nodes))
 
     @property
     def kernel_methods(self) -> list[tuple[int, TilingMethod, StandardAttention]]:

@@ -1,0 +1,148 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.rewrites.tiling.support import Case, normal
+
+T, D, H, E, K = 61, 12, 10, 5, 3
+
+SORTS = {
+    "divided": lambda x, order, k: x[order // k],
+    "repeated": lambda x, order, k: jnp.repeat(x, k, axis=0)[order],
+    "taken": lambda x, order, k: jnp.take(jnp.repeat(x, k, axis=0), order, axis=0),
+}
+
+
+def by_argsort(y, order, gates):
+    return jnp.einsum("tkd,tk->td", y[jnp.argsort(order)].reshape(*gates.shape, -1), gates)
+
+
+def by_scatter(y, order, gates):
+    rows = jnp.zeros_like(y).at[order].set(y)
+    return (rows.reshape(*gates.shape, -1) * gates[..., None]).sum(1)
+
+
+def by_inverse(y, order, gates):
+    inverse = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
+    rows = jnp.take(y, inverse, axis=0).reshape(1, *gates.shape, -1).astype(np.float32)
+    return jnp.einsum("kbt,btkd->btd", gates.T[:, None].astype(np.float32), rows)[0].astype(y.dtype)
+
+
+def by_adding(y, order, gates):
+    total = jnp.zeros((len(gates), y.shape[1]), y.dtype)
+    return total.at[order // gates.shape[1]].add(y * gates.ravel()[order, None])
+
+
+def by_another_order(y, order, gates):
+    rows = y[jnp.argsort(gates.ravel(), descending=True)] * gates.reshape(-1, 1)
+    return jnp.tanh(rows).reshape(-1, *gates.shape[:1], y.shape[1]).mean(0)
+
+
+def counted(chosen):
+    return jnp.bincount(chosen, length=E).astype(np.int32)
+
+
+def dropless(sort="divided", unsort=by_argsort, sizes=counted, k=K, gated=False, dropout=False):
+    def layer(x, w):
+        scores = jax.nn.softmax(x @ w["router"])
+        gates, chosen = lax.top_k(scores, k)
+        order, counts = jnp.argsort(chosen.ravel()), sizes(chosen.ravel())
+        rows = SORTS[sort](x, order, k)
+        h = jax.nn.silu(lax.ragged_dot(rows, w["up"], counts))
+        if gated:
+            h *= lax.ragged_dot(rows, w["gate"], counts)
+        if dropout:
+            h *= jax.random.bernoulli(jax.random.key(0), 0.8, h.shape)
+        balance = (scores.mean(0) * counts.astype(x.dtype)).mean() / len(x)
+        return x + unsort(lax.ragged_dot(h, w["down"], counts), order, gates), balance
+
+    return layer
+
+
+def case_of(layer, dtype=np.float32, scanned=False, hidden=H, x=None):
+    shapes = {
+        "router": (D, E),
+        "up": (E, D, hidden),
+        "gate": (E, D, hidden),
+        "down": (E, hidden, D),
+    }
+    weights = {
+        name: normal(i, *[2] * scanned, *shape, dtype=dtype) / 4
+        for i, (name, shape) in enumerate(shapes.items())
+    }
+
+    def loss(w, x, _):
+        y, balance = lax.scan(layer, x, w) if scanned else layer(jnp.tanh(x), w)
+        return (y.astype(np.float32) ** 2).mean() + balance.sum().astype(np.float32)
+
+    return Case(loss, weights, normal(9, T, D, dtype=dtype) if x is None else x)
+
+
+def one_hot_sum(chosen):
+    return jax.nn.one_hot(chosen, E, dtype=np.int32).sum(0)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        slow({"sort": "repeated", "unsort": by_scatter, "gated": True, "k": 4}),
+        slow({"sort": "taken", "unsort": by_inverse, "sizes": one_hot_sum, "k": 2}),
+        slow({"unsort": by_adding, "dropout": True, "k": 4}),
+        slow({"unsort": by_another_order}),
+        # One group is empty, and the last rows are in none.
+        slow({"sizes": lambda _: jnp.array([40, 0, 1, 70, 33])}),
+    ],
+)
+def test_sorted_rows_run_in_tiles(options):
+    case, rows = case_of(dropless(**options)), T * options.get("k", K)
+    tiled = case.tiled("recomputed", 32, length=rows)
+    case.check(tiled)
+    assert case.widest(tiled) < rows * H < case.widest(case.program)
+
+
+@pytest.mark.slow
+def test_tied_scores_in_a_scan():
+    case = case_of(dropless(), scanned=True, x=normal(9, T, D).at[::2].set(0))
+    case.check(case.tiled("recomputed", 50, length=T * K))
+
+
+@pytest.mark.slow
+def test_bfloat16():
+    case = case_of(dropless("repeated"), jnp.bfloat16)
+    case.check(case.tiled("recomputed", 32, length=T * K), 2e-2)
+
+
+@pytest.mark.slow
+def test_a_nan_stays_in_its_token():
+    def layer(x, w):
+        y, balance = dropless()(x.at[7].set(np.nan), w)
+        return jnp.delete(y, 7, axis=0), jnp.zeros_like(balance)
+
+    case = case_of(layer)
+    tiled = case.tiled("recomputed", 32, length=T * K)
+    assert np.isfinite(case.results(tiled)[1][0])
+    case.check(tiled)
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [
+        lambda order: jnp.argsort(order) // 2,
+        lambda order: jnp.argsort(order).astype(np.int8).astype(np.int32),
+        lambda order: jnp.sort(order // 2),
+        lambda order: jnp.zeros_like(order).at[order // 2].set(jnp.arange(len(order))),
+    ],
+)
+def test_indices_that_may_repeat_are_not_taken_for_a_permutation(indices):
+    def unsort(y, order, gates):
+        return y[indices(order)].reshape(T, K, D).sum(1)
+
+    case = case_of(dropless(unsort=unsort))
+    assert (T * K,) not in [method.lengths for site in case.sites for method in site.methods]
