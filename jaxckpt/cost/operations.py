@@ -12,7 +12,6 @@ from jaxckpt.cost.kernels import Fusion, Operation, Usage, simulate
 from jaxckpt.devices.rates import Hardware
 from jaxckpt.ir import nesting, params
 from jaxckpt.ir.axes import ragged
-from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.opaque import KernelCost
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
@@ -99,20 +98,6 @@ def measure(program: Program, hardware: Hardware, free: Collection[int]) -> tupl
 def kernel_seconds(cost: KernelCost, hardware: Hardware) -> float:
     """Estimates a fused kernel's time, without that of reading and writing its operands."""
     return cost.flops / (cost.efficiency * hardware.half_flops) + cost.traffic / hardware.link
-
-
-def convolution_gradient_flops(program: Program, differentiated: Collection[int]) -> float:
-    """Returns the FLOPs of the gradients of the convolutions that lie in no loop or branch."""
-    needs_grad, flops = downstream(program.nodes, differentiated), 0.0
-    for node in program.nodes:
-        operands = sum(v in needs_grad for v in node.inputs)
-        if operands and node.is_a(Op.CONVOLUTION):
-            flops += operands * params.matmul_flops(node, program) / program.shards(node.outputs[0])
-        elif operands and node.is_a(Op.CHECKPOINT):
-            (body,) = node.bodies
-            inner = [b for v, b in node.entering(body) if v in needs_grad]
-            flops += convolution_gradient_flops(body, inner)
-    return flops
 
 
 def _operation(node: Node, program: Program, hardware: Hardware) -> Operation:

@@ -101,13 +101,6 @@ class Hardware:
             return 0.0
         return temporary_bytes / 1.5e9
 
-    def looping_seconds(self, convolution_gradient_flops: float) -> float:
-        """Returns the extra seconds that the gradients of convolutions take inside a loop.
-
-        Only a CPU pays, as XLA runs them there without its optimized library.
-        """
-        return convolution_gradient_flops / 2e9 if self.platform == "cpu" else 0.0
-
 
 # Two cores. Server CPUs measure 70 to 250 GFLOP/s on them, and this is the geometric middle. The
 # other rates are fitted to timed steps of three transformers, at several microbatch and tile sizes.

@@ -15,13 +15,15 @@ from jaxckpt.devices import agreement
 from jaxckpt.devices.exhaustion import is_out_of_memory, needed_bytes
 from jaxckpt.devices.shardings import axes_of
 from jaxckpt.ir import params, versions
+from jaxckpt.ir.cpu_forms import has_max_pool, with_cpu_forms
 from jaxckpt.ir.identity import digest
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import read
+from jaxckpt.ir.program import Program, read
 from jaxckpt.problem.executable import Executable
 from jaxckpt.problem.plan import Plan
-from jaxckpt.problem.step import Staged, constant_bytes
+from jaxckpt.problem.step import Staged, StepEdit, constant_bytes
 from jaxckpt.problem.xla_options import compiler_options
+from jaxckpt.rewrites.step.marks import MarkedStep
 
 _UNTUNED = (
     "XLA's autotuner ran out of memory, so the step has default kernels, which may be slower. To "
@@ -90,12 +92,29 @@ def _staged(plans: Sequence[Plan], options: dict[str, Any]) -> Staged:
     main = plans[0]
     runners = [plan.runner() for plan in sorted(plans, key=lambda plan: plan.gradient.index)]
     edit = main.rewrite_step if any(runner.marked for runner in runners) else None
+    if any(map(_needs_cpu_forms, plans)):
+        edit = functools.partial(_then_cpu_forms, edit)
     stage = functools.partial(
         main.step.stage, runners, edit, main.on_host, compiler_options=options
     )
     staged = stage()
     # An argument that the step does not read is on the device all the same, so it must be counted.
     return stage(keep_unused=True) if versions.drops_arguments(staged.traced) else staged
+
+
+def _needs_cpu_forms(plan: Plan) -> bool:
+    """Tells whether a plan for a CPU may loop over a convolution, or recompute a max pool."""
+    loss = plan.gradient.program
+    if plan.step.placement.device.platform != "cpu":
+        return False
+    loops = plan.split is not None or plan.program(plan.size) is not loss
+    if loops and any(node.is_a(Op.CONVOLUTION) for node in loss.walk()):
+        return True
+    return (loops or any(plan.schedules.values())) and has_max_pool(loss)
+
+
+def _then_cpu_forms(edit: StepEdit | None, step: MarkedStep) -> Program:
+    return with_cpu_forms(edit(step) if edit else step.program)
 
 
 def _measured(executable: Executable, staged: Staged, *notes: str) -> Executable:

@@ -114,7 +114,7 @@ class Step(abc.ABC):
         """Traces the step under `jax.jit`, with each gradient computed by its runner.
 
         Args:
-            runners: One for each gradient. If there is an `edit`, one of them is marked.
+            runners: One for each gradient. If `edit` looks for marks, one of them is marked.
             edit: A rewrite to apply to the program of the whole step.
             on_host: The positions of the `optimizer_state` that arrives in the host's memory.
             **jit_options: More arguments for `jax.jit`. The caller's own take precedence.

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import jax
 
 from jaxckpt.cost.chain import Chain, Gradients, build_chain
-from jaxckpt.cost.operations import convolution_gradient_flops
 from jaxckpt.devices.rates import Hardware
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.program import Program
@@ -73,12 +72,6 @@ class Analysis:
         return build_chain(
             program, self.hardware, wrt, self.gradients, schedule, cuts, self.with_sinks
         )
-
-    @functools.cached_property
-    def looping_seconds(self) -> float:
-        """The extra time that the gradients of its convolutions take in the body of a loop."""
-        inputs = self.program.inputs if self.differentiated is None else self.differentiated
-        return self.hardware.looping_seconds(convolution_gradient_flops(self.program, inputs))
 
     @functools.cached_property
     def front(self) -> Front:

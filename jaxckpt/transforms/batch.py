@@ -101,8 +101,6 @@ class Batch(Decision):
     def estimate(self, plan: Plan, inner: Estimate) -> Estimate:
         hardware, length, split = plan.gradient.placement.hardware, plan.gradient.length, plan.split
         peak, each, once = inner.peak, inner.seconds, 0.0
-        if split:
-            each += plan.analysis().looping_seconds
         if isinstance(split, RowTiles):
             between, after = _outside_tiles(plan.gradient, split)
             peak, once = between + max(peak, _peak_after_tiles(plan, split)), after.seconds

@@ -248,23 +248,6 @@ def test_bad_configuration_is_refused_by_name(call, message):
         call()
 
 
-@pytest.mark.slow
-def test_a_cpu_recomputes_convolutions_rather_than_looping_over_them():
-    def loss(kernels, x, key):
-        for i, kernel in enumerate(kernels):
-            with jax.named_scope(f"layer_{i}"):
-                numbers = ("NHWC", "HWIO", "NHWC")
-                x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, numbers)
-                x = jnp.tanh(x)
-        return Loss(x.mean(), weight=len(x))
-
-    problem = (loss, TX, [jnp.ones((3, 3, 8, 8))] * 9, jnp.ones((16, 32, 32, 8)))
-    budget = make_train_step(*problem, strategy="sqrt").plan.peak_bytes * 11 // 10
-    plan = make_train_step(*problem, memory=MemoryConfig(budget)).plan
-    assert plan.remat.segments and plan.settings.gradient_accumulation == 1
-    assert make_train_step(*problem, microbatch_size=8).plan.extra_time > 3
-
-
 def test_the_plain_peak_is_the_compilers(plain, planned):
     assert planned.plan.plain_peak_bytes == compiled_peak(plain)
     assert format_size(compiled_peak(plain)) + ", from the compiler" in str(planned.plan)
