@@ -16,6 +16,7 @@ from jaxckpt.report.owners import Owner, activation_owners, weight_owners
 from jaxckpt.report.timings import Timing
 from jaxckpt.report.train_plan import TrainPlan
 from jaxckpt.rewrites.half.casting import HalfPrecision, half_type
+from jaxckpt.transforms.halos import HaloTiles
 from jaxckpt.transforms.remat import Remat
 from jaxckpt.transforms.sharding import described
 from jaxckpt.transforms.tiles.transform import Tiles
@@ -42,8 +43,13 @@ def build_report(
     gradient, placement = plan.gradient, plan.step.placement
     remat, chain = plan[Remat].summary(plan), plan[Remat].chain(plan)
     schedule, estimate, unplanned = plan.schedules[plan.size], plan.estimate(), plain.estimate()
-    tiled = tuple(region for x in executable.plans for region in x[Tiles].regions(x))
-    recomputes = bool(remat.segments or plan[Tiles].is_active or plan[FusedUpdate].is_active)
+    tiled = tuple(
+        region
+        for x in executable.plans
+        for region in (*x[HaloTiles].regions(x), *x[Tiles].regions(x))
+    )
+    repeating = (plan[HaloTiles], plan[Tiles], plan[FusedUpdate])
+    recomputes = bool(remat.segments) or any(x.is_active for x in repeating)
     is_tight = recomputes and plain.fixed_memory.total + unplanned.peak > budget
     outcome = executable.outcome(options, is_tight=is_tight)
 

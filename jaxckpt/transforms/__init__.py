@@ -5,6 +5,7 @@ To add one, subclass `Decision` and list it below. `docs/architecture.md` has an
 
 from jaxckpt.problem.plan import Decision
 from jaxckpt.transforms.batch import Batch
+from jaxckpt.transforms.halos import HaloTiles
 from jaxckpt.transforms.offload import Offload
 from jaxckpt.transforms.remat import Remat
 from jaxckpt.transforms.scan_inputs import ScanInputs
@@ -21,6 +22,7 @@ TRANSFORMS: list[type[Decision]] = [
     Batch,
     FusedUpdate,
     ScanInputs,
+    HaloTiles,
     Tiles,
     LateWidening,
     Sharding,

@@ -1,0 +1,105 @@
+"""Parts a network into sweeps over its tiles, and finds the halo that each value needs.
+
+A normalisation cannot go on until its statistics are summed over all tiles. So each end of the
+network belongs to the first sweep after all those that it depends on. A sweep starts again from
+what is whole, and so no large value is stored between two.
+
+A tile at a border moves inward, and holds only positions that exist. Each window pads its own
+operand there. So every layer sees its true padding, and no tile computes a value that the whole
+program does not, such as the logarithm of a padded zero.
+"""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from jaxckpt.ir.program import Node
+from jaxckpt.ir.spans import Span
+from jaxckpt.ir.windows import Reach
+from jaxckpt.rewrites.halos.network import Network
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sweep:
+    """The nodes that one loop over the tiles runs, in order, to make the whole values `ends`."""
+
+    network: Network
+    reaches: Sequence[Reach]
+    ends: Sequence[int]
+
+    @functools.cached_property
+    def inputs(self) -> list[tuple[int, bool]]:
+        """Each whole value that it reads, and whether it reads a stretch of that or all of it."""
+        made = {v for reach in self.reaches for v in reach.node.outputs}
+        reads = (
+            (v, i in reach.link.operands)
+            for reach in self.reaches
+            for i, v in enumerate(reach.node.inputs)
+        )
+        return [(v, is_cut) for v, is_cut in dict.fromkeys(reads) if not (is_cut and v in made)]
+
+    def halos(self, count: int) -> "Halos":
+        """Works back from the ends to what each of `count` tiles must hold of every value."""
+        network, reads = self.network, defaultdict[int, list[Span]](list)
+        for v in self.ends:
+            if not network.is_sum(v):
+                reads[v].append(Span.shares(network.length(v), count))
+        held, made = dict[int, Span](), dict[Node, Span]()
+        for reach in reversed(self.reaches):
+            node = reach.node
+            if reach.link.reduced:
+                made[node] = Span.shares(reach.length, count)
+            else:
+                span = Span.covering([x for v in node.outputs for x in reads[v]], reach.length)
+                held |= dict.fromkeys(node.outputs, span)
+                made[node] = reach.made(span)
+            for i in reach.link.operands:
+                reads[node.inputs[i]].append(reach.read(made[node], i))
+        held |= {v: Span.covering(reads[v], network.length(v)) for v, cut in self.inputs if cut}
+        return Halos(self, count, held, made)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Halos:
+    """A sweep in `count` tiles.
+
+    Attributes:
+        held: What the tiles hold of each value. It never lies past a border.
+        made: What each node computes or sums over, which a transposed convolution may round up.
+    """
+
+    sweep: Sweep
+    count: int
+    held: dict[int, Span]
+    made: dict[Node, Span]
+
+    def width(self, v: int) -> int:
+        """Returns the elements of a value in one tile."""
+        network = self.sweep.network
+        return network.graph.width(v) // network.length(v) * self.held[v].size
+
+
+def sweeps_of(network: Network) -> list[Sweep]:
+    """Returns the sweeps that make all of a network's ends, in the order in which they run."""
+    ends, waits = set(network.ends), defaultdict[int, int](int)
+    # A value waits for so many sweeps. An end is whole one sweep later than it is in a tile.
+    for node in network.graph.program.nodes:
+        cut = network.reaches[node].link.operands if node in network.reaches else {}
+        after = (
+            waits[v] + (v in ends and (i not in cut or network.is_sum(v)))
+            for i, v in enumerate(node.inputs)
+        )
+        waits.update(dict.fromkeys(node.outputs, max(after, default=0)))
+    sweeps = []
+    for turn in sorted({waits[v] for v in ends}):
+        own = [v for v in network.ends if waits[v] == turn]
+        wanted, reaches = set(own), []
+        for node, reach in reversed(network.reaches.items()):
+            is_stored = all(v in ends and waits[v] < turn for v in node.outputs)
+            is_others_sum = reach.link.reduced and node.outputs[0] not in own
+            if wanted.intersection(node.outputs) and not (is_stored or is_others_sum):
+                reaches.append(reach)
+                wanted.update(node.inputs[i] for i in reach.link.operands)
+        sweeps.append(Sweep(network, reaches[::-1], own))
+    return sweeps
