@@ -7,6 +7,7 @@ Differentiating a loop over tiles would store every tile's activations. So a reg
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ from jaxckpt.rewrites.tiling.cuts import Slots, input_states
 from jaxckpt.rewrites.tiling.fusible import fusibly
 from jaxckpt.types import Aval, PyTree, Value
 
+T = TypeVar("T")
 Function = Callable[..., list[Value]]
 # A region's outputs, and the gradients of its slots.
 Totals = tuple[ByPosition, ByPosition]
@@ -37,12 +39,18 @@ class RegionLoop:
     """A region in tiles of `size` slices, each of which takes its share of all `shards`.
 
     Its methods return functions that take an array for each slot, and give the region's outputs.
+
+    Attributes:
+        is_anchored: Whether the tiles' positions wait for the arguments. JAX hoists what is equal
+            in all layers out of a scan over them, and stacks it for all tiles. That would be the
+            zeros that a scatter adds to, or all that is made from a graph's edges alone.
     """
 
     axes: Axes
     slots: Slots
     size: int
     shards: int
+    is_anchored: bool = dataclasses.field(default=False, kw_only=True)
 
     def recomputed(self) -> Function:
         """Returns a function that keeps only its inputs, and reruns each tile for its gradient."""
@@ -145,9 +153,27 @@ class RegionLoop:
             return self._step(functools.partial(run_tile, axes, tile), wrt, tile, *rest)
 
         empty = self._empty(avals, args, wrt, cotangents)
-        first = Tile(axes.length, self.size, self.shards, start=0)
-        totals, grads = loop.over_tiles(first, step, empty, args, cotangents, in_loss=True)
+        totals, grads = self._over_tiles(step, empty, args, cotangents)
         return {i: totals[i].astype(aval.dtype) for i, aval in enumerate(avals)}, grads
+
+    def _over_tiles(
+        self,
+        step: Callable[..., T],
+        totals: T,
+        args: list[Value],
+        *more: PyTree,
+        first: Tile | None = None,
+    ) -> T:
+        """Runs `totals = step(tile, totals, args, *more)` for all tiles, or those from `first`."""
+        first = first or Tile(self.axes.length, self.size, self.shards, start=0)
+        if not self.is_anchored:
+            return loop.over_tiles(first, step, totals, args, *more, in_loss=True)
+        zero = zero_after([args, more]).astype(np.int32)
+
+        def anchored(tile: Tile, *rest: PyTree) -> T:
+            return step(dataclasses.replace(tile, start=tile.start + zero), *rest)
+
+        return loop.over_tiles(first, anchored, totals, args, *more, in_loss=True)
 
     def _empty(
         self, avals: Sequence[Aval], args: list[Value], wrt: Collection[int], cotangents: ByPosition

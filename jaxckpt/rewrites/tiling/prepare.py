@@ -18,6 +18,7 @@ from jaxckpt.ir.axes.indexing import with_batched_indexing
 from jaxckpt.ir.axes.routing import rerouted
 from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile, run_tile
+from jaxckpt.ir.combining import branch_outside_kernels
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
@@ -38,7 +39,7 @@ _HEADS = 256
 def prepared(graph: Graph, smallest: int, *, is_sharded: bool = False) -> Graph:
     """Applies all passes, which keep the results and add no work. Bodies are left to the caller."""
     sliced_early = functools.partial(_sliced_early, is_sharded=is_sharded)
-    for edits in (_unwrapped, _counted, _sunk, sliced_early, _straightened, _ungrouped):
+    for edits in (_unwrapped, _diagonals, _counted, _sunk, sliced_early, _straightened, _ungrouped):
         graph = graph.on(spliced(graph.program, edits(graph, smallest)))
     if not is_sharded:  # A `ragged_dot` has no tiles on a mesh.
         graph = graph.on(spliced(graph.program, rerouted(graph.program, graph.readers, smallest)))
@@ -68,6 +69,15 @@ def _unwrapped(graph: Graph, smallest: int) -> list[Edit]:
         for node in graph.program.nodes
         if node.is_a(Op.CHECKPOINT) and node.outputs and not params.has_policy(node)
         if matmuls_in([node]) and hands_on_largest(node)
+    ]
+
+
+def _diagonals(graph: Graph, smallest: int) -> list[Edit]:
+    """Reads `jnp.diagonal` of a large value as the gather that it is outside a Pallas kernel."""
+    return [
+        Edit([node], node.inputs[1:], node.outputs, lambda *xs, body=body: run(body, xs))
+        for node in graph.program.nodes
+        if (body := branch_outside_kernels(node)) and graph.nbytes(node.inputs[-1]) >= smallest
     ]
 
 

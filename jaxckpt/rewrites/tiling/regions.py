@@ -2,11 +2,13 @@
 
 A region grows from one large value by taking in the nodes that make and read large values, until
 only small ones cross its border. So it finds attention, an MLP or a loss head, and knows none.
+Around a scatter, the large values are those with a row for each index, such as a graph's messages.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
+from jaxckpt.ir.combining import combined_dims, is_scatter
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, is_float
 from jaxckpt.ir.splice import Excerpt, excerpt
@@ -16,6 +18,10 @@ from jaxckpt.rewrites.tiling.graph import Graph, matmuls_in
 SMALL_SHARE = 1 / 2
 # More than a gated MLP or a distillation has. Tiling a whole network is for microbatches.
 _MAX_MATMULS = 6
+# The work on a graph's edges may be a few MLPs, and cannot be split into microbatches.
+_MAX_MATMULS_PER_INDEX = 16
+# The factor between the sizes that are tried for the ends of a region around a scatter.
+_LIMIT_STEP = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,12 +32,23 @@ class Region:
         largest: The largest value, from which the region was grown.
         nodes: The region's own nodes, in order, which its tiles replace.
         outputs: The values that it hands on.
+        wide: The values that count as large in it, including the generated ones that it reads.
+        indices: If it was grown around a scatter, the length of the axis of the indices.
     """
 
     graph: Graph
     largest: int
     nodes: Sequence[Node]
     outputs: Sequence[int]
+    wide: frozenset[int] = frozenset()
+    indices: int | None = None
+
+    def long_dims(self, v: int) -> list[int]:
+        """Lists the dimensions of a value along which small tiles can be cut, the longest first."""
+        shape = self.graph.program.shape(v)
+        if self.indices:
+            return [d for d, n in enumerate(shape) if n == self.indices]
+        return sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: -shape[d])[:2]
 
     @property
     def all_nodes(self) -> list[Node]:
@@ -44,10 +61,14 @@ class Region:
         return excerpt(self.graph.program, self.all_nodes, outputs or self.outputs, first)
 
 
-def regions_of(graph: Graph, smallest: int) -> list[Region]:
+def regions_of(graph: Graph, smallest: int, can_tile: Callable[[Region], bool]) -> list[Region]:
     """Returns disjoint regions around values of `smallest` bytes or more, the largest first.
 
     Regions that wait for each other, as two heads that learn each other's labels do, become one.
+
+    Args:
+        can_tile: Says whether a region can be cut along a long axis. One that is larger than usual
+            is kept only then, as it takes the place of those within it.
     """
     candidates = [
         v
@@ -59,8 +80,19 @@ def regions_of(graph: Graph, smallest: int) -> list[Region]:
     taken: set[Node] = set()
     seen: set[int] = set()
     regions: list[Region] = []
-    for v in sorted(candidates, key=lambda v: (-graph.width(v), v in graph.generated)):
-        region = None if v in seen else _grown(graph, v, set(), taken, seen)
+
+    def found() -> Iterator[Region | None]:
+        for node in _scatters(graph, smallest):
+            if node not in taken:
+                yield next(filter(can_tile, _around_scatter(graph, node, taken)), None)
+        for v in sorted(candidates, key=lambda v: (-graph.width(v), v in graph.generated)):
+            region = None if v in seen else _grown(graph, v, set(), taken, seen)
+            further = _past_pairs(region, taken) if region and v in graph.generated else None
+            yield further if further and can_tile(further) else region
+        for v in _lookups(graph, smallest):
+            yield None if v in seen else _grown(graph, v, set(), taken, set(), max_matmuls=0)
+
+    for region in found():
         while region and (cycle := graph.between(region.nodes, (x.nodes for x in regions))):
             cycle.update(region.nodes)
             largest = next(x.largest for x in regions if x.nodes[0] in cycle)
@@ -97,7 +129,8 @@ def to_a_scalar(region: Region, taken: Collection[Node]) -> Region | None:
         losses = [v for v in outputs if _reaches_loss(graph, v, nodes)]
         if len(losses) == 1 and graph.width(losses[0]) == 1 and losses[0] in graph.needs_grad:
             others = [v for v in outputs if v not in losses]
-            return Region(graph, region.largest, graph.ordered(nodes), [*losses, *others])
+            ends = [*losses, *others]
+            return dataclasses.replace(region, nodes=graph.ordered(nodes), outputs=ends)
     return None
 
 
@@ -115,6 +148,52 @@ def _pairs_up(graph: Graph, node: Node) -> bool:
     return sum(v in graph.needs_grad and v not in graph.weights for v in node.inputs) > 1
 
 
+def _scatters(graph: Graph, smallest: int) -> list[Node]:
+    """Lists the scatters that combine large updates into a small result, the largest first."""
+    found = [
+        node
+        for node in graph.program.nodes
+        if is_scatter(node) and combined_dims(node, graph.program)
+        if (updates := node.inputs[-1]) in graph.makers and graph.nbytes(updates) >= smallest
+        if updates in graph.needs_grad or updates not in graph.generated
+        if graph.width(node.outputs[0]) <= SMALL_SHARE * graph.width(updates)
+    ]
+    return sorted(found, key=lambda node: -graph.width(node.inputs[-1]))
+
+
+def _around_scatter(graph: Graph, scatter: Node, taken: set[Node]) -> Iterator[Region]:
+    """Yields regions of the values that have a row for each index, those with small ends first.
+
+    Ends as small as the scatter's result may be out of reach, as when all layers read a few
+    features of each edge.
+    """
+    updates, limit = scatter.inputs[-1], graph.width(scatter.outputs[0])
+    indices = max(graph.program.shape(updates)[d] for d in combined_dims(scatter, graph.program))
+    while 0 < limit < graph.width(updates):
+        region = _grown(graph, updates, set(), taken, set(), limit, indices, _MAX_MATMULS_PER_INDEX)
+        # A matmul that reads nothing wide lies between two layers.
+        if region and not matmuls_in(n for n in region.nodes if region.wide.isdisjoint(n.inputs)):
+            yield region
+        limit *= _LIMIT_STEP
+
+
+def _past_pairs(region: Region, taken: set[Node]) -> Region | None:
+    """Grows a region on if it still hands on a table of pairs, as from differences to distances."""
+    graph = region.graph
+    table = max(region.outputs, key=graph.width, default=None)
+    given = sum(map(graph.width, set(region.excerpt().operands)))
+    if table is None or given > SMALL_SHARE * graph.width(table):
+        return None
+    return _grown(graph, table, set(region.nodes), taken, set())
+
+
+def _lookups(graph: Graph, smallest: int) -> list[int]:
+    """Lists the large gathers from small tables that need a gradient, as in embedding bags."""
+    gathered = (node.outputs[0] for node in graph.program.nodes if node.is_a(Op.GATHER))
+    large = (v for v in gathered if graph.nbytes(v) >= smallest)
+    return [v for v in large if v in graph.generated and v in graph.needs_grad]
+
+
 def _may_join(node: Node) -> bool:
     """Tells whether a node may be in a region. A loop with matmuls has regions of its own."""
     if node.has_effects or not node.repeatable:
@@ -123,23 +202,37 @@ def _may_join(node: Node) -> bool:
 
 
 def _grown(
-    graph: Graph, largest: int, nodes: set[Node], taken: set[Node], seen: set[int]
+    graph: Graph,
+    largest: int,
+    nodes: set[Node],
+    taken: set[Node],
+    seen: set[int],
+    limit: float | None = None,
+    indices: int | None = None,
+    max_matmuls: int = _MAX_MATMULS,
 ) -> Region | None:
     """Adds the makers and readers of large values to `nodes`, until only small ones cross.
 
     Returns None if that fails. Either way, the large values that it visited are added to `seen`.
+
+    Args:
+        limit: The most elements of a small value. By default it is a share of those of `largest`.
+        indices: The length of an axis without which no value counts as large.
     """
-    limit, inside = SMALL_SHARE * graph.width(largest), set[int]()
+    limit, inside = limit or SMALL_SHARE * graph.width(largest), set[int]()
+
+    def is_large(v: int) -> bool:
+        return graph.width(v) > limit and (not indices or indices in graph.program.shape(v))
 
     def join(joining: set[Node]) -> bool:
         nodes.update(joining)
         allowed = taken.isdisjoint(joining) and all(map(_may_join, joining))
-        return allowed and not (matmuls_in(joining) and matmuls_in(nodes) > _MAX_MATMULS)
+        return allowed and not (matmuls_in(joining) and matmuls_in(nodes) > max_matmuls)
 
     def crossing() -> list[int]:
         made = {v for node in nodes for v in node.outputs}
         read = {v for n in nodes for v in n.inputs if v in graph.makers} - graph.generated
-        return sorted(v for v in (made | read) - inside - graph.weights if graph.width(v) > limit)
+        return sorted(filter(is_large, (made | read) - inside - graph.weights))
 
     if not join(nodes):
         return None
@@ -158,6 +251,11 @@ def _grown(
     outputs = graph.handed_on(nodes)
     operands = (v for node in nodes if node.is_a(Op.MATMUL) for v in node.inputs)
     given = (v for v in operands if v not in graph.makers and v not in graph.weights)
-    if sum(map(graph.width, outputs)) > limit or any(graph.width(v) > limit for v in given):
+    if indices:
+        largest = max(sorted(inside), key=graph.width)
+    most = SMALL_SHARE * graph.width(largest)
+    if sum(map(graph.width, outputs)) > most or any(graph.width(v) > most for v in given):
         return None
-    return Region(graph, largest, graph.ordered(nodes), outputs)
+    copied = graph.generators(v for node in nodes for v in node.inputs)
+    wide = inside.union(v for node in copied for v in node.outputs if is_large(v))
+    return Region(graph, largest, graph.ordered(nodes), outputs, frozenset(wide), indices)

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxckpt.ir.axes import loop
 from jaxckpt.ir.axes.analysis import Axes, analyse
 from jaxckpt.ir.axes.loop import ByPosition
 from jaxckpt.ir.axes.states import SUM, State
@@ -98,7 +97,7 @@ class ShardedLoop(RegionLoop):
                 _dropped(grads, self._grad_states, is_last),
             )
         tile = Tile(common, min(self.size // along.count, common), 1, start=0)
-        return loop.over_tiles(tile, step, totals, args, cotangents, in_loss=True)
+        return self._over_tiles(step, totals, args, cotangents, first=tile)
 
     @property
     def _along(self) -> ShardedAxis:

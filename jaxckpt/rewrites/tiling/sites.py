@@ -22,6 +22,7 @@ from jaxckpt.ir.axes import ragged
 from jaxckpt.ir.axes.analysis import Axes, UnfitRule, has_linear_rule
 from jaxckpt.ir.axes.loop import vjp_at
 from jaxckpt.ir.axes.states import SUM, Mapped
+from jaxckpt.ir.combining import combined_dims
 from jaxckpt.ir.derivatives import zeros_of
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import outline
@@ -32,6 +33,7 @@ from jaxckpt.rewrites.tiling import cuts
 from jaxckpt.rewrites.tiling.attention import Attention, attention_in, resembles_attention
 from jaxckpt.rewrites.tiling.blocks import Blocks
 from jaxckpt.rewrites.tiling.cuts import NotTileable, Slots
+from jaxckpt.rewrites.tiling.extremes import ExtremeLoop
 from jaxckpt.rewrites.tiling.fused.fused import FusedAttention
 from jaxckpt.rewrites.tiling.fused.problem import FusedKernel
 from jaxckpt.rewrites.tiling.fused.standard import StandardAttention, standard_in
@@ -41,16 +43,18 @@ from jaxckpt.rewrites.tiling.prepare import around, prepared
 from jaxckpt.rewrites.tiling.regions import Region, regions_of, to_a_scalar
 from jaxckpt.rewrites.tiling.sharded_loops import ShardedLoop
 from jaxckpt.rewrites.tiling.shards import ShardedAxis, shards_of
+from jaxckpt.rewrites.tiling.stages import TileStage, stages_of
 from jaxckpt.types import Value
 
 # Below this many bytes, a loop costs more than a tensor does.
 SMALLEST = 2**18
 # The blocks that run are listed in a table, on the host and then on the device.
 _MAX_BLOCKS = 2**22
-MethodName = Literal["recomputed", "summed", "blocks", "cudnn", "tokamax", "splash"]
+MethodName = Literal["recomputed", "summed", "staged", "blocks", "cudnn", "tokamax", "splash"]
 _METHODS: dict[MethodName, str] = {
     "recomputed": "recomputed in tiles",
     "summed": "loss and gradient in tiles",
+    "staged": "recomputed in tiles, in several passes",
     "blocks": "attention in blocks",
     "cudnn": "attention by cuDNN",
     "tokamax": "attention by Tokamax",
@@ -89,6 +93,7 @@ class TilingMethod:
         source: The analysis that found the method.
         shards: The number of shards along its one axis. Each tile takes its share of all of them.
         gathers: For an operand, the mesh axes along which it is made whole once, before the loop.
+        stages: If it runs several loops one after another, the method of each.
     """
 
     form: MethodName
@@ -101,6 +106,7 @@ class TilingMethod:
     source: Axes | Attention | StandardAttention
     shards: int = 1
     gathers: Mapping[int, Collection[str]] = dataclasses.field(default_factory=dict)
+    stages: Sequence["TilingMethod"] = ()
 
     @property
     def description(self) -> str:
@@ -117,6 +123,10 @@ class TilingMethod:
             return False
         counts = (-(-length // size) for length, size in zip(self.lengths, sizes, strict=True))
         return self.form != "blocks" or math.prod(counts) <= _MAX_BLOCKS
+
+    def sizes_for(self, stage: "TilingMethod", sizes: Sequence[int]) -> tuple[int]:
+        """Returns the size of a stage's tiles that are the same share of its axis as `sizes`."""
+        return (-(-sizes[0] * stage.lengths[0] // self.lengths[0]),)
 
     def held_bytes(self, v: int) -> int:
         """Returns an operand's bytes on one device while the tiles run, when it may be gathered."""
@@ -273,7 +283,7 @@ class TileableRegions(Sequence[TileableRegion]):
     ) -> _Body:
         graph = prepared(graph, self._smallest, is_sharded=any(map(any, splits.values())))
         graph = graph.on(with_shardings(graph.program, splits)) if splits else graph
-        units = {region: region.nodes for region in regions_of(graph, self._smallest)}
+        units = {region: region.nodes for region in regions_of(graph, self._smallest, _can_tile)}
         taken = {node for nodes in units.values() for node in nodes}
         sites = [
             _site(region, enclosing, taken, units, self.kernels, self._hardware) for region in units
@@ -331,7 +341,9 @@ def _site(
     # may be from a release that cut no sharded axis, so such an axis must not cause that.
     hides_regions = head and any(map(is_open, {*head.nodes} - {*region.nodes}))
     shape, split = graph.program.shape(region.largest), graph.program.split(region.largest)
-    for dim in sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: (-shape[d], d)):
+    dims = sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: (-shape[d], d))
+    # Along another axis than that of the indices, each tile would gather whole rows.
+    for dim in region.long_dims(region.largest) if region.indices else dims:
         if head and not (split[dim] and hides_regions):
             with contextlib.suppress(NotTileable):
                 methods.append(_along(head, "summed", dim))
@@ -343,8 +355,21 @@ def _site(
             reasons.append(str(reason))
     attention_ways, unfused = _as_attention(region, kernels, hardware)
     methods += attention_ways
+    if not attention_ways and {x.dim for x in methods}.isdisjoint(region.long_dims(region.largest)):
+        with contextlib.suppress(NotTileable):
+            methods.append(_in_stages(region))
     reason_whole = "" if methods else next(iter(reasons), "")
     return TileableRegion(region, enclosing, methods, reason_whole, unfused)
+
+
+def _can_tile(region: Region) -> bool:
+    """Tells whether a region can be cut along a long axis, in one loop or in several."""
+    for dim in region.long_dims(region.largest):
+        with contextlib.suppress(NotTileable):
+            return bool(_along(region, "recomputed", dim))
+    with contextlib.suppress(NotTileable):
+        return bool(_in_stages(region))
+    return False
 
 
 def _as_attention(
@@ -387,7 +412,7 @@ def _scales_later(head: Region) -> bool:
     return not has_float16 and all(map(has_linear_rule, program.walk()))
 
 
-def _along(region: Region, form: MethodName, dim: int) -> TilingMethod:
+def _along(region: Region, form: MethodName, dim: int, *, is_stage: bool = False) -> TilingMethod:
     """Returns the method that loops along `dim` of the largest value, or raises `NotTileable`."""
     program, sources = region.excerpt()
     axes = cuts.follow(program, region.largest, dim, may_be_sharded=True)
@@ -405,12 +430,66 @@ def _along(region: Region, form: MethodName, dim: int) -> TilingMethod:
 
     def build(sizes: Sequence[int]) -> Function:
         tiles = axes, slots, sizes[0], shards
-        loop = ShardedLoop(*tiles, devices) if devices else RegionLoop(*tiles)
+        make = functools.partial(ShardedLoop, devices=devices) if devices else RegionLoop
+        loop = make(*tiles, is_anchored=is_stage or bool(region.indices))
         return loop.summed() if form == "summed" else loop.recomputed()
 
     operands, is_cut = [sources[i] for i in slots.first], [(bool(states[i]),) for i in slots.first]
     lengths, gathers = (axes.length,), devices.gathers(sources) if devices else {}
     return TilingMethod(form, dim, region, lengths, operands, is_cut, build, axes, shards, gathers)
+
+
+def _in_stages(region: Region) -> TilingMethod:
+    """Returns the method that runs a region as several loops, or raises `NotTileable`."""
+    whole, dims = region.graph.program, region.long_dims(region.largest)
+    if any(whole.shards(v) > 1 for v in region.wide):
+        raise NotTileable("it takes several passes, and is sharded")
+    if not dims or not (stages := stages_of(region)):
+        raise NotTileable("it has no long axis")
+    loops = [
+        _across(x) if x.counts_ties else _along(x.region, "recomputed", x.dim, is_stage=True)
+        for x in stages
+    ]
+    operands = tuple(dict.fromkeys(region.excerpt().operands))
+    program = dataclasses.replace(
+        whole, inputs=operands, outputs=(*region.outputs,), nodes=(*region.all_nodes,), calls={}
+    )
+
+    def build(sizes: Sequence[int]) -> Function:
+        edits = [
+            Edit(stage.exits, x.operands, x.region.outputs, x.build(method.sizes_for(x, sizes)))
+            for stage, x in zip(stages, loops, strict=True)
+        ]
+        staged = spliced(program, edits)
+        return lambda *args: run(staged, args)
+
+    lengths, uncut = (whole.shape(region.largest)[dims[0]],), [(False,)] * len(operands)
+    method = TilingMethod(
+        "staged", dims[0], region, lengths, operands, uncut, build, loops[0].source, stages=loops
+    )
+    return method
+
+
+def _across(stage: TileStage) -> TilingMethod:
+    """Returns the method for a stage that takes a maximum or a minimum across its tiles."""
+    (node,), graph = stage.exits, stage.region.graph
+    program, sources = stage.region.excerpt()
+    axes = cuts.follow(program, stage.region.largest, stage.dim)
+    states = cuts.input_states(axes)
+    slots = Slots.of(list(zip(sources, states, strict=True)))
+    result, index_dim = program.avals[node.outputs[0]], combined_dims(node, program)[stage.dim]
+
+    def build(sizes: Sequence[int]) -> Function:
+        tiles = axes, slots, sizes[0], 1
+        return ExtremeLoop(*tiles, node, result, index_dim, is_anchored=True).recomputed()
+
+    operands = [*(sources[i] for i in slots.first), *node.inputs[:-1]]
+    is_cut = [(bool(states[i]),) for i in slots.first] + [(False,), (True,)][: len(node.inputs) - 1]
+    region = Region(graph, stage.region.largest, [*stage.region.nodes, node], node.outputs)
+    source = dataclasses.replace(axes, wanted=[SUM])  # Each tile updates the whole result.
+    return TilingMethod(
+        "recomputed", stage.dim, region, (axes.length,), operands, is_cut, build, source
+    )
 
 
 def _trace_both_passes(method: TilingMethod, sizes: Sequence[int]) -> None:

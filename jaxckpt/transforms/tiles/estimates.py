@@ -42,6 +42,11 @@ def tiled_seconds(
     hardware: Hardware,
 ) -> float:
     """Estimates both passes in tiles of `sizes`, given the seconds of a whole `forward` pass."""
+    if method.stages:  # Each repeats nearly all of the wide work.
+        return sum(
+            tiled_seconds(region, stage, method.sizes_for(stage, sizes), forward, hardware)
+            for stage in method.stages
+        )
     graph, attention = (
         region.region.graph,
         method.source if isinstance(method.source, Attention) else None,
@@ -86,9 +91,11 @@ def fused_seconds(
 
 def repeated_flops(region: TileableRegion, choice: TileChoice, hardware: Hardware) -> float:
     """Counts what the backward pass of a region's tiles computes again. A kernel counts as 0."""
-    if not region.needs_grad or choice.form not in ("recomputed", "blocks"):
+    if not region.needs_grad or choice.form not in ("recomputed", "staged", "blocks"):
         return 0.0
-    source, share = region.method(choice.form, choice.dim).source, 1.0
+    method = region.method(choice.form, choice.dim)
+    # A stage after the first repeats the forward pass twice, and the backward pass too.
+    source, share = method.source, 1.0 + _PASSES["recomputed"] * len(method.stages[1:])
     if isinstance(source, Attention):
         # Of its two matmuls, blocks repeat the first, and in half precision both once more.
         share = share_visited(source, choice.sizes) * (1.5 if sweeps_twice(source) else 0.5)

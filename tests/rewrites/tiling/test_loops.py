@@ -162,9 +162,9 @@ def test_a_head_in_half_precision(dtype, form):
     case.check(case.tiled(form, 8), 2e-2)
 
 
-def test_a_maximum_with_a_gradient_is_not_cut():
+def test_a_maximum_with_a_gradient_takes_passes_that_count_its_ties():
     case = head_case(lambda logits, data: logits.max())
-    assert "ties" in case.sites[0].reason
+    assert [method.form for method in case.sites[0].methods] == ["staged"]
 
 
 def gated(w, x):
