@@ -30,7 +30,7 @@ def repeated_calls(program: Program) -> list[tuple[int, int]]:
     heavy = [any(inner.is_a(Op.MATMUL) for inner in node.walk()) for node in program.nodes]
 
     def search(nodes: range, depth: int) -> list[range]:
-        calls = defaultdict(list)
+        calls = defaultdict[CodeType, list[range]](list)
         for callee, run in itertools.groupby(nodes, lambda i: _call_at(stacks[i], depth)):
             members = list(run)
             if callee and any(heavy[i] for i in members):

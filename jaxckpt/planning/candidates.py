@@ -64,7 +64,6 @@ class Candidates:
         self.is_measured = root.gradient.placement.hardware.is_measured
         self._offered, self._listed = functools.cache(self._offer), functools.cache(self._list)
         self.baselines = functools.cache(self._find_baselines)
-        self.guaranteed = functools.cache(lambda: self._by_hand(self.sizes[0], _GUARANTEED))
 
     def of_size(self, size: int) -> list[Candidate]:
         return self._listed(size, 0)
@@ -83,6 +82,12 @@ class Candidates:
                 seconds = decision.guess_seconds(draft, seconds)
             found.append(Variant(seconds + rest, functools.partial(self._listed, size, number)))
         return found
+
+    def guaranteed(self, tried: Sequence[Candidate]) -> list[Candidate]:
+        # Different schedules can have the same estimates, so the plans themselves are compared.
+        known = [c.plan()[0].decisions for c in tried]
+        found = self._by_hand(self.sizes[0], _GUARANTEED)
+        return [c for c in found if c.plan()[0].decisions not in known]
 
     def every_layer(self, like: Candidate) -> list[Candidate]:
         plan = self._variant(like.size, like.variant)

@@ -100,8 +100,8 @@ class SearchSpace(Protocol):
     def baselines(self, size: int) -> Sequence[Candidate]:
         """Lists the settings that people choose by hand, if those are allowed."""
 
-    def guaranteed(self) -> Sequence[Candidate]:
-        """Lists the plain step and those with a checkpoint on each block, if they are allowed."""
+    def guaranteed(self, tried: Sequence[Candidate]) -> Sequence[Candidate]:
+        """Lists the plain step and those with a checkpoint per block, if allowed and untried."""
 
     def every_layer(self, like: Candidate) -> Sequence[Candidate]:
         """Returns the candidate like `like` with a checkpoint on every layer, if allowed."""
@@ -339,11 +339,10 @@ class Search(Generic[Result]):
     def _guaranteed_below(self, tried: Sequence[Candidate]) -> Iterator[Candidate]:
         """Yields each guaranteed candidate that could need less than all before it and `tried`."""
         least = min(tried, key=self._peak)
-        for c in sorted(self.space.guaranteed(), key=lambda c: c.estimate):
+        for c in sorted(self.space.guaranteed(tried), key=lambda c: c.estimate):
             # If the estimate of `least` was too high, this one may be so by as much.
             reach = max(self._peak(least), least.estimate)
-            is_new = dataclasses.replace(c, baseline="") not in tried
-            if is_new and c.fixed + _AT_VERY_BEST * c.temporaries < reach:
+            if c.fixed + _AT_VERY_BEST * c.temporaries < reach:
                 yield c
                 least = min(least, c, key=self._peak)
 

@@ -98,6 +98,21 @@ def named(pick):
     return loss, [array(*pair) for pair in itertools.pairwise(widths)], array(rows, widths[0])
 
 
+def dropout(pick):
+    rows, width = pick(16, 64), pick(8, 32)
+
+    def block(w, x, key):
+        return jnp.where(jax.random.bernoulli(key, 0.9, x.shape), jnp.tanh((x - x.mean(0)) @ w), 0)
+
+    def loss(wrap, w, data):
+        x, keys = data
+        for i, layer in enumerate(w):
+            x = x + wrap(block)(layer, x, keys[i])
+        return x.var()
+
+    return loss, [array(width, width)] * 3, (array(rows, width), array(3, 2, dtype=jnp.uint32))
+
+
 def model(kind, seed):
     rng = np.random.default_rng(seed)
     return kind(lambda *choices: int(rng.choice(choices)))
@@ -114,11 +129,11 @@ def unwrapped(block):
     return block
 
 
-SLOW = [(kind, 1) for kind in (unet, graph, mixer, recurrent, named)]
+SLOW = [(named, 4), *((kind, 1) for kind in (unet, graph, mixer, recurrent, dropout))]
 
 
 @pytest.mark.parametrize(
-    ("kind", "seed"), [(named, 0), *(pytest.param(*x, marks=pytest.mark.slow) for x in SLOW)]
+    ("kind", "seed"), [(named, 1), *(pytest.param(*x, marks=pytest.mark.slow) for x in SLOW)]
 )
 def test_a_budget_that_is_met_by_hand_is_not_refused(kind, seed):
     loss, *args = model(kind, seed)

@@ -39,7 +39,7 @@ class Options:
     def baselines(self, size):
         return []
 
-    def guaranteed(self):
+    def guaranteed(self, tried):
         return []
 
     def every_layer(self, like):
@@ -194,7 +194,7 @@ class WithGuarantee(Options):
         super().__init__(sizes=(8,))
         self.plain = Candidate(8, 0, FIXED, temporaries, 1.0, list, baseline="plain")
 
-    def guaranteed(self):
+    def guaranteed(self, tried):
         return [self.plain]
 
 
