@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.differential import compare, meshes
+from benchmarks.differential import compare, kinds, meshes
 from benchmarks.differential.grammar import Step
 
 
@@ -21,6 +21,13 @@ def test_a_random_step_gives_what_jax_jit_does(seed):
 def test_a_random_step_on_a_mesh_gives_what_one_device_does(seed, axis_types):
     outcome = meshes.outcome_of(meshes.step_of(seed, axis_types=axis_types))
     assert outcome.faults == [] and "all-reduce" in outcome.rewrites
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
+def test_a_random_model_of_each_other_kind_gives_what_jax_jit_does(seed):
+    outcome = kinds.outcome_of(kinds.step_of(seed, stack="one"))
+    assert outcome.faults == [] and outcome.rewrites
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 python -m benchmarks.differential 0 2000        # the seeds from 0 to 1999
 python -m benchmarks.differential 17 18 --set mask='"causal"'
 python -m benchmarks.differential 0 200 --mesh 8  # the planner shards over 8 CPU devices
+python -m benchmarks.differential 0 200 --kinds   # graphs, experts, volumes, sets, recurrences
 """
 
 import argparse
@@ -13,10 +14,11 @@ import sys
 import tempfile
 import time
 import traceback
+from typing import Any
 
 import jax
 
-from benchmarks.differential import compare, meshes
+from benchmarks.differential import compare, kinds, meshes
 from benchmarks.differential.grammar import Step
 
 
@@ -29,7 +31,10 @@ def main() -> None:
     )
     parser.add_argument("--set", nargs="*", default=[], metavar="CHOICE=JSON", help="fix choices")
     parser.add_argument("--mesh", type=int, choices=(4, 8), help="shard over so many devices")
+    parser.add_argument("--kinds", action="store_true", help="models that are no transformers")
     arguments = parser.parse_args()
+    if arguments.kinds and arguments.mesh:
+        parser.error("--kinds runs on one device, so leave out --mesh")
     fixed = {name: json.loads(text) for name, text in (x.split("=") for x in arguments.set)}
     os.environ["JAXCKPT_STRICT"] = "1"
     jax.config.update("jax_num_cpu_devices", arguments.mesh or 2)
@@ -38,8 +43,10 @@ def main() -> None:
     jax.config.update("jax_compilation_cache_dir", cache.name)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     counts, end = collections.Counter[str](), time.monotonic() + 60 * arguments.minutes
-    step_of = meshes.step_of if arguments.mesh else Step.of
-    outcome_of = meshes.outcome_of if arguments.mesh else compare.outcome_of
+    step_of: Any = meshes.step_of if arguments.mesh else Step.of
+    outcome_of: Any = meshes.outcome_of if arguments.mesh else compare.outcome_of
+    if arguments.kinds:
+        step_of, outcome_of = kinds.step_of, kinds.outcome_of
     for seed in range(arguments.start, arguments.stop):
         step = step_of(seed, **fixed)
         try:
