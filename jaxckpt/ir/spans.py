@@ -29,6 +29,7 @@ class Span:
         highs = np.clip([x.starts + x.size for x in spans], 0, length)
         low = np.where(lows < highs, lows, length).min(0)
         size = max(int((np.where(lows < highs, highs, 0).max(0) - low).max()), 1)
+        low = np.where(low < length, low, lows.min(0))  # A tile that needs nothing stays nearby.
         return cls(np.minimum(low, length - size), size)
 
     @classmethod

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxckpt.ir.ahead import outside_any_trace, without_mesh
-from jaxckpt.ir.axes.analysis import Axes, analyse
+from jaxckpt.ir.axes.analysis import Axes, analyse, has_linear_rule
 from jaxckpt.ir.axes.links import links_of
 from jaxckpt.ir.axes.states import SUM, Link, Mapped
 from jaxckpt.ir.axes.tiles import Tile, run_tile
@@ -229,6 +229,14 @@ def overlaps(program: Program) -> Iterator[Overlap]:
         yield Overlap(v, [dim for w, dim in shifted if w == v])
 
 
+def takes_edge(reach: Reach, program: Program) -> bool:
+    """Returns whether a node slices off a short stretch, as periodic or mirrored padding does."""
+    if not (reach.node.name == "slice" and isinstance(reach, _Sliding) and reach.stride == 1):
+        return False
+    whole = program.shape(reach.node.inputs[0])[reach.link.operands[0]]
+    return reach.length <= (1 - _SHIFT) * whole
+
+
 def reach_along(node: Node, program: Program, v: int, dim: int) -> Reach | None:
     """Returns how a node runs on a stretch of `dim` of its operand or result `v`, if it can."""
 
@@ -253,6 +261,8 @@ def _links(node: Node, program: Program, v: int, dim: int) -> list[Link]:
     """Lists a node's exact links. For a custom derivative it guesses one, for `_apart` to check."""
     if not node.is_a(Op.CUSTOM_DERIVATIVE):
         return links_of(node, program) or []
+    if not has_linear_rule(node):  # In a halo, each tile has only a part of the cotangent.
+        return []
 
     def alike(values: Sequence[int]) -> dict[int, int]:
         shapes = enumerate(map(program.shape, values))

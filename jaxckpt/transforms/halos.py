@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import jax
 
+from jaxckpt.accumulation.rows import describe_node
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.fallbacks import tolerate
 from jaxckpt.ir import params
@@ -20,7 +21,7 @@ from jaxckpt.ir.axes.loop import vjp_at
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Program, is_float
-from jaxckpt.problem.options import Options, StalePlan, stored_int
+from jaxckpt.problem.options import Options, Outcome, StalePlan, stored_int
 from jaxckpt.problem.plan import Decision, Plan
 from jaxckpt.problem.row_tiles import RowTiles
 from jaxckpt.recompute.analysis import Analysis
@@ -37,6 +38,8 @@ from jaxckpt.types import Value
 _MAX_OFFERS = 4
 # Each sweep repeats the layers before it, so the step's code grows with their number squared.
 _MAX_SWEEPS = 24
+# With more than these, a trace is so slow that only the largest and the smallest tiles are offered.
+_FEW_SWEEPS = 4
 # The largest tiles on offer hold at most this share of the network.
 _LARGEST_SHARE = 0.6
 # Twice as many tiles are offered only if each then holds at most this share of what it did.
@@ -54,10 +57,7 @@ class HaloTiles(Decision):
     def offer(cls, plan: Plan, options: Options) -> Sequence[Self]:
         # A smaller microbatch saves as much, and computes nothing twice.
         can_shrink = plan.split and plan.size > 1 and not options.microbatch_size
-        if can_shrink or not options.planner_recomputes:
-            return [cls()]
-        weights = tree_bytes(plan.gradient.inputs[: plan.gradient.weights])
-        if example_bytes(plan.program(plan.size)) < max(weights, SMALLEST):
+        if can_shrink or not (options.planner_recomputes and _has_large_examples(plan)):
             return [cls()]
         offers = _offers(plan, plan.size)
         with plan.context():
@@ -65,7 +65,7 @@ class HaloTiles(Decision):
 
     def guess_seconds(self, plan: Plan, seconds: float) -> float:
         offers = _offers(plan.before(self), plan.size)
-        return seconds * self.count * offers.elements(self.count) / offers.whole_elements
+        return seconds * offers.elements(self.count) / offers.whole_elements
 
     def settle(
         self, plan: Plan, options: Options, least_without: Callable[[], int | None]
@@ -101,24 +101,37 @@ class HaloTiles(Decision):
         passes = f", in {len(offers.sweeps)} passes" if len(offers.sweeps) > 1 else ""
         return f"{self.count} along an axis of {offers.length}{passes}"
 
+    def remedies(self, plan: Plan, outcome: Outcome) -> list[str]:
+        before = plan.before(self)
+        if self.count or not (outcome.options.planner_recomputes and _has_large_examples(before)):
+            return []
+        reason = _offers(before, plan.size).reason
+        return [reason and f"Tiles that overlap, ruled out as {reason}."]
+
 
 class _HaloOffers:
     """The network in one program, and the numbers of tiles that are worth a full estimate.
 
     Attributes:
         sweeps: The network's sweeps along the first axis on which tiles pay, if there is one.
+        reason: Why there are no sweeps, if there are none.
         tiled: Returns the program in so many tiles, or None if JAX refuses that.
     """
 
     def __init__(self, graph: Graph | None, *, is_final: bool) -> None:
         self.tiled, self._is_final = functools.cache(self._tiled), is_final
         self.sweeps, self.counts = list[Sweep](), list[int]()
+        self.reason = "" if graph else "the step runs on several devices"
         for self.network in networks_of(graph) if graph else ():
-            self.sweeps = sweeps_of(self.network)
-            self.counts = self._useful_counts() if 0 < len(self.sweeps) <= _MAX_SWEEPS else []
-            if self.counts:
+            if node := self.network.obstacle:
+                self.reason = f"{describe_node(node)} needs a large tensor whole"
+            elif len(sweeps := sweeps_of(self.network)) > _MAX_SWEEPS:
+                self.reason = f"they would take {len(sweeps)} passes"
+            elif sweeps and (counts := self._useful_counts(sweeps)):
+                self.sweeps, self.counts, self.reason = sweeps, counts, ""
                 return
-        self.sweeps = []
+            else:
+                self.reason = "their halos would cover most of the axis"
 
     @property
     def length(self) -> int:
@@ -131,8 +144,8 @@ class _HaloOffers:
         return sum(map(self.network.graph.width, self.network.tiled))
 
     def elements(self, count: int) -> int:
-        """Counts the elements that one of `count` tiles computes in all sweeps together."""
-        return sum(self._elements(sweep.halos(count)) for sweep in self.sweeps)
+        """Counts the elements that all tiles of all sweeps compute together."""
+        return sum(x.count * self._elements(x) for x in (s.halos(count) for s in self.sweeps))
 
     def repeated_flops(self, count: int) -> float:
         """Counts the FLOPs of matmuls and convolutions that both passes compute in addition."""
@@ -144,16 +157,21 @@ class _HaloOffers:
             if node.is_a(Op.MATMUL)
         }
         for sweep in self.sweeps:
-            made = sweep.halos(count).made
+            halos = sweep.halos(count)
             passes = 3 if self._is_final and loss_term(sweep) is not None else 4
             for reach in (x for x in sweep.reaches if x.node in flops):
-                total += passes * flops[reach.node] * count * made[reach.node].size / reach.length
+                share = halos.count * halos.made[reach.node].size / reach.length
+                total += passes * share * flops[reach.node]
         return total - 3 * sum(flops.values())
 
     @functools.cached_property
     def has_gradient(self) -> bool:
-        """Whether JAX accepts the backward pass of the tiles. Their number makes no difference."""
-        program = self.tiled(self.counts[-1]) if self.counts else None
+        """Whether the user's own derivative rules, if there are any, work on tiles."""
+        nodes = (x for s in self.sweeps for reach in s.reaches for x in reach.node.walk())
+        has_rules = any(
+            x.is_a(Op.CUSTOM_DERIVATIVE) and not params.is_jax_function(x) for x in nodes
+        )
+        program = self.tiled(self.counts[-1]) if has_rules else None
         if program is None:
             return True
         graph = self.network.graph
@@ -184,19 +202,19 @@ class _HaloOffers:
     def _elements(self, halos: Halos) -> int:
         return sum(map(halos.width, self.network.tiled.intersection(halos.held)))
 
-    def _useful_counts(self) -> list[int]:
+    def _useful_counts(self, sweeps: Sequence[Sweep]) -> list[int]:
         """Lists counts near powers of two, until the halos make up most of a tile."""
         found, limit = [], _LARGEST_SHARE * self.whole_elements
         for power in range(2, self.length.bit_length()):
             near = range(2**power, 3 * 2**power // 4, -1)
             count = next((n for n in near if self.length % n == 0), 2**power)
-            held = max(self._elements(sweep.halos(count)) for sweep in self.sweeps)
+            held = max(self._elements(sweep.halos(count)) for sweep in sweeps)
             if held <= limit:
                 found.append(count)
                 limit = _SHRINK * held
             elif found:
                 break
-        return evenly_spaced(found, _MAX_OFFERS)
+        return evenly_spaced(found, _MAX_OFFERS if len(sweeps) <= _FEW_SWEEPS else 2)
 
     def _tiled(self, count: int) -> Program | None:
         try:
@@ -204,6 +222,12 @@ class _HaloOffers:
         except Exception as error:
             tolerate(error, "The loss cannot run in overlapping tiles.")
             return None
+
+
+def _has_large_examples(plan: Plan) -> bool:
+    """Tells whether a window runs over an activation that, for one example, outweighs the model."""
+    nbytes, gradient = example_bytes(plan.program(plan.size)), plan.gradient
+    return nbytes >= SMALLEST and nbytes >= tree_bytes(gradient.inputs[: gradient.weights])
 
 
 def _offers(plan: Plan, rows: int) -> _HaloOffers:

@@ -58,6 +58,13 @@ def dropout(h, w):
     return conv(jnp.where(jax.random.bernoulli(jax.random.key(1), 0.7, h.shape), h, 0), w)
 
 
+def with_cotangent(change):
+    """Returns a layer whose custom rule applies `change` to the cotangent."""
+    identity = jax.custom_vjp(lambda h: h)
+    identity.defvjp(lambda h: (h, None), lambda _, g: (change(g),))
+    return lambda h, w: identity(conv(h, w))
+
+
 def stencil(w, x):
     u = x * w[0][0, 0]
     for _ in range(2):
@@ -90,6 +97,9 @@ LOSSES = {
     "dropout": around(dropout),
     "small result": lambda w, x: jnp.cumsum(conv(conv(conv(x, w[0]), w[1]), w[2]), 1).std(),
     "stencil": stencil,
+    "periodic": around(lambda h, w: jnp.roll(h, 1, 1) * jnp.roll(h, -2, 1) + h),
+    "mirrored": around(lambda h, w: jnp.pad(h, [(0, 0), (2, 1), (0, 0), (0, 0)], "reflect")),
+    "custom rule": around(with_cotangent(lambda g: -2 * g)),
     "masked labels": masked_labels,
     "empty mask": nothing_counts,
 }
@@ -98,7 +108,12 @@ LOSSES = {
 def tiled(loss, count, w=W, x=X):
     program = trace(lambda *xs: [loss(xs[:-1], xs[-1])], *w, x)
     network = next(networks_of(Graph(program, range(3), range(4), [0])))
-    program = in_tiles(sweeps_of(network), count)
+    assert network.obstacle is None
+    sweeps = sweeps_of(network)
+    for sweep in sweeps:
+        held = sweep.halos(count).held
+        assert all(held[v].size < 46 for v in network.tiled.intersection(held))
+    program = in_tiles(sweeps, count)
     return lambda w, x: run(program, [*w, x])[0]
 
 
@@ -147,3 +162,10 @@ def test_the_planner_tiles_one_large_image_and_stores_that():
         W, IMAGE
     )
     assert (again.peak_bytes, again.compiles) == (step.plan.peak_bytes, 1)
+
+
+@pytest.mark.slow
+def test_a_rule_that_clips_the_cotangent_is_named_as_the_obstacle():
+    step = jaxckpt.jit(jaxckpt.grad(around(with_cotangent(jnp.tanh))), memory=1)
+    with pytest.raises(jaxckpt.BudgetError, match="overlap, ruled out as the custom_vjp"):
+        step.plan_for(W, IMAGE)

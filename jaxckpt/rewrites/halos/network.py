@@ -15,7 +15,7 @@ from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.ir.splice import Edit, spliced
-from jaxckpt.ir.windows import Overlap, Reach, overlaps, reach_along
+from jaxckpt.ir.windows import Overlap, Reach, overlaps, reach_along, takes_edge
 from jaxckpt.rewrites.tiling.graph import Graph
 
 # A layer stays whole if it has at most half the resolution and this share of the elements.
@@ -42,19 +42,25 @@ class Network:
         return self.graph.program.shape(v)[self.dims[v]]
 
     @functools.cached_property
+    def edges(self) -> set[int]:
+        """The short slices of the axis. A tile at the other end may read one, as in `jnp.roll`."""
+        program = self.graph.program
+        return {n.outputs[0] for n, reach in self.reaches.items() if takes_edge(reach, program)}
+
+    @functools.cached_property
     def tiled(self) -> set[int]:
         """The values that are made in tiles only. Light work on the inputs may also run whole."""
         costly = (n for n, x in self.reaches.items() if x.mixes or n.is_a(Op.MATMUL))
         shifted = {x.value for x in overlaps(self.graph.program)}
         readers = (n for n in self.reaches if shifted.intersection(n.inputs))
-        seeds = (v for node in (*costly, *readers) for v in node.outputs)
+        seeds = (v for node in (*costly, *readers) for v in node.outputs if v not in self.edges)
         return downstream(list(self.reaches), seeds)
 
     @functools.cached_property
     def ends(self) -> list[int]:
-        """The tiled values that are needed whole: sums over the axis, and what others read."""
+        """The tiled values that are needed whole: sums, edges, and what other nodes read."""
         program = self.graph.program
-        whole = set(program.outputs)
+        whole = {*program.outputs, *self.edges}
         for node in program.nodes:
             reach = self.reaches.get(node)
             cut = reach.link.operands if reach else {}
@@ -71,16 +77,20 @@ class Network:
         """The tiled value with the most elements."""
         return max(sorted(self.tiled & self.dims.keys()), key=self.graph.width)
 
-    @property
-    def is_worthwhile(self) -> bool:
-        """Whether all that stays whole is far smaller than what runs in tiles."""
-        graph = self.graph
-        if self.tiled.isdisjoint(self.dims):
-            return False
-        others = [node for node in graph.program.nodes if node not in self.reaches]
-        whole = {*self.ends, *(v for node in others for v in node.outputs)} - graph.weights
-        widths = [*map(graph.width, whole), *(n for x in others for n in _inner_widths(x))]
-        return max(widths, default=0) <= _WHOLE_SHARE * graph.width(self.largest)
+    @functools.cached_property
+    def obstacle(self) -> Node | None:
+        """A node that needs a value whole which is not far smaller than those in tiles, if any."""
+        graph, ends = self.graph, set(self.ends)
+        limit = _WHOLE_SHARE * graph.width(self.largest)
+        for node in graph.program.nodes:
+            if node in self.reaches:
+                widths = [graph.width(v) for v in node.outputs if v in ends and self.is_sum(v)]
+            else:
+                whole = {*node.outputs, *ends.intersection(node.inputs)} - graph.weights
+                widths = [*map(graph.width, whole), *_inner_widths(node)]
+            if max(widths, default=0) > limit:
+                return node
+        return next((graph.makers[v] for v in self.ends if graph.width(v) > limit), None)
 
 
 def example_bytes(program: Program) -> int:
@@ -91,14 +101,15 @@ def example_bytes(program: Program) -> int:
 
 
 def networks_of(graph: Graph) -> Iterator[Network]:
-    """Yields a network for each spatial axis along which tiles save memory, the longest first."""
+    """Yields a network for each spatial axis, the longest first."""
     graph = graph.on(with_batched_indexing(_without_checkpoints(graph.program)))
     seeds = [x for x in overlaps(graph.program) if x.value not in graph.weights]
     seeds.sort(key=lambda x: -graph.width(x.value))
     lengths = [graph.program.shape(x.value)[dim] for x in seeds[:1] for dim in x.dims]
     for axis in sorted(range(len(lengths)), key=lambda axis: -lengths[axis]):
         alike = [x for x in seeds if len(x.dims) == len(lengths)]
-        if (network := _spread(graph, alike, axis)).is_worthwhile:
+        network = _spread(graph, alike, axis)
+        if not network.tiled.isdisjoint(network.dims):
             yield network
 
 

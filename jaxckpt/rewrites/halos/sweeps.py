@@ -42,6 +42,8 @@ class Sweep:
     def halos(self, count: int) -> "Halos":
         """Works back from the ends to what each of `count` tiles must hold of every value."""
         network, reads = self.network, defaultdict[int, list[Span]](list)
+        if self.ends[0] in network.edges:  # It is short already, and a loop has two tiles at least.
+            count = 2
         for v in self.ends:
             if not network.is_sum(v):
                 reads[v].append(Span.shares(network.length(v), count))
@@ -83,22 +85,26 @@ class Halos:
 def sweeps_of(network: Network) -> list[Sweep]:
     """Returns the sweeps that make all of a network's ends, in the order in which they run."""
     ends, waits = set(network.ends), defaultdict[int, int](int)
+    # No tile can go on from its own part of one of these.
+    apart = network.edges.union(x.outputs[0] for x, r in network.reaches.items() if r.link.reduced)
     # A value waits for so many sweeps. An end is whole one sweep later than it is in a tile.
     for node in network.graph.program.nodes:
         cut = network.reaches[node].link.operands if node in network.reaches else {}
         after = (
-            waits[v] + (v in ends and (i not in cut or network.is_sum(v)))
+            waits[v] + (v in ends and (i not in cut or v in apart))
             for i, v in enumerate(node.inputs)
         )
         waits.update(dict.fromkeys(node.outputs, max(after, default=0)))
+    # Each edge has a sweep to itself, or its tiles would span the whole axis.
+    groups = defaultdict[tuple[int, int], list[int]](list)
+    for v in network.ends:
+        groups[waits[v], v if v in network.edges else -1].append(v)
     sweeps = []
-    for turn in sorted({waits[v] for v in ends}):
-        own = [v for v in network.ends if waits[v] == turn]
+    for (turn, _), own in sorted(groups.items()):
+        whole = {v for v in ends if waits[v] < turn} | apart.difference(own)
         wanted, reaches = set(own), []
         for node, reach in reversed(network.reaches.items()):
-            is_stored = all(v in ends and waits[v] < turn for v in node.outputs)
-            is_others_sum = reach.link.reduced and node.outputs[0] not in own
-            if wanted.intersection(node.outputs) and not (is_stored or is_others_sum):
+            if wanted.intersection(node.outputs) and not whole.issuperset(node.outputs):
                 reaches.append(reach)
                 wanted.update(node.inputs[i] for i in reach.link.operands)
         sweeps.append(Sweep(network, reaches[::-1], own))
