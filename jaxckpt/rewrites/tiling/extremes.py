@@ -91,8 +91,8 @@ class ExtremeLoop(RegionLoop):
         def share(best: Value, ties: Value, grads: ByPosition) -> _Tally:
             wins = elements == groups.spread(best, x)
             weights = jnp.where(wins, groups.spread(_shares(ties, best), x), 0)
-            found = pullback([(weights * groups.spread(cotangent, x)).astype(x.dtype)])
-            return best, ties, loop.all_joined(tile, grads, found, self._grad_states)
+            own = (weights * groups.spread(cotangent, x)).astype(x.dtype)
+            return best, ties, self._joined(tile, ({}, grads), lambda: ({}, pullback([own])))[1]
 
         return lax.cond(is_counted, share, count, *tally)
 

@@ -26,6 +26,7 @@ from jaxckpt.ir.opaque import for_any_example
 from jaxckpt.ir.program import is_float
 from jaxckpt.rewrites.tiling.cuts import Slots, input_states
 from jaxckpt.rewrites.tiling.fusible import fusibly
+from jaxckpt.rewrites.tiling.in_place import scattered_into
 from jaxckpt.types import Aval, PyTree, Value
 
 T = TypeVar("T")
@@ -41,16 +42,15 @@ class RegionLoop:
     Its methods return functions that take an array for each slot, and give the region's outputs.
 
     Attributes:
-        is_anchored: Whether the tiles' positions wait for the arguments. JAX hoists what is equal
-            in all layers out of a scan over them, and stacks it for all tiles. That would be the
-            zeros that a scatter adds to, or all that is made from a graph's edges alone.
+        is_indexed: Whether the region gathers or scatters, or is a stage. Its scatters then add to
+            the totals in place, and its tiles' positions wait for the arguments.
     """
 
     axes: Axes
     slots: Slots
     size: int
     shards: int
-    is_anchored: bool = dataclasses.field(default=False, kw_only=True)
+    is_indexed: bool = dataclasses.field(default=False, kw_only=True)
 
     def recomputed(self) -> Function:
         """Returns a function that keeps only its inputs, and reruns each tile for its gradient."""
@@ -166,8 +166,10 @@ class RegionLoop:
     ) -> T:
         """Runs `totals = step(tile, totals, args, *more)` for all tiles, or those from `first`."""
         first = first or Tile(self.axes.length, self.size, self.shards, start=0)
-        if not self.is_anchored:
+        if not self.is_indexed:
             return loop.over_tiles(first, step, totals, args, *more, in_loss=True)
+        # JAX hoists what is equal in all layers out of a scan over them, and stacks it for all
+        # tiles. That would be the zeros of a scatter, and all that is made from the edges alone.
         zero = zero_after([args, more]).astype(np.int32)
 
         def anchored(tile: Tile, *rest: PyTree) -> T:
@@ -206,15 +208,40 @@ class RegionLoop:
         def region(parts: list[Value]) -> list[Value]:
             return on_tile([parts[slot] for slot in self.slots.of_input])
 
-        parts = list(map(tile.cut, args, self._states))
-        if wrt:
+        def made() -> Totals:
+            parts = list(map(tile.cut, args, self._states))
+            if not wrt:
+                return dict(enumerate(region(parts))), {}
             results, pullback = loop.vjp_at(region, parts, wrt, cotangents)
             own = [loop.cotangent_share(tile, g, wanted[i]) for i, g in cotangents.items()]
             summed = [n for n, i in enumerate(wrt) if grad_states[i] == SUM]
             found = fusibly(lambda: [*pullback(own).values()], summed)
-        else:
-            results, found = region(parts), []
-        return (
-            loop.all_joined(tile, totals[0], results, wanted, first),
-            loop.all_joined(tile, totals[1], dict(zip(wrt, found, strict=True)), grad_states),
-        )
+            return dict(enumerate(results)), dict(zip(wrt, found, strict=True))
+
+        return self._joined(tile, totals, made, first)
+
+    def _joined(
+        self, tile: Tile, totals: Totals, make_parts: Callable[[], Totals], first: Value = 0
+    ) -> Totals:
+        """Joins the totals with the parts at their positions."""
+        states = self.axes.wanted, self._grad_states
+        if not self.is_indexed:
+            parts = make_parts()
+            return (
+                loop.all_joined(tile, totals[0], parts[0], states[0], first),
+                loop.all_joined(tile, totals[1], parts[1], states[1]),
+            )
+        keys = [(side, i) for side in (0, 1) for i in totals[side]]
+
+        def listed() -> list[Value]:
+            parts = make_parts()
+            return [parts[side][i] for side, i in keys]
+
+        sums = {n: totals[side][i] for n, (side, i) in enumerate(keys) if states[side][i] == SUM}
+        added, found = scattered_into(sums, listed)
+        joined: Totals = {}, {}
+        for n, (side, i) in enumerate(keys):
+            if n not in added:
+                added[n] = loop.joined(tile, totals[side][i], found[n], states[side][i], first)
+            joined[side][i] = added[n]
+        return joined

@@ -43,6 +43,13 @@ class Region:
     wide: frozenset[int] = frozenset()
     indices: int | None = None
 
+    @property
+    def is_indexed(self) -> bool:
+        """Whether it was grown around a scatter, or looks up rows of a table that it trains."""
+        tables = {node.inputs[0] for node in self.nodes if node.is_a(Op.GATHER)}
+        made = {v for node in self.nodes for v in node.outputs}
+        return bool(self.indices or (tables - made) & self.graph.needs_grad)
+
     def long_dims(self, v: int) -> list[int]:
         """Lists the dimensions of a value along which small tiles can be cut, the longest first."""
         shape = self.graph.program.shape(v)

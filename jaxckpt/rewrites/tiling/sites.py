@@ -431,7 +431,7 @@ def _along(region: Region, form: MethodName, dim: int, *, is_stage: bool = False
     def build(sizes: Sequence[int]) -> Function:
         tiles = axes, slots, sizes[0], shards
         make = functools.partial(ShardedLoop, devices=devices) if devices else RegionLoop
-        loop = make(*tiles, is_anchored=is_stage or bool(region.indices))
+        loop = make(*tiles, is_indexed=is_stage or region.is_indexed)
         return loop.summed() if form == "summed" else loop.recomputed()
 
     operands, is_cut = [sources[i] for i in slots.first], [(bool(states[i]),) for i in slots.first]
@@ -481,7 +481,7 @@ def _across(stage: TileStage) -> TilingMethod:
 
     def build(sizes: Sequence[int]) -> Function:
         tiles = axes, slots, sizes[0], 1
-        return ExtremeLoop(*tiles, node, result, index_dim, is_anchored=True).recomputed()
+        return ExtremeLoop(*tiles, node, result, index_dim, is_indexed=True).recomputed()
 
     operands = [*(sources[i] for i in slots.first), *node.inputs[:-1]]
     is_cut = [(bool(states[i]),) for i in slots.first] + [(False,), (True,)][: len(node.inputs) - 1]

@@ -11,6 +11,7 @@ from jaxckpt.cost.operations import kernel_seconds, measure
 from jaxckpt.devices.rates import Hardware
 from jaxckpt.ir.axes.analysis import Axes
 from jaxckpt.ir.axes.states import Mapped
+from jaxckpt.ir.primitives import Op
 from jaxckpt.rewrites.tiling.attention import Attention
 from jaxckpt.rewrites.tiling.blocks import share_visited, sweeps_twice, waits_for_host
 from jaxckpt.rewrites.tiling.fused.problem import FusedKernel, Problem
@@ -56,16 +57,19 @@ def tiled_seconds(
     count = visited * math.prod(math.ceil(1 / share) for share in shares)
     # What a tile does not cut it reads whole in each of three passes. With a gradient it also reads
     # and writes all of a float32 sum. What it cuts along every axis it mostly reads in place.
+    in_place = _indexed_ends(method) if region.region.is_indexed else set()
     traffic = sum(
         method.held_bytes(v)
         * math.prod(share for share, is_cut in zip(shares, cuts, strict=True) if is_cut)
         * (9 if v in graph.needs_grad else 3)
         * (0.3 if all(cuts) else 1)
         for v, cuts in zip(method.operands, method.cuts, strict=True)
+        if v not in in_place
     )
     if isinstance(method.source, Axes):  # Each tile adds to the whole of a reduced result.
         results = zip(method.region.outputs, method.source.wanted, strict=True)
-        traffic += 6 * sum(graph.program.sizes[v] for v, s in results if not isinstance(s, Mapped))
+        whole = (v for v, state in results if not (isinstance(state, Mapped) or v in in_place))
+        traffic += 6 * sum(graph.program.sizes[v] for v in whole)
     passes = _PASSES[method.form] if region.needs_grad else 1.0
     if region.needs_grad and attention and sweeps_twice(attention):
         passes += 0.8
@@ -100,6 +104,14 @@ def repeated_flops(region: TileableRegion, choice: TileChoice, hardware: Hardwar
         # Of its two matmuls, blocks repeat the first, and in half precision both once more.
         share = share_visited(source, choice.sizes) * (1.5 if sweeps_twice(source) else 0.5)
     return region.repeats * share * forward_cost(region, hardware)[1]
+
+
+def _indexed_ends(method: TilingMethod) -> set[int]:
+    """Returns the tables and the sums of which a tile touches only the rows that it indexes."""
+    nodes = method.region.all_nodes
+    tables = {node.inputs[0] for node in nodes if node.is_a(Op.GATHER)}
+    tables -= {v for node in nodes if not node.is_a(Op.GATHER) for v in node.inputs}
+    return tables | {node.outputs[0] for node in nodes if node.is_a(Op.SCATTER_ADD)}
 
 
 def _gathered_bytes(method: TilingMethod) -> int:

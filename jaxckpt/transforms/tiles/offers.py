@@ -119,7 +119,9 @@ class TileOffers:
 
     @functools.cached_property
     def _least_cap(self) -> int:
-        return math.ceil(max(_boundary_bytes(x) for x in self.regions if x.methods) / 2)
+        # Around a scatter, a tile also holds the rows that it gathers, and their gradients.
+        regions = (x for x in self.regions if x.methods)
+        return math.ceil(max(_boundary_bytes(x) / (8 if x.region.indices else 2) for x in regions))
 
     def _within(self, cap: float) -> TilingOffer:
         """Picks each region's fastest option within `cap` bytes, or its smallest if none is."""
