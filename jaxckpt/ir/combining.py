@@ -51,7 +51,7 @@ def branch_outside_kernels(node: Node) -> Program | None:
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """The groups into which a scatter or an extreme puts the elements of its last operand, or a part.
+    """The groups into which a scatter or an extreme puts its last operand, or a tile of that.
 
     Attributes:
         shape: The shape of the node's result, which has one element for each group.

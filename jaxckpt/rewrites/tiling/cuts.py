@@ -94,6 +94,14 @@ def require_joinable(axes: Axes, needs_grad: Collection[int]) -> None:
             raise NotTileable.at(maker, "shares its gradient among ties")
 
 
+def require_cut(axes: Axes, wide: Collection[int]) -> None:
+    """Refuses tiles that would each make all of a `wide` value, as for a sum that they all read."""
+    for node, matches in axes.demand[0].items():
+        whole = (v for x in matches for v, s in zip(node.outputs, x.results, strict=True) if not s)
+        if any(v in wide for v in whole):
+            raise NotTileable.at(node, "would make all of its result in each tile")
+
+
 def before(node: Node, program: Program, state: State, position: int, length: int) -> State:
     """Returns the state in which `node` reads operand `position` for a first result in `state`."""
     sides = isinstance(state, Mapped) and rules.backward(node, program, 0, state, length)

@@ -51,7 +51,11 @@ def _terms(program: Program, v: int) -> Iterator[Node | int]:
     if node and node.is_a(Op.SCATTER_ADD):
         yield from _terms(program, node.inputs[0])
         yield node
-    elif node and node.is_a(Op.ADD) and all(program.shape(x) == program.shape(v) for x in node.inputs):
+    elif (
+        node
+        and node.is_a(Op.ADD)
+        and all(program.shape(x) == program.shape(v) for x in node.inputs)
+    ):
         for operand in node.inputs:
             yield from _terms(program, operand)
     elif not _is_zero(program, v):

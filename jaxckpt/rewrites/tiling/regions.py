@@ -45,10 +45,11 @@ class Region:
 
     @property
     def is_indexed(self) -> bool:
-        """Whether it was grown around a scatter, or looks up rows of a table that it trains."""
+        """Whether it scatters many rows into few, or looks up rows of a table that it trains."""
+        scatters = any(is_scatter(x) and combined_dims(x, self.graph.program) for x in self.nodes)
         tables = {node.inputs[0] for node in self.nodes if node.is_a(Op.GATHER)}
         made = {v for node in self.nodes for v in node.outputs}
-        return bool(self.indices or (tables - made) & self.graph.needs_grad)
+        return scatters or not self.graph.needs_grad.isdisjoint(tables - made)
 
     def long_dims(self, v: int) -> list[int]:
         """Lists the dimensions of a value along which small tiles can be cut, the longest first."""
@@ -176,10 +177,14 @@ def _around_scatter(graph: Graph, scatter: Node, taken: set[Node]) -> Iterator[R
     """
     updates, limit = scatter.inputs[-1], graph.width(scatter.outputs[0])
     indices = max(graph.program.shape(updates)[d] for d in combined_dims(scatter, graph.program))
+    # The indices themselves, which all layers share, stay whole.
+    limit = max(limit, indices) if graph.width(updates) > indices else limit
     while 0 < limit < graph.width(updates):
         region = _grown(graph, updates, set(), taken, set(), limit, indices, _MAX_MATMULS_PER_INDEX)
-        # A matmul that reads nothing wide lies between two layers.
-        if region and not matmuls_in(n for n in region.nodes if region.wide.isdisjoint(n.inputs)):
+        # A matmul that touches nothing wide lies between two layers.
+        if region and not matmuls_in(
+            n for n in region.nodes if region.wide.isdisjoint(n.inputs + n.outputs)
+        ):
             yield region
         limit *= _LIMIT_STEP
 
@@ -257,9 +262,9 @@ def _grown(
             waiting = crossing()
     outputs = graph.handed_on(nodes)
     operands = (v for node in nodes if node.is_a(Op.MATMUL) for v in node.inputs)
-    given = (v for v in operands if v not in graph.makers and v not in graph.weights)
-    if indices:
-        largest = max(sorted(inside), key=graph.width)
+    given = [v for v in operands if v not in graph.makers and v not in graph.weights]
+    if indices:  # An input with a row for each index is no reason to keep many more of its size.
+        largest, given = max(sorted(inside), key=graph.width), []
     most = SMALL_SHARE * graph.width(largest)
     if sum(map(graph.width, outputs)) > most or any(graph.width(v) > most for v in given):
         return None

@@ -418,6 +418,8 @@ def _along(region: Region, form: MethodName, dim: int, *, is_stage: bool = False
     axes = cuts.follow(program, region.largest, dim, may_be_sharded=True)
     needs_grad = region.graph.needing_grad(region.outputs)
     cuts.require_joinable(axes, needs_grad)
+    if region.indices:
+        cuts.require_cut(axes, region.wide)
     if form == "summed" and axes.wanted[0] != SUM:
         raise NotTileable("its loss is no sum over that axis")
     along = ShardedAxis(axes, program.split(region.largest)[dim])

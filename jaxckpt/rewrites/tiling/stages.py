@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.combining import combined_dims, is_extreme
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
@@ -99,8 +98,7 @@ def _first_stage_for(region: Region, node: Node) -> TileStage:
         if not (is_extreme(node) and has_infinity and dims) or region.wide & {*node.inputs[:-1]}:
             raise
     part = _part(region, elements, [elements], set())
-    if list(cuts.follow(part.excerpt().program, elements, dims[0]).wanted) != [Mapped(dims[0])]:
-        raise NotTileable("a result does not follow that axis")
+    cuts.require_cut(cuts.follow(part.excerpt().program, elements, dims[0]), region.wide)
     return TileStage([node], part, dims[0], counts_ties=True)
 
 
@@ -114,6 +112,7 @@ def _stage(region: Region, exits: Sequence[Node]) -> TileStage:
         try:
             axes = cuts.follow(program, largest, dim)
             cuts.require_joinable(axes, graph.needing_grad(outputs))
+            cuts.require_cut(axes, region.wide)
             return TileStage(exits, part, dim)
         except NotTileable as reason:
             reasons.append(reason)

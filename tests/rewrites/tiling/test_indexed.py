@@ -96,6 +96,20 @@ def test_messages_exist_a_tile_at_a_time(name):
 
 
 @pytest.mark.slow
+def test_attention_of_two_heads_makes_no_whole_logits_in_a_tile():
+    def loss(w, x, ends):
+        q, k, v = ((x @ own).reshape(NODES, 2, -1) for own in w)
+        weights = jnp.exp((q[ends[1]] * k[ends[0]]).sum(-1))
+        weights /= segment_sum(weights, ends[1], NODES)[ends[1]]
+        return jnp.sin(segment_sum(weights[..., None] * v[ends[0]], ends[1], NODES)).sum()
+
+    case = Case(loss, normal(0, 3, D, D) / 4, normal(1, NODES, D), integers(2, NODES, 2, EDGES))
+    program = in_tiles(case)
+    case.check(program)
+    assert case.widest(program) <= 2 * EDGES
+
+
+@pytest.mark.slow
 def test_maxima_in_half_precision_under_vmap():
     def twice(layer):
         return lambda x, w: jax.vmap(layer, (0, None))(jnp.stack([x, -x]), w)[0]
