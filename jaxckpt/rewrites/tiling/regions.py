@@ -8,6 +8,7 @@ Around a scatter, the large values are those with a row for each index, such as 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from jaxckpt.ir.axes import ragged
 from jaxckpt.ir.combining import combined_dims, is_scatter
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, is_float
@@ -33,7 +34,8 @@ class Region:
         nodes: The region's own nodes, in order, which its tiles replace.
         outputs: The values that it hands on.
         wide: The values that count as large in it, including the generated ones that it reads.
-        indices: If it was grown around a scatter, the length of the axis of the indices.
+        indices: The length of the axis of a scatter's indices, or of a `ragged_dot`'s rows, if it
+            was grown around one.
     """
 
     graph: Graph
@@ -83,7 +85,7 @@ def regions_of(graph: Graph, smallest: int, can_tile: Callable[[Region], bool]) 
         for v, node in graph.makers.items()
         if is_float(graph.program.avals[v]) and graph.nbytes(v) >= smallest
         if v not in graph.weights and not node.bodies
-        if v not in graph.generated or _pairs_up(graph, node)
+        if v not in graph.generated or _pairs_up(graph, node) or _dispatches(graph, v)
     ]
     taken: set[Node] = set()
     seen: set[int] = set()
@@ -93,6 +95,9 @@ def regions_of(graph: Graph, smallest: int, can_tile: Callable[[Region], bool]) 
         for node in _scatters(graph, smallest):
             if node not in taken:
                 yield next(filter(can_tile, _around_scatter(graph, node, taken)), None)
+        for node in graph.program.nodes:
+            if ragged.dense_bytes(node, graph.program) >= smallest and node not in taken:
+                yield next(filter(can_tile, _around_groups(graph, node, taken)), None)
         for v in sorted(candidates, key=lambda v: (-graph.width(v), v in graph.generated)):
             region = None if v in seen else _grown(graph, v, set(), taken, seen)
             further = _past_pairs(region, taken) if region and v in graph.generated else None
@@ -154,6 +159,30 @@ def _reaches_loss(graph: Graph, v: int, nodes: set[Node]) -> bool:
 def _pairs_up(graph: Graph, node: Node) -> bool:
     """Tells whether the node joins two activations into a table of pairs."""
     return sum(v in graph.needs_grad and v not in graph.weights for v in node.inputs) > 1
+
+
+def _dispatches(graph: Graph, v: int) -> bool:
+    """Tells whether `v` is a one-hot mask by which a matmul moves the rows of an activation."""
+    operands = (w for node in graph.readers[v] if node.is_a(Op.MATMUL) for w in node.inputs)
+    moved = (w for w in operands if w not in graph.weights and w not in graph.generated)
+    if graph.needs_grad.isdisjoint(moved):
+        return False
+    nodes = graph.generators([v])  # A lookup compares too, to wrap its negative indices.
+    return any(n.is_a(Op.COMPARISON) for n in nodes) and not any(n.is_a(Op.GATHER) for n in nodes)
+
+
+def _around_groups(graph: Graph, first: Node, taken: set[Node]) -> Iterator[Region]:
+    """Yields the region of all `ragged_dot`s with the group sizes of `first`, and then its own.
+
+    Their ends need not be small, as XLA may copy the rows once for each group.
+    """
+    alike = {node for node in graph.readers[first.inputs[2]] if node.is_a(Op.RAGGED_DOT)}
+    rows = graph.program.shape(first.inputs[0])[ragged.row_dim(first)]
+    for dots in (alike, {first}):
+        nodes = graph.ordered(dots | graph.between(dots))
+        if taken.isdisjoint(nodes) and all(map(_may_join, nodes)):
+            largest = max((node.outputs[0] for node in nodes if node in dots), key=graph.width)
+            yield Region(graph, largest, nodes, graph.handed_on(nodes), indices=rows)
 
 
 def _scatters(graph: Graph, smallest: int) -> list[Node]:

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jaxckpt.ir.axes import ragged
+from jaxckpt.rewrites.tiling.graph import matmuls_in
 from tests.rewrites.tiling.support import Case, normal
 
 T, D, H, E, K = 61, 12, 10, 5, 3
@@ -145,4 +147,76 @@ def test_indices_that_may_repeat_are_not_taken_for_a_permutation(indices):
         return y[indices(order)].reshape(T, K, D).sum(1)
 
     case = case_of(dropless(unsort=unsort))
-    assert (T * K,) not in [method.lengths for site in case.sites for method in site.methods]
+    (site,) = (site for site in case.sites if matmuls_in(site.region.nodes) > 1)
+    assert [site.region.graph.program.shape(v) for v in site.region.outputs] == [(T * K, D)]
+
+
+def copies_of_rows(case, program):
+    """The most bytes that XLA takes for a `ragged_dot` in either pass."""
+
+    def within(body):
+        for node in body.nodes:
+            yield ragged.dense_bytes(node, body)
+            yield from (n for inner in node.expanded_bodies() for n in within(inner))
+
+    return max(within(case.both_passes(program)))
+
+
+@pytest.mark.slow
+def test_one_expert_for_each_token():
+    case = case_of(dropless(k=1, gated=True))
+    tiled = case.tiled("recomputed", 16, length=T)
+    case.check(tiled)
+    assert 3 * copies_of_rows(case, tiled) < copies_of_rows(case, case.program)
+
+
+@pytest.mark.slow
+def test_under_vmap_each_example_has_its_own_groups():
+    def layer(x, w):
+        copies = jax.tree.map(lambda a: jnp.stack([a, 2 * a]), (x, w))
+        return jax.vmap(dropless())(*copies)
+
+    case = case_of(layer)
+    tiled = case.tiled("recomputed", 32, length=T * K)
+    case.check(tiled)
+    assert 3 * copies_of_rows(case, tiled) < copies_of_rows(case, case.program)
+
+
+CAPACITY = 31  # The experts have 155 places for 183 rows, so some are dropped.
+
+
+def with_capacity(by_einsum):
+    def layer(x, w):
+        def experts(rows):
+            return jax.nn.silu(rows @ w["up"]) @ w["down"]
+
+        gates, chosen = lax.top_k(jax.nn.softmax(x @ w["router"]), K)
+        hot = jax.nn.one_hot(chosen, E, dtype=np.int32)
+        places = jnp.cumsum(hot.sum(1), 0) * hot.sum(1) - 1
+        if by_einsum:
+            dispatch = jax.nn.one_hot(places, CAPACITY)
+            combine = dispatch * (gates[..., None] * hot).sum(1)[..., None]
+            y = jnp.einsum("tec,ecd->td", combine, experts(jnp.einsum("tec,td->ecd", dispatch, x)))
+        else:
+            slots = chosen, jnp.take_along_axis(places, chosen, 1)
+            rows = jnp.zeros((E, CAPACITY, D)).at[slots].set(x[:, None], mode="drop")
+            y = (experts(rows).at[slots].get(mode="fill", fill_value=0) * gates[..., None]).sum(1)
+        return x + y, jnp.zeros(())
+
+    return layer
+
+
+@pytest.mark.slow
+def test_a_one_hot_dispatch_is_never_whole():
+    case = case_of(with_capacity(by_einsum=True))
+    tiled = case.tiled("recomputed", 1, length=E)
+    case.check(tiled)
+    assert case.widest(tiled) <= T * CAPACITY
+
+
+@pytest.mark.slow
+def test_experts_between_a_scatter_and_a_gather_run_in_tiles():
+    case = case_of(with_capacity(by_einsum=False), hidden=40)
+    tiled = case.tiled("recomputed", 8, length=CAPACITY)
+    case.check(tiled)
+    assert case.widest(tiled) < E * CAPACITY * 20
