@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxckpt.ir import nesting, params
@@ -102,6 +102,7 @@ def analyse(
     *,
     lift: Callable[[Node], bool] = lambda node: False,
     read_rules: bool = True,
+    counters: Mapping[int, State] | None = None,
 ) -> Axes:
     """Finds the states of all values of a program, given those of its inputs.
 
@@ -111,11 +112,15 @@ def analyse(
         lift: Says whether a node that reduces or mixes the slices may run on all of them at once.
             Its results then count as inputs.
         read_rules: Whether custom derivative rules must fit too, or only the forward pass.
+        counters: The state of the result of each `iota` at which the axis starts.
     """
     program = with_batched_indexing(program)
     states: dict[int, State] = {v: s for v, s in zip(program.inputs, seeds, strict=True) if s}
     matches: dict[Node, TileRun] = {}
     lifted: dict[Node, State] = {}
+    for v, state in (counters or {}).items():
+        if state:
+            states[v], matches[program.makers[v]] = state, TileRun([], [state])
     for node in program.nodes:
         given = [states.get(v) for v in node.inputs]
         # A rule that is not linear must not see one tile's part of a weight's gradient.

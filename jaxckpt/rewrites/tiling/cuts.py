@@ -66,7 +66,8 @@ def follow(program: Program, v: int, dim: int, *, may_be_sharded: bool = False) 
     length, shards = program.shape(v)[dim], shards_along(program, v, dim)
     if shards > 1 and not may_be_sharded:
         raise NotTileable("that axis is sharded")
-    axes = analyse(program, _input_states_for(_with_output(program, v), dim), length)
+    seeds = _input_states_for(_with_output(program, v), dim)
+    axes = analyse(program, seeds, length) if any(seeds) else _from_counters(program, v, dim)
     for state in (*axes.wanted, *([Unknown(axes.unknown)] if axes.unknown else ())):
         if isinstance(state, Mixed):
             raise NotTileable.at(state.node, "mixes its slices")
@@ -130,14 +131,36 @@ def _input_states_for(program: Program, dim: int) -> list[State]:
     states: list[State] = [None] * len(program.inputs)
     length = program.shape(program.outputs[0])[dim]
     axes = dataclasses.replace(analyse(first, states, length), wanted=[Mapped(dim)])
-
-    def as_read(v: int, known: State) -> State:
-        state, *others = axes.demand[1].get(v) or {None}
-        return known or (state if isinstance(state, Mapped) and not others else None)
-
-    while (more := list(map(as_read, program.inputs, states))) != states:
+    while (more := _as_read(axes, program.inputs, states)) != states:
         states, axes = more, analyse(program, more, length, read_rules=False)
     return states
+
+
+def _from_counters(program: Program, v: int, dim: int) -> Axes:
+    """Follows an axis that starts at an `iota` and at no input, as a one-hot mask's classes do."""
+    length, count = program.shape(v)[dim], len(program.inputs)
+    iotas = [n.outputs[0] for n in program.nodes if params.counted_axis(n) is not None]
+    states: list[State] = [None] * (count + len(iotas))
+    axes = analyse(dataclasses.replace(program, outputs=(v,)), states[:count], length)
+    axes = dataclasses.replace(axes, wanted=[Mapped(dim)])
+    while (more := _as_read(axes, [*program.inputs, *iotas], states)) != states:
+        states, counters = more, dict(zip(iotas, more[count:], strict=True))
+        axes = analyse(program, states[:count], length, counters=counters)
+    whole = (w for w, read in axes.demand[1].items() if None in read and w in program.makers)
+    limit = SMALL_SHARE * math.prod(program.shape(v))
+    if not any(states) or any(math.prod(program.shape(w)) > limit for w in whole):
+        raise NotTileable("a result does not follow that axis")
+    return axes
+
+
+def _as_read(axes: Axes, values: Sequence[int], known: Sequence[State]) -> list[State]:
+    """Adds to the `known` states of `values` those of the ones that are only read in tiles."""
+
+    def only_state(v: int) -> State:
+        state, *others = axes.demand[1].get(v) or {None}
+        return state if isinstance(state, Mapped) and not others else None
+
+    return [state or only_state(v) for v, state in zip(values, known, strict=True)]
 
 
 def _require_tiles_alone(axes: Axes, limit: float) -> None:

@@ -164,8 +164,7 @@ def _pairs_up(graph: Graph, node: Node) -> bool:
 def _dispatches(graph: Graph, v: int) -> bool:
     """Tells whether `v` is a one-hot mask by which a matmul moves the rows of an activation."""
     operands = (w for node in graph.readers[v] if node.is_a(Op.MATMUL) for w in node.inputs)
-    moved = (w for w in operands if w not in graph.weights and w not in graph.generated)
-    if graph.needs_grad.isdisjoint(moved):
+    if all(w in graph.weights or w in graph.generated for w in operands):
         return False
     nodes = graph.generators([v])  # A lookup compares too, to wrap its negative indices.
     return any(n.is_a(Op.COMPARISON) for n in nodes) and not any(n.is_a(Op.GATHER) for n in nodes)

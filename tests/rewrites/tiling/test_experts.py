@@ -207,9 +207,10 @@ def with_capacity(by_einsum):
 
 
 @pytest.mark.slow
-def test_a_one_hot_dispatch_is_never_whole():
+@pytest.mark.parametrize("length, size", [(E, 1), (CAPACITY, 4)])
+def test_a_one_hot_dispatch_is_never_whole(length, size):
     case = case_of(with_capacity(by_einsum=True))
-    tiled = case.tiled("recomputed", 1, length=E)
+    tiled = case.tiled("recomputed", size, length=length)
     case.check(tiled)
     assert case.widest(tiled) <= T * CAPACITY
 
