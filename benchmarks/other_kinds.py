@@ -22,6 +22,7 @@ from benchmarks import peer, timing
 from benchmarks.accelerators import apart, print_row
 from benchmarks.cards import step_of
 from benchmarks.other_models import SMALL_GRAPH, WORKLOADS, Workload
+from jaxckpt.devices.targets import prepare_for_absent_hardware
 from jaxckpt.problem.xla_options import compiler_options
 from jaxckpt.sizes import format_size
 
@@ -70,6 +71,7 @@ def _planned(workload: Workload, budget: int, target: str | None) -> tuple[Any, 
 
 def memory_row(name: str, target: str) -> list[str]:
     """Compiles one model at full size."""
+    prepare_for_absent_hardware()
     plain, by_hand = (WORKLOADS[name](by_hand, False) for by_hand in (False, True))
     theirs = peer.peak_of(_compiled(by_hand, target)[0])
     _, least, seconds = _planned(plain, 1, target)
