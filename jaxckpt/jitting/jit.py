@@ -32,7 +32,7 @@ from jaxckpt.jitting.trial_runs import trial_runs
 from jaxckpt.jitting.user_step import UserStep
 from jaxckpt.planning import old_formats, stored
 from jaxckpt.planning.budget import resolve_limits
-from jaxckpt.planning.compile import compile_step
+from jaxckpt.planning.compile import compile_within
 from jaxckpt.planning.planner import Planned, plan_step
 from jaxckpt.planning.progress import reporting
 from jaxckpt.planning.refusal import explained
@@ -359,7 +359,7 @@ def _repeated(step: UserStep, earlier: TrainPlan) -> Executable | None:
     """Compiles a step under the plan for an earlier trace of it, if that gives the same peak."""
     with contextlib.suppress(ConfigError):  # JSON cannot hold a policy of the user's own.
         if plans := stored.decode(json.loads(earlier.to_json()), step).plans:
-            executable = compile_step(plans)
+            executable = compile_within(plans, earlier.peak_bytes)
             if executable.compiled and executable.peak == earlier.peak_bytes:
                 return executable
     return None

@@ -31,10 +31,22 @@ _UNTUNED = (
 )
 
 
-def compile_step(plans: Sequence[Plan], *, to_run: bool = True) -> Executable:
+def compile_within(plans: Sequence[Plan], budget: int) -> Executable:
+    """Works as `compile_step` does, and gives up a CPU's faster forms if only that meets `budget`.
+
+    Those transpose a convolution's operands, which can take more memory. A budget of 0 is none.
+    """
+    fast = compile_step(plans)
+    if not (0 < budget < fast.peak and any(map(_needs_cpu_forms, plans))):
+        return fast
+    return min(fast, compile_step(plans, respell=False), key=lambda x: x.peak)
+
+
+def compile_step(plans: Sequence[Plan], *, to_run: bool = True, respell: bool = True) -> Executable:
     """Compiles the step with one plan for each gradient. Only the first may edit the step.
 
     A step that is not `to_run` is only measured, which one process of several can do alone.
+    `respell` allows the forms of `ir/cpu_forms`.
     """
     main, step, placement = plans[0], plans[0].step, plans[0].step.placement
     options_for = functools.partial(
@@ -44,7 +56,7 @@ def compile_step(plans: Sequence[Plan], *, to_run: bool = True) -> Executable:
         overrides=step.compiler_options,
     )
     options, untuned = options_for(autotune=to_run), options_for(autotune=False)
-    staged = _staged(plans, options)
+    staged = _staged(plans, options, respell)
     program = read(staged.traced.jaxpr)
     if to_run and agreement.spans_processes(placement):
         shardings = [axes_of(x) for gradient in step.gradients for x in gradient.inputs]
@@ -72,7 +84,7 @@ def compile_step(plans: Sequence[Plan], *, to_run: bool = True) -> Executable:
                 raise
             # The autotuner allocates operands at full size, and its error names just one of them.
             # Without it the compiler gives the whole peak, which the search needs for its next try.
-            executable = _measured(executable, _staged(plans, untuned), _UNTUNED)
+            executable = _measured(executable, _staged(plans, untuned, respell), _UNTUNED)
     except jax.errors.JaxRuntimeError as error:
         peak = needed_bytes(str(error), sum(lasting.values()) + main.fixed_memory.unlisted)
         if peak is None:
@@ -87,12 +99,12 @@ def compile_step(plans: Sequence[Plan], *, to_run: bool = True) -> Executable:
     return dataclasses.replace(executable, compiled=compiled, peak=peak)
 
 
-def _staged(plans: Sequence[Plan], options: dict[str, Any]) -> Staged:
+def _staged(plans: Sequence[Plan], options: dict[str, Any], respell: bool) -> Staged:
     """Traces the step under `jax.jit` with the plans applied, and with XLA's `options`."""
     main = plans[0]
     runners = [plan.runner() for plan in sorted(plans, key=lambda plan: plan.gradient.index)]
     edit = main.rewrite_step if any(runner.marked for runner in runners) else None
-    if any(map(_needs_cpu_forms, plans)):
+    if respell and any(map(_needs_cpu_forms, plans)):
         edit = functools.partial(_then_cpu_forms, edit)
     stage = functools.partial(
         main.step.stage, runners, edit, main.on_host, compiler_options=options

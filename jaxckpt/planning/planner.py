@@ -14,7 +14,7 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.planning import stored
 from jaxckpt.planning.budget import Budget, Limits
 from jaxckpt.planning.candidates import Candidates, with_defaults
-from jaxckpt.planning.compile import compile_step
+from jaxckpt.planning.compile import compile_step, compile_within
 from jaxckpt.planning.layouts import Layouts
 from jaxckpt.planning.progress import Progress, reporting
 from jaxckpt.planning.refusal import explained, over_budget
@@ -62,7 +62,7 @@ def plan_step(
     with explained(), reporting() as progress:
         if given and given.plans:
             progress("Compiling the given plan")
-            executable = compile_step(given.plans)
+            executable = compile_within(given.plans, limits.budgets[-1].size)
             selection, budget = given.selection(executable), _confirmed(executable, limits)
             options = Options(recompute=executable.plan[Tiles].is_active)
         elif not limits.budgets[0].size:
@@ -119,7 +119,8 @@ def search_for(candidates: Candidates, budget: int, progress: Progress) -> Searc
     limit = candidates.options.host_bytes
 
     def compiler(candidate: Candidate) -> Executable:
-        executable = compile_step(candidate.plan())
+        # Any but the smallest of its kind has a smaller one to give way to, at far less cost.
+        executable = compile_within(candidate.plan(), 0 if candidate.index else search.budget)
         # One that offloads counts as refused if the compiler moved no bytes, or too many.
         if (
             limit
@@ -129,7 +130,8 @@ def search_for(candidates: Candidates, budget: int, progress: Progress) -> Searc
             return dataclasses.replace(executable, compiled=None)
         return executable
 
-    return Search(candidates, compiler, budget, progress)
+    search = Search(candidates, compiler, budget, progress)
+    return search
 
 
 def _roots(step: Step) -> list[Plan]:
