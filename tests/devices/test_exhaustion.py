@@ -85,13 +85,13 @@ def fail_compiles(monkeypatch, fails):
     """Makes the compiler raise the autotuner's error where `fails(compiled, options)`."""
     real = build._staged
 
-    def failing(plans, options):
+    def failing(plans, options, respell):
         def compile_or_fail():
             if fails(compiled := staged.compile(), options):
                 raise jax.errors.JaxRuntimeError(AUTOTUNER)
             return compiled
 
-        staged = real(plans, options)
+        staged = real(plans, options, respell)
         return staged._replace(compile=compile_or_fail)
 
     monkeypatch.setattr(build, "_staged", failing)
