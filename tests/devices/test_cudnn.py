@@ -119,7 +119,7 @@ def test_a_fresh_process_plans_quietly_beside_a_drivers_remains(left_over):
 
         import jax, optax, jaxckpt
         from jaxckpt.devices import cudnn
-        cudnn.absent_obstacle()
+        cudnn.why_not_deviceless()
         x = jax.ShapeDtypeStruct((8, 8), "float32")
         loss_fn = lambda w, x, key: (x @ w).sum()
         print(jaxckpt.make_train_step(loss_fn, optax.sgd(0.1), x, x, target="h100").plan.device)

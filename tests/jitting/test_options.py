@@ -193,7 +193,12 @@ def test_weights_and_arguments_that_are_not_donated_stay_on_the_device():
 @each("h100", "h100-8")
 def test_the_planner_offloads_the_state_that_does_not_fit(target):
     loss_fn, optimizer, w, x = large(24, 8)
+    # Given target=, the planner would shard the state instead. On the target's mesh it may not.
+    whole = jax.sharding.NamedSharding(jaxckpt.target_mesh(target), jax.P())
     x = x.update(shape=(8, 1, 1024))
+    moments, w, x = jax.tree.map(
+        lambda a: a.update(sharding=whole), (jax.eval_shape(optimizer.init, w), w, x)
+    )
 
     def step(moments, w, x):
         grads = jaxckpt.grad(lambda w: loss_fn(w, x, None).value)(w)
@@ -201,8 +206,8 @@ def test_the_planner_offloads_the_state_that_does_not_fit(target):
         return optax.apply_updates(w, updates), moments
 
     def planned(memory):
-        jitted = jaxckpt.jit(step, memory=memory, target=target, donate_argnums=(0, 1))
-        return jitted.plan_for(jax.eval_shape(optimizer.init, w), w, x)
+        jitted = jaxckpt.jit(step, memory=memory, donate_argnums=(0, 1))
+        return jitted.plan_for(moments, w, x)
 
     with pytest.raises(jaxckpt.BudgetError, match="max_host_bytes="):
         planned(330 * MIB)
