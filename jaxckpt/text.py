@@ -1,7 +1,7 @@
 """Draws tables that fit 80 columns and stay plain in a log file."""
 
 import io
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from rich import box
@@ -26,3 +26,8 @@ def render(renderable: Any) -> str:
     Console(file=file, width=80, color_system=None, force_jupyter=False).print(renderable)
     lines = file.getvalue().replace("─", "-").splitlines()
     return "\n".join(line.rstrip() for line in lines).strip("\n")
+
+
+def quoted(names: Iterable[str]) -> str:
+    """Joins names for a sentence, each in quotes."""
+    return " and ".join(map(repr, names))

@@ -16,6 +16,7 @@ from jaxckpt.accumulation import reducers
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import axes_in, axes_of, sharded_over
 from jaxckpt.problem.replicas import Replicas
+from jaxckpt.text import quoted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,14 +61,14 @@ class Reduction:
         """
         used = axes_in((self.params, [x for x, _ in self.batch])).union(padded)
         idle = [name for name, size in self.placement.axes.items() if size > 1 and name not in used]
-        return f"Neither the batch nor a parameter is sharded on {_listed(idle)}." if idle else ""
+        return f"Neither the batch nor a parameter is sharded on {quoted(idle)}." if idle else ""
 
     def timing_note(self, reason: str) -> str:
         """Says when gradients are reduced. `reason` is why the replicas cannot wait, if so."""
         once = self.replicas.axes if self.replicas and not reason else ()
         often = [name for name in self._data_axes if name not in once]
-        times = [f"across {_listed(once)} once a step"] if once else []
-        times += [f"across {_listed(often)} after each microbatch"] if often else []
+        times = [f"across {quoted(once)} once a step"] if once else []
+        times += [f"across {quoted(often)} after each microbatch"] if often else []
         if not (often and self.lazy):
             cause = ""
         elif not self._replicates(often[0]):
@@ -91,7 +92,3 @@ class Reduction:
 
     def _replicates(self, name: str) -> bool:
         return name not in axes_in(self.params)
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(map(repr, names))

@@ -14,17 +14,10 @@ from jax.sharding import PartitionSpec
 
 from jaxckpt.accumulation.phases import TilePhases
 from jaxckpt.devices.shardings import axes_of, constrain, spec_of
+from jaxckpt.ir.axes.loop import reduced
 from jaxckpt.ir.axes.states import Mapped, Reduced, State
 from jaxckpt.problem.replicas import Replicas, of_first
 from jaxckpt.types import Aval, Value
-
-_REDUCE: dict[str, Callable[..., Value]] = {
-    "sum": lax.reduce_sum,
-    "max": lax.reduce_max,
-    "min": lax.reduce_min,
-    "or": lax.reduce_or,
-    "and": lax.reduce_and,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +89,7 @@ def can_shard_tiles(own: TilePhases, phases: TilePhases) -> bool:
 def _joined(x: Value, state: State, indices: Value) -> Value:
     """Turns the replicas' stacked results into the whole batch's array."""
     if isinstance(state, Reduced):
-        return _REDUCE[state.how](x, (0,))
+        return reduced(x, state, (0,))
     if not isinstance(state, Mapped):
         return of_first(x, indices)
     x, dim = jnp.moveaxis(x, 0, state.dim), state.dim

@@ -5,7 +5,6 @@ arguments.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Self
 
 from jaxckpt.devices.shardings import axes_in, axes_of, tree_bytes
@@ -16,6 +15,7 @@ from jaxckpt.problem.options import Estimate, Options
 from jaxckpt.problem.plan import Decision, Plan
 from jaxckpt.problem.spreading import token_axes
 from jaxckpt.rewrites.pinning import with_pins
+from jaxckpt.text import quoted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,18 +53,18 @@ def described(gradient: Gradient) -> str:
     """Says what the planner has sharded over which mesh axes, or returns "" if nothing."""
     layout, placement, parts = gradient.layout, gradient.placement, []
     if layout.rows:
-        parts.append(f"rows over {_listed(layout.rows)}")
+        parts.append(f"rows over {quoted(layout.rows)}")
     if layout.tokens:
         found = token_axes(gradient, placement.size(layout.tokens))
         where = "".join(
             f", axis {dim} of {list(gradient.inputs[i].shape)}," for i, dim in [*found.items()][:1]
         )
-        parts.append(f"tokens{where} over {_listed(layout.tokens)}")
+        parts.append(f"tokens{where} over {quoted(layout.tokens)}")
     if layout.weights:
         what = "weights, gradients and optimizer state" if gradient.trained else "weights"
-        parts.append(f"{what} over {_listed(layout.weights)}, gathered a layer at a time")
+        parts.append(f"{what} over {quoted(layout.weights)}, gathered a layer at a time")
     elif layout.state:
-        parts.append(f"optimizer state over {_listed(layout.state)}")
+        parts.append(f"optimizer state over {quoted(layout.state)}")
     if parts and not layout.weights:
         is_own = axes_in(gradient.inputs[: gradient.weights])
         parts.append("weights as you sharded them" if is_own else "weights replicated")
@@ -80,7 +80,3 @@ def _shards_tokens(gradient: Gradient) -> bool:
         if axis is not None
         for dim, names in enumerate(axes_of(x))
     )
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(map(repr, names))
