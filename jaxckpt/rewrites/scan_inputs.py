@@ -8,7 +8,7 @@ move into the body, which then scans over the narrow arrays.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -25,8 +25,7 @@ from jaxckpt.ir.scans import Iteration, rescan, split_operands
 from jaxckpt.ir.splice import Edit, excerpt, spliced
 from jaxckpt.rewrites.tiling.cuts import NotTileable, follow, input_states
 from jaxckpt.rewrites.tiling.graph import Graph, is_light, is_open, matmuls_in
-from jaxckpt.rewrites.tiling.prepare import around
-from jaxckpt.rewrites.tiling.sites import SMALLEST
+from jaxckpt.rewrites.tiling.sites import SMALLEST, with_bodies
 from jaxckpt.types import Value
 
 # What a wide input is made from has at most this share of its elements.
@@ -52,12 +51,8 @@ def with_inputs_inside(program: Program) -> Program:
             inputs += (v for source in sources.values() for v in source.operands)
             edits.append(Edit([node], inputs, node.outputs, fn))
         elif any(new is not old for old, new in bodies.items()):
-            edits.append(Edit([node], node.inputs, node.outputs, _with_bodies(node, bodies)))
+            edits.append(with_bodies(node, [bodies[old] for old in node.bodies]))
     return spliced(program, edits)
-
-
-def _with_bodies(node: Node, bodies: dict[Program, Program]) -> Callable[..., list[Value]]:
-    return lambda *args: around(node, lambda old: lambda *xs: run(bodies[old], xs), list(args))
 
 
 def _sources(graph: Graph, node: Node, scan: Scan) -> dict[int, _Source]:

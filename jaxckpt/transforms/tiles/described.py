@@ -11,7 +11,8 @@ from jaxckpt.recompute.summary import largest_tensors
 from jaxckpt.rewrites.tiling.attention import Attention
 from jaxckpt.rewrites.tiling.blocks import way_for_blocks
 from jaxckpt.rewrites.tiling.fused.standard import StandardAttention
-from jaxckpt.rewrites.tiling.sites import SMALLEST, TileableRegion, TileChoice, TilingMethod
+from jaxckpt.rewrites.tiling.methods import TilingMethod
+from jaxckpt.rewrites.tiling.sites import SMALLEST, TileableRegion, TileChoice
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,8 @@ from jaxckpt.rewrites.tiling.attention import Attention
 from jaxckpt.rewrites.tiling.blocks import share_visited, sweeps_twice, waits_for_host
 from jaxckpt.rewrites.tiling.fused.problem import FusedKernel, Problem
 from jaxckpt.rewrites.tiling.graph import matmuls_in
-from jaxckpt.rewrites.tiling.sites import MethodName, TileableRegion, TileChoice, TilingMethod
+from jaxckpt.rewrites.tiling.methods import MethodName, TilingMethod
+from jaxckpt.rewrites.tiling.sites import TileableRegion, TileChoice
 
 # The time of both passes, in forward passes: of a whole region, and by each method.
 _WHOLE = 3.0

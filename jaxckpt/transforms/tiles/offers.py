@@ -14,13 +14,8 @@ from jaxckpt.problem.plan import Plan
 from jaxckpt.problem.row_tiles import RowTiles
 from jaxckpt.recompute.choices import evenly_spaced
 from jaxckpt.rewrites.tiling.graph import Graph
-from jaxckpt.rewrites.tiling.sites import (
-    TileableRegion,
-    TileableRegions,
-    TileChoice,
-    Tiling,
-    TilingMethod,
-)
+from jaxckpt.rewrites.tiling.methods import TilingMethod
+from jaxckpt.rewrites.tiling.sites import TileableRegion, TileableRegions, TileChoice, Tiling
 from jaxckpt.transforms.tiles import estimates
 
 _CAP_STEP = 4
