@@ -5,7 +5,7 @@ import dataclasses
 from jaxckpt import checks
 from jaxckpt.dicts import Settings
 from jaxckpt.errors import ConfigError
-from jaxckpt.sizes import parse_size
+from jaxckpt.sizes import parse_budget, parse_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +15,8 @@ class MemoryConfig(Settings):
     Attributes:
         max_memory_bytes: The peak for the whole step on each device: state, batch and temporaries.
             A number of bytes, a size such as "2GiB", "auto" for what the device has free beside
-            your model, or 0 for no limit. With a target, 0 means "auto".
+            your model, a share of that such as "80%", "min" for the leanest plan, or 0 or None for
+            no limit. With a target, no limit means "auto".
         use_memory_pool: Reuse the state's buffers in place (donation). With False the old state
             stays readable after a step, and the state is in memory twice.
         compress_state: Store the optimizer's moments in 8 or 4 bits. True means 8.
@@ -26,7 +27,7 @@ class MemoryConfig(Settings):
             activations and optimizer state. A number of bytes or a size.
     """
 
-    max_memory_bytes: int | float | str = 0
+    max_memory_bytes: int | float | str | None = 0
     use_memory_pool: bool = True
     compress_state: bool | int = False
     lazy_gradients: bool = True
@@ -34,9 +35,7 @@ class MemoryConfig(Settings):
     max_host_bytes: int | float | str = 0
 
     def __post_init__(self) -> None:
-        size = self.max_memory_bytes
-        is_auto = isinstance(size, str) and size.strip().lower() == "auto"
-        size = "auto" if is_auto else parse_size(size, "max_memory_bytes")
+        size = parse_budget(self.max_memory_bytes, "max_memory_bytes")
         object.__setattr__(self, "max_memory_bytes", size)
         object.__setattr__(
             self, "max_host_bytes", parse_size(self.max_host_bytes, "max_host_bytes")

@@ -38,6 +38,22 @@ def parse_size(value: object, name: str) -> int:
     return int(amount)
 
 
+def parse_budget(value: object, name: str) -> int | str:
+    """Reads a size as bytes, None as 0, and "auto", "min" or a percentage as its plain spelling."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if text in ("auto", "min"):
+        return text
+    if not text.endswith("%"):
+        return parse_size(0 if value is None else value, name)
+    match = _SIZE.fullmatch(text.removesuffix("%"))
+    if not (match and not match["unit"] and 0 < float(match["number"]) <= 100):
+        raise ConfigError(
+            f"{name}={value!r} is not a share of the free memory. Write one above 0 and up to 100, "
+            "like '80%' or '92.5%'."
+        )
+    return f"{float(match['number']):g}%"
+
+
 def _read_text(text: str, name: str) -> Decimal:
     match = _SIZE.fullmatch(text.strip().lower())
     if match is None:

@@ -41,6 +41,7 @@ def compile_each_program_once(config):
     config.add_cleanup(folder.cleanup)
     jax.config.update("jax_compilation_cache_dir", folder.name)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    os.environ["JAXCKPT_PLAN_CACHE"] = "0"  # Each test is to run the search itself.
 
 
 def pytest_collection_finish():

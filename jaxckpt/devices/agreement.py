@@ -49,6 +49,12 @@ def gather(placement: Placement, subject: str, number: int = 0) -> Sequence[int]
     return [int.from_bytes(row[8:], "little") for row in received]
 
 
+def is_shared(placement: Placement, subject: str, text: str) -> bool:
+    """Tells whether `text` is the same in every process, and not empty. All must call this."""
+    number = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+    return len(set(gather(placement, subject, number))) == 1 and bool(text)
+
+
 def _identity(x: jax.Array) -> jax.Array:
     # A lambda would be a new function in each call, and so be compiled again.
     return x

@@ -233,7 +233,7 @@ class Placement:
         free = [n for device in devices if (n := free_bytes(device, len(devices))) is not None]
         if not free:
             raise ConfigError(
-                f'max_memory_bytes="auto" needs a device that reports its memory, and '
+                f'A budget of "auto" or a percentage needs a device that reports its memory, and '
                 f'{self.device} does not. Give a size such as "16GiB".'
             )
         return min(free)

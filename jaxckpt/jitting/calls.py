@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -36,7 +36,7 @@ class JitSettings(NamedTuple):
     tune: float
 
 
-def step_for(
+def requests_for(
     fn: Callable[..., Any],
     settings: JitSettings,
     options: dict[str, Any],
@@ -45,16 +45,24 @@ def step_for(
     *,
     is_nnx: bool,
     hides: bool,
-) -> UserStep:
-    """Traces a call of `fn`. The other arguments are as for `Request`."""
+) -> list[Callable[[], Request]]:
+    """Lists the ways to describe a call of `fn`, one for each mesh that it may be traced on.
 
-    def on(mesh: Mesh | None) -> UserStep:
+    The other arguments are as for `Request`.
+    """
+
+    def on(mesh: Mesh | None) -> Request:
         abstract, context = _described(arguments, settings._replace(mesh=mesh), options)
-        return _traced(Request(fn, abstract, options, compiler_options, context, is_nnx, hides))
+        return Request(fn, abstract, options, compiler_options, context, is_nnx, hides)
 
     static = ArgumentSet(options["static_argnums"], options["static_argnames"])
     meshes = meshes_to_try(settings.mesh, parts.arrays_in(static.blanked(arguments)))
-    return first_that_works([functools.partial(on, mesh) for mesh in meshes])
+    return [functools.partial(on, mesh) for mesh in meshes]
+
+
+def step_for(requests: Sequence[Callable[[], Request]]) -> UserStep:
+    """Traces the first of a call's `requests_for` that JAX accepts."""
+    return first_that_works([functools.partial(lambda x: _traced(x()), x) for x in requests])
 
 
 def _described(

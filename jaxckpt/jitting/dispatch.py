@@ -73,9 +73,20 @@ def guarded_jit(
         return Unwrapping(plain) if order else plain
     # `nnx.jit` takes no compiler options, so a second `jax.jit` goes around the one that it holds.
     jitted = nnx().jit(step, **options)
+    return with_inner(jitted, jitted.jitted_fn, compiler_options, order, options)
+
+
+def with_inner(
+    jitted: Any,
+    inner: Callable[..., Any],
+    compiler_options: dict[str, Any],
+    order: tuple[int, ...],
+    options: dict[str, Any],
+) -> Any:
+    """Makes an `nnx.jit` with these `options` run `inner`, guarded, on its plain pytrees."""
     shared = {name: options[name] for name in (*ARGUMENT_OPTIONS, "keep_unused") if name in options}
     jitted.jitted_fn = guarded_jit(
-        jitted.jitted_fn, is_nnx=False, compiler_options=compiler_options, order=order, **shared
+        inner, is_nnx=False, compiler_options=compiler_options, order=order, **shared
     )
     return jitted
 

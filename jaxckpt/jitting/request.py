@@ -25,6 +25,7 @@ from jaxckpt.jitting.arguments import (
     flat_leaves,
     hidden,
     mapped,
+    place_of,
     replace_leaves,
     replaced,
     shown,
@@ -85,11 +86,29 @@ class Request:
         leaves = flat_leaves(self.chosen("static").blanked(self.arguments))
         return [x if isinstance(x, jax.ShapeDtypeStruct) else stand_in(x) for x in leaves]
 
+    def identity(self) -> object:
+        """Returns what decides the call's plan besides its program, as `Step.identity` does."""
+        context, options = self.context, sorted((self.options | self.compiler_options).items())
+        # A Python number in the first call's state is an array in the second's.
+        places = [(place_of(x), x) for x in context.arrays if x.shape]
+        return places, options, context.precision, context.lazy_reduction, context.batch_axis
+
+    def plain_jit(self, census: tracing.Census, **options: Any) -> Any:
+        """Returns the function under JAX's or NNX's `jit`, with its gradients as written."""
+        step = dataclasses.replace(self, is_plain=True)._step(GradientHandler(), None)
+
+        @functools.wraps(step, updated=())
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            with tracing.handling(census):
+                return step(*args, **kwargs)
+
+        return (nnx().jit if self.is_nnx else jax.jit)(counted, **self.options | options)
+
     def trace(self, handler: GradientHandler, whole: RunWhole | None = None) -> jax.stages.Traced:
         """Traces the function, with its gradients handed to `handler`."""
         jit = nnx().jit if self.is_nnx else jax.jit
         with self.traced_on.context() if self.traced_on else self.call_context():
-            return _traced(jit(self._step(handler, whole), **self.options), self.arguments)
+            return traced_by(jit(self._step(handler, whole), **self.options), self.arguments)
 
     def whole_program(self, handler: GradientHandler) -> Program | None:
         """Returns the function's program, or None if it can only run unplanned."""
@@ -125,15 +144,15 @@ class Request:
             dispatch.guarded_jit, step, is_nnx=self.is_nnx, **options | self.options
         )
         with dispatch.permitting(), self.call_context():
-            traced = _traced(jitted := jit(), arguments)
+            traced = traced_by(jitted := jit(), arguments)
             if on_host:
-                traced = _traced(jitted := jit(order=donation_order(traced)), arguments)
+                traced = traced_by(jitted := jit(order=donation_order(traced)), arguments)
 
         def compile() -> jax.stages.Compiled:
             with dispatch.permitting(), self.call_context():
                 return traced.lower().compile()
 
-        return Staged(self._callable(jitted), traced, compile)
+        return Staged(self.for_user(jitted), traced, compile)
 
     def placed_arguments(self, on_host: Collection[int]) -> Arguments:
         """Returns the abstract arguments as the compiled step takes them."""
@@ -204,7 +223,7 @@ class Request:
 
         return self.chosen("static").on_others(move, arguments)
 
-    def _callable(self, jitted: Callable[..., Any]) -> Callable[..., Any]:
+    def for_user(self, jitted: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a jitted step so that it takes and returns the user's own values."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -325,7 +344,8 @@ class Request:
         return step
 
 
-def _traced(jitted: Any, arguments: Arguments) -> jax.stages.Traced:
+def traced_by(jitted: Any, arguments: Arguments) -> jax.stages.Traced:
+    """Returns JAX's own trace of a function under `jax.jit` or `nnx.jit`."""
     staged = jitted.trace(*arguments[0], **arguments[1])
     return getattr(staged, "traced", staged)
 

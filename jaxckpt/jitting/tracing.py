@@ -47,6 +47,19 @@ class Handler(Protocol):
         """Records why some function runs unplanned."""
 
 
+@dataclasses.dataclass
+class Census:
+    """Takes a handler's place to list the losses, which then run as they are written."""
+
+    names: list[str] = dataclasses.field(default_factory=list)
+
+    def differentiate(self, loss: TracedLoss, args: list[Value]) -> tuple[list[Value], list[Value]]:
+        raise AssertionError("`planned` hands no loss to a census.")
+
+    def decline(self, note: str) -> None:
+        self.names.append(note)
+
+
 # JAX keeps the traces of jitted functions and loop bodies. This is part of their keys.
 _key = jax.make_user_context(None)
 _keys = itertools.count()
@@ -108,6 +121,10 @@ def planned(fn: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         if (handler := current()) is None:
             return fn(*args, **kwargs)
+        if isinstance(handler, Census):
+            handler.names.append(name_of(fn))
+            with handling(None):
+                return fn(*args, **kwargs)
         closure = LossClosure(fn, (args, kwargs))
         with handling(None):
             if (call := traced(closure, *closure.passed, handler)) is None:

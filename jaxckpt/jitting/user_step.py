@@ -115,6 +115,10 @@ class UserStep(Step):
         handler = self._handler(runners)
         return self.request.stage(handler, self._run_whole(handler, edit), on_host, jit_options)
 
+    def identity(self) -> object:
+        gradients = [gradient.identity() for gradient in self.gradients]
+        return digest(read(self._traced.jaxpr)), gradients, self.request.identity(), self.notes
+
     def in_shardings(self, on_host: Sequence[int]) -> PyTree:
         static, usual = (
             self.request.chosen("static"),

@@ -1,7 +1,8 @@
 """Works out a step's budget from what the caller gave and what the devices have."""
 
+import math
 import os
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import psutil
 
@@ -13,7 +14,6 @@ from jaxckpt.devices.placement import Placement
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir.versions import POOL_GROWS
 from jaxckpt.planning.tuning import shared_limit
-from jaxckpt.problem.step import Step
 from jaxckpt.sizes import format_size
 
 # The share of a device's memory that is left for the compiled code and for fragmentation.
@@ -31,11 +31,27 @@ class Budget(NamedTuple):
 
     Attributes:
         needs_model_freed: Whether the device has that much only once the caller's model is gone.
+        word: "auto", "min" or the percentage, if the caller gave no size.
     """
 
     size: int
     notes: tuple[str, ...] = ()
     needs_model_freed: bool = False
+    word: str = ""
+
+    def met_by(self, peak: int) -> "Budget":
+        """Returns the budget of a plan with this peak. Only that of "min" depends on it."""
+        return self._replace(size=peak) if self.word == "min" else self
+
+
+class Occupant(Protocol):
+    """What a budget needs to know of a step. `Step` describes the attributes."""
+
+    placement: Placement
+    given_bytes: int
+    held_bytes: int
+
+    def closed_over_bytes(self) -> int: ...
 
 
 class Limits(NamedTuple):
@@ -56,7 +72,7 @@ class Limits(NamedTuple):
 
 
 def resolve_limits(
-    step: Step, asked: MemoryConfig, stored: MemoryConfig | None = None, tune: float = 0
+    step: Occupant, asked: MemoryConfig, stored: MemoryConfig | None = None, tune: float = 0
 ) -> Limits:
     """Works out a step's limits. Those of a `stored` plan apply where none is `asked` for."""
     stored, tune = stored or MemoryConfig(), shared_limit(tune, step.placement)
@@ -66,11 +82,15 @@ def resolve_limits(
     return Limits(budgets, tune, *host)
 
 
-def _resolve_budgets(asked: int | float | str, step: Step) -> list[Budget]:
-    """Turns a size or "auto" into the budgets to try. With a target, 0 also means "auto"."""
+def _resolve_budgets(asked: int | float | str, step: Occupant) -> list[Budget]:
+    """Turns a size or a word into the budgets to try. With a target, 0 means "auto"."""
     placement = step.placement
-    if asked == "auto" or (placement.target and not asked):
-        first, last = _of_attached(step) if placement.attached else [_of_absent(placement)] * 2
+    asked = asked or ("auto" if placement.target else 0)
+    if asked == "min":  # Nothing fits in one byte, so the search ends on the leanest plan.
+        first = last = Budget(1, ('The budget is "min", so this is the leanest plan.',), word="min")
+    elif isinstance(asked, str):
+        found = _of_attached(step, asked) if placement.attached else [_of_absent(placement, asked)]
+        first, last = (found[i]._replace(word=asked) for i in (0, -1))
     else:
         first = last = Budget(int(asked))
     if placement.target and not placement.attached and last.size > placement.memory_limit():
@@ -92,17 +112,16 @@ def _agreed(budget: Budget, placement: Placement) -> Budget:
     return budget._replace(size=min(filter(None, sizes)), notes=(*budget.notes, note))
 
 
-def _of_attached(step: Step) -> tuple[Budget, Budget]:
+def _of_attached(step: Occupant, word: str) -> list[Budget]:
     """Returns the budget beside the caller's model and batch, and the one in their place."""
     free = step.placement.memory_limit() + step.given_bytes + step.closed_over_bytes()
 
     def within(limit: int, advice: str) -> Budget:
-        return _less_headroom(
-            limit, f"the {format_size(limit)} that the device has free for the step", advice
-        )
+        source = f"the {format_size(limit)} that the device has free for the step"
+        return _share_of(limit, word, source, advice)
 
     if not step.held_bytes:
-        return within(free, ""), within(free, "")
+        return [within(free, "")]
     held = f"the {format_size(step.held_bytes)} of model and batch that you hold beside the state"
     instead = within(
         free,
@@ -113,24 +132,24 @@ def _of_attached(step: Step) -> tuple[Budget, Budget]:
         f"It leaves room for {held}. If you donate or drop those, max_memory_bytes can be "
         f"{format_size(instead.size)}.",
     )
-    return beside, instead._replace(needs_model_freed=True)
+    return [beside, instead._replace(needs_model_freed=True)]
 
 
-def _of_absent(placement: Placement) -> Budget:
+def _of_absent(placement: Placement, word: str) -> Budget:
     """Returns what the device would give a process with this one's environment variables."""
     limit = placement.memory_limit()
     whole = f"the device's {format_size(limit)}"
     if placement.device.platform != "gpu":
-        return _less_headroom(limit, whole, "")
+        return _share_of(limit, word, whole, "")
     most = limit - _CONTEXT - OUTSIDE_POOL
     variable = next(filter(os.environ.get, _FRACTIONS), _FRACTIONS[0])
     if not os.environ.get(variable) and _pool_grows():
         advice = f"JAX starts with {_GPU_SHARE:.0%}, and grows as the step needs."
-        return _less_headroom(limit, whole, advice, most)
+        return _share_of(limit, word, whole, advice, most)
     share = min(float(os.environ.get(variable) or _GPU_SHARE), 1.0)
     advice = f"To use more, raise {variable}."
     source = f"the {share:.0%} of {whole} that JAX takes"
-    return _less_headroom(int(limit * share), source, advice, most)
+    return _share_of(int(limit * share), word, source, advice, most)
 
 
 def _pool_grows() -> bool:
@@ -140,8 +159,11 @@ def _pool_grows() -> bool:
     return POOL_GROWS and is_preallocated and allocator in ("default", "bfc")
 
 
-def _less_headroom(limit: int, source: str, advice: str, most: float = float("inf")) -> Budget:
-    """Returns the budget within `limit` bytes, with a note that names their `source`."""
+def _share_of(limit: int, word: str, source: str, advice: str, most: float = math.inf) -> Budget:
+    """Returns "auto" or a percentage of `limit` bytes, with a note that names their `source`."""
+    if word != "auto":
+        size = max(int(min(limit * float(word.removesuffix("%")) / 100, most)), 1)
+        return Budget(size, (f"The budget is {word} of {source}. {advice}".strip(),))
     size = max(int(min(limit * (1 - HEADROOM), most)), 1)
     share = 1 - size / limit if limit > size else HEADROOM
     headroom = f"{share:.0%} of headroom ({format_size(max(limit - size, 0))})"

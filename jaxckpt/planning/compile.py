@@ -67,6 +67,7 @@ def compile_step(plans: Sequence[Plan], *, to_run: bool = True, respell: bool = 
     executable = Executable(
         plans=plans,
         call=staged.call,
+        traced=staged.traced,
         compiled=None,
         peak=0,
         lasting=lasting | {"accumulator": main.accumulator_bytes},
@@ -97,6 +98,16 @@ def compile_step(plans: Sequence[Plan], *, to_run: bool = True, respell: bool = 
     is_refused = any(agreement.gather(placement, "refusal", int(executable.compiled is None)))
     compiled = None if is_refused else executable.compiled
     return dataclasses.replace(executable, compiled=compiled, peak=peak)
+
+
+def peak_of(compiled: jax.stages.Compiled) -> int:
+    """Returns the arguments, results and temporaries on one device, less what is aliased.
+
+    XLA's own `peak_memory_in_bytes` leaves out the temporaries on a CPU.
+    """
+    memory: Any = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
 
 
 def _staged(plans: Sequence[Plan], options: dict[str, Any], respell: bool) -> Staged:
@@ -133,9 +144,8 @@ def _measured(executable: Executable, staged: Staged, *notes: str) -> Executable
     """Compiles the step, and fills the compiler's figures into `executable`."""
     compiled, lasting = staged.compile(), dict(executable.lasting)
     memory: Any = compiled.memory_analysis()
-    # XLA's own `peak_memory_in_bytes` leaves out the temporaries on a CPU.
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    peak = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+    peak = peak_of(compiled)
     peak += 0 if versions.constants_are_arguments() else lasting["closed-over arrays"]
     host = memory.host_argument_size_in_bytes + memory.host_output_size_in_bytes
     host -= memory.host_alias_size_in_bytes
@@ -145,6 +155,7 @@ def _measured(executable: Executable, staged: Staged, *notes: str) -> Executable
     return dataclasses.replace(
         executable,
         call=staged.call,
+        traced=staged.traced,
         compiled=compiled,
         peak=peak,
         lasting=lasting,

@@ -3,15 +3,18 @@
 `jaxckpt.jit`, `make_train_step` and `recommend_settings` all come through here.
 """
 
+import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 
+from jaxckpt.devices import agreement
 from jaxckpt.errors import ConfigError
-from jaxckpt.planning import stored
+from jaxckpt.planning import cache, stored
 from jaxckpt.planning.budget import Budget, Limits
 from jaxckpt.planning.candidates import Candidates, with_defaults
 from jaxckpt.planning.compile import compile_step, compile_within
@@ -21,7 +24,7 @@ from jaxckpt.planning.refusal import explained, over_budget
 from jaxckpt.planning.search import Candidate, Search, smallest_of
 from jaxckpt.planning.tuning import Selection, TrialRuns, Tuner
 from jaxckpt.problem.executable import Executable
-from jaxckpt.problem.options import Options
+from jaxckpt.problem.options import Options, StalePlan
 from jaxckpt.problem.plan import Plan
 from jaxckpt.problem.step import Step
 from jaxckpt.report.build import build_report
@@ -34,11 +37,17 @@ from jaxckpt.transforms.tiles.transform import Tiles
 
 
 class Planned(NamedTuple):
-    """A compiled step, the budget that it met, and a function that returns its report."""
+    """A compiled step, the budget that it met, and functions that return its report and its JSON.
+
+    Attributes:
+        is_cached: Whether its decisions came from the cache of plans, so that nothing was searched.
+    """
 
     executable: Executable
     budget: Budget
     report: Callable[[], TrainPlan]
+    encode: Callable[[], str]
+    is_cached: bool
 
 
 def plan_step(
@@ -59,10 +68,11 @@ def plan_step(
     """
     host_bytes = limits.host_bytes if step.placement.has_host_memory else 0
     options = dataclasses.replace(options, host_bytes=host_bytes)
+    entry, is_cached = None, False
     with explained(), reporting() as progress:
         if given and given.plans:
             progress("Compiling the given plan")
-            executable = compile_within(given.plans, limits.budgets[-1].size)
+            executable = _compile_given(given, limits)
             selection, budget = given.selection(executable), _confirmed(executable, limits)
             options = Options(recompute=executable.plan[Tiles].is_active)
         elif not limits.budgets[0].size:
@@ -72,8 +82,21 @@ def plan_step(
             executable = compile_step([with_defaults(x, TRANSFORMS, options) for x in roots])
             selection, budget = Selection(executable), _confirmed(executable, limits)
         else:
-            layouts = layouts_of(step, options)
-            selection, budget, options = _searched(layouts, limits, trial_runs, progress)
+            entry = cache.entry_for(step.placement, limits, options, step.identity)
+            if found := _from_cache(entry, step, limits, progress):
+                (selection, budget), options, is_cached = found, _allowed(step, options), True
+            else:
+                layouts = layouts_of(step, options)
+                selection, budget, options = _searched(layouts, limits, trial_runs, progress)
+
+    def encode() -> str:
+        plans = selection.executable.plans
+        with jax.core.eval_context():
+            return stored.encode(plans, budget.size, limits.host_bytes, selection.timings)
+
+    if entry and not is_cached:
+        with contextlib.suppress(ConfigError):  # JSON cannot hold a policy of the user's own.
+            entry.write(encode())
 
     @functools.cache
     def report() -> TrainPlan:
@@ -91,12 +114,10 @@ def plan_step(
                 compiles=selection.compiles,
                 timings=timings,
                 measure_plain=functools.partial(_plain_peak, executable),
-                encode=lambda: stored.encode(
-                    executable.plans, budget.size, limits.host_bytes, timings
-                ),
+                encode=encode,
             )
 
-    return Planned(selection.executable, budget, report)
+    return Planned(selection.executable, budget, report, encode, is_cached)
 
 
 def layouts_of(step: Step, options: Options) -> Layouts:
@@ -106,8 +127,7 @@ def layouts_of(step: Step, options: Options) -> Layouts:
 
 def candidates_for(step: Step, options: Options) -> Candidates:
     """Returns the search space of a whole step."""
-    if not step.is_rewritable:
-        options = dataclasses.replace(options, recompute=False, split=False)
+    options = _allowed(step, options)
     main, *others = _roots(step)
     lesser = dataclasses.replace(options, edit_step=False, on_host=())
     options = options if main.gradient.trained else lesser  # An evaluation has no backward pass.
@@ -134,6 +154,42 @@ def search_for(candidates: Candidates, budget: int, progress: Progress) -> Searc
     return search
 
 
+def _allowed(step: Step, options: Options) -> Options:
+    """Returns the options, less the rewrites that the step does not permit."""
+    if step.is_rewritable:
+        return options
+    return dataclasses.replace(options, recompute=False, split=False)
+
+
+def _from_cache(
+    entry: cache.CacheEntry | None, step: Step, limits: Limits, progress: Progress
+) -> tuple[Selection, Budget] | None:
+    """Compiles a cached plan, if every process has the same one and it still applies and fits."""
+    found = entry.read() if entry else None
+    text = found.plan if found else ""
+    if not agreement.is_shared(step.placement, "cached plan", text):
+        return None
+    given = None
+    with contextlib.suppress(ConfigError, StalePlan):
+        given = stored.decode(json.loads(text), step, must_apply=True)
+    if not (agreement.is_shared(step.placement, "applied plan", text if given else "") and given):
+        return None
+    progress("Compiling the cached plan")
+    executable = _compile_given(given, limits)
+    try:
+        budget = _confirmed(executable, limits)
+    except ConfigError:
+        return None
+    selection = given.selection(executable)
+    return selection._replace(notes=(*selection.notes, cache.NOTE)), budget
+
+
+def _compile_given(given: stored.StoredPlan, limits: Limits) -> Executable:
+    """Compiles a stored plan. With "min" it aims for the budget that the plan met before."""
+    last = limits.budgets[-1].met_by(int(given.limits.max_memory_bytes or 0))
+    return compile_within(given.plans, last.size)
+
+
 def _roots(step: Step) -> list[Plan]:
     """Returns an empty plan for each gradient, with the one that takes most memory first."""
     roots = [Plan.empty(step, gradient) for gradient in step.gradients]
@@ -153,6 +209,9 @@ def _searched(
             search = searches.setdefault(candidates, search_for(candidates, 0, progress))
             search.budget = budget.size
             best = search.choose()
+            if budget.word == "min" and _can_run(search.trials[best]):
+                budget = budget.met_by(search.trials[best].peak)
+                search.budget = budget.size
             if not search.fits(search.trials[best]):
                 continue
             elsewhere = sum(len(x.trials) for x in searches.values() if x is not search)
@@ -168,7 +227,15 @@ def _searched(
                 budget,
                 candidates.options,
             )
-    raise over_budget(candidates, search.trials[best], budget.size, limits.host_shortfall)
+    size = candidates.root.step.placement.memory_limit() if budget.word == "min" else budget.size
+    raise over_budget(candidates, search.trials[best], size, limits.host_shortfall)
+
+
+def _can_run(executable: Executable) -> bool:
+    """Tells whether a step compiled, and is no larger than the absent device that it is for."""
+    placement = executable.plan.step.placement
+    is_within = placement.attached or executable.peak <= placement.memory_limit()
+    return executable.compiled is not None and is_within
 
 
 def _is_hopeless(candidates: Candidates, budget: int) -> bool:
@@ -180,7 +247,7 @@ def _is_hopeless(candidates: Candidates, budget: int) -> bool:
 def _confirmed(executable: Executable, limits: Limits) -> Budget:
     """Returns the first budget that a step fits which was not searched for, or raises."""
     plan, peak, offloaded = executable.plan, executable.peak, executable.offloaded_bytes
-    budget = next((x for x in limits.budgets if peak <= x.size), limits.budgets[-1])
+    budget = next((x for x in limits.budgets if peak <= x.size), limits.budgets[-1]).met_by(peak)
     if executable.compiled is None and not budget.size:
         raise ConfigError(
             f"The step needs {format_size(peak)}, more than the device has. "

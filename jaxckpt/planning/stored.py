@@ -98,10 +98,13 @@ def read(source: object) -> dict[str, Any] | None:
     return dict(data)
 
 
-def decode(data: dict[str, Any], step: Step, stale: str = "") -> StoredPlan:
+def decode(
+    data: dict[str, Any], step: Step, stale: str = "", *, must_apply: bool = False
+) -> StoredPlan:
     """Applies a plan of the current format to a step, and warns if it must be planned again.
 
-    With `stale`, which says why its decisions no longer apply, only its limits are read.
+    With `stale`, which says why its decisions no longer apply, only its limits are read. With
+    `must_apply` it raises `StalePlan` in place of the warning.
     """
     with checking_form():
         parts = data["gradients"]
@@ -122,6 +125,8 @@ def decode(data: dict[str, Any], step: Step, stale: str = "") -> StoredPlan:
             for i in () if stale else dict.fromkeys([main, *range(len(parts))]):
                 plans.append(_decode_plan(parts[i], Plan.empty(step, step.gradients[i])))
         except StalePlan as error:
+            if must_apply:
+                raise
             stale, plans = str(error), []
         require(not any(x.edits_step for plan in plans[1:] for x in plan.active))
         require(not is_pinned or step.microbatches(step.gradients[main]))

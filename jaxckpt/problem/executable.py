@@ -18,6 +18,7 @@ class Executable:
     Attributes:
         plans: One for each gradient, with the one that takes most memory first.
         call: Runs the step on the caller's own arguments.
+        traced: Its trace under `jax.jit`.
         compiled: None if the compiler ran out of memory. `peak` may then be only a lower bound.
         peak: The arguments, results, constants and temporaries on one device, less what is aliased.
         lasting: The bytes of `peak` that are held from start to end, by use.
@@ -30,6 +31,7 @@ class Executable:
 
     plans: Sequence[Plan]
     call: Callable[..., Any]
+    traced: jax.stages.Traced
     compiled: jax.stages.Compiled | None
     peak: int
     lasting: Mapping[str, int]

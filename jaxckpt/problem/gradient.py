@@ -95,6 +95,12 @@ class Gradient:
         """The fused attention kernels that are made for its device."""
         return Vendors(self.placement)
 
+    def identity(self) -> object:
+        """Returns what decides its plan besides its operations, such as the names of its layers."""
+        scopes = [[frame.name for frame in node.frames] for node in self.program.walk()]
+        roles = self.trained, self.weights, self.batch_axes
+        return self.inputs, roles, self.precision, self.lazy_reduction, scopes
+
     def traced(self, rows: int, replicas: Replicas | None = None) -> Program:
         """Traces the loss anew on a batch of `rows`, as one of the `replicas` sees the mesh."""
 

@@ -100,6 +100,10 @@ class Step(abc.ABC):
         return self.gradients[0].layout
 
     @abc.abstractmethod
+    def identity(self) -> object:
+        """Returns plain values whose `repr` is equal only for steps that would be planned alike."""
+
+    @abc.abstractmethod
     def in_shardings(self, on_host: Sequence[int]) -> PyTree:
         """Returns the sharding of each array among the arguments, in the arguments' structure."""
 

@@ -161,7 +161,8 @@ def make_train_step(
     ) -> Planned:
         runs = functools.partial(trial_runs, model=model, batch=batch)
         result = plan_step(step, limits, options, runs, given)
-        if result.budget.size or step.layers:  # Otherwise nothing is estimated yet, which is slow.
+        # Without a search nothing is estimated yet, which is slow.
+        if (result.budget.size or step.layers) and not result.is_cached:
             result.report()
         return result
 

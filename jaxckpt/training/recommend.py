@@ -54,7 +54,12 @@ def recommend_settings(
         for budget in preferred:
             with contextlib.suppress(BudgetError):
                 return _recommended(step, budget.size, progress)
-        return _recommended(step, last.size, progress)
+        try:
+            return _recommended(step, last.size, progress)
+        except BudgetError as error:
+            if last.word != "min":
+                raise
+            return _recommended(step, error.minimum_bytes, progress)
 
 
 def _recommended(step: WrittenStep, budget: int, progress: Progress) -> MemorySettings:

@@ -13,7 +13,7 @@ from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.errors import ConfigError
 from jaxckpt.fallbacks import first_that_works
 from jaxckpt.ir.evaluate import run
-from jaxckpt.ir.identity import same_results
+from jaxckpt.ir.identity import digest, same_results
 from jaxckpt.ir.meshes import without_types
 from jaxckpt.ir.program import Program, byte_size, read, trace
 from jaxckpt.models.calls import Call, trace_call
@@ -76,6 +76,12 @@ class WrittenStep(Step):
     def _arguments(self, on_host: tuple[int, ...]) -> tuple[TrainState, Batch]:
         """Returns the abstract state and batch, as the compiled step takes them."""
         return self.placement.outside((self.spec.state_with(on_host), self.spec.batch))
+
+    def identity(self) -> object:
+        step, spec = self.traceable, self.spec
+        marked = cast(MarkedStep, step.marked(step.gradient))
+        settings = spec.layers, spec.donate, spec.return_gradients
+        return digest(marked.program), step.gradient.identity(), settings
 
     def in_shardings(self, on_host: Sequence[int]) -> PyTree:
         return jax.tree.map(lambda x: x.sharding, self.arguments(tuple(on_host)))

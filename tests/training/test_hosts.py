@@ -76,6 +76,31 @@ assert_close(found, on_one_device(batches, first_state(width=128)))
 print(sorted(layout_of(step.plan)))
 """
 
+# Each process has its own cache. The second one's is lost before the second start.
+CACHING = """
+import shutil, sys, tempfile, jax, numpy as np, jaxckpt
+address, index = sys.argv[2], int(sys.argv[4])
+jax.distributed.initialize(
+    address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+from jax.experimental.multihost_utils import process_allgather
+from jaxckpt.planning import cache
+from tests.planning.test_cache import W, X, jitted, step_of
+
+mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+with tempfile.TemporaryDirectory() as folder:
+    jax.config.update("jax_enable_compilation_cache", True)
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e9)  # Only plans are kept.
+    for start in range(3):
+        step = jitted(memory="150KiB", mesh=mesh)
+        found = process_allgather(step(W, X)[0], tiled=True)
+        np.testing.assert_allclose(found, step_of(jax)(W, X)[0], atol=1e-6)
+        print("Cached:", cache.NOTE in step.plan.notes)
+        if (start, index) == (0, 1):
+            shutil.rmtree(cache.folder())
+"""
+
 # The example. Process 1 dies in its second save, before it syncs its shards.
 DOOMED = """
 import os, runpy, signal, sys
@@ -105,6 +130,7 @@ def run_together(commands, devices, *, one_dies=False):
         "JAX_NUM_CPU_DEVICES": str(devices),
         # With the cache, XLA's collectives between CPU processes often hang.
         "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "JAXCKPT_PLAN_CACHE": "1",
     }
     processes = [
         subprocess.Popen(
@@ -180,3 +206,8 @@ def test_processes_whose_clocks_differ_tune_to_one_plan():
     outputs = run_together([["-c", TUNING]] * 2, devices=2)
     one, other = (re.search(r"Plan (\d+) (\w+)", output).groups() for output in outputs)
     assert one == other and int(one[0]) >= 1
+
+
+def test_a_cached_plan_is_used_only_if_every_process_has_it():
+    for output in run_together([["-c", CACHING]] * 2, 2):
+        assert re.findall(r"Cached: (\w+)", output) == ["False", "False", "True"], output
