@@ -28,7 +28,7 @@ CHOICES: dict[str, list[Any]] = {
     "stack": ["one", "scan", "checkpoint"],
     "dropout": [0, 0, 0.1],
     "pooling": ["sum", "mean", "max", "softmax"],
-    "routing": ["argsort", "scatter", "add", "capacity"],
+    "routing": ["argsort", "scatter", "add", "capacity", "masked", "spare"],
     "stride": [1, 1, 2],
     "dilation": [1, 1, 2],
     "padding": ["SAME", "VALID", "CIRCULAR", "CAUSAL"],
@@ -36,6 +36,7 @@ CHOICES: dict[str, list[Any]] = {
     "resample": ["none", "max", "mean", "transposed"],
     "pairing": ["contrastive", "nearest", "kernel"],
     "reverse": [False, True],
+    "picks": [1, 2],
 }
 
 
@@ -107,24 +108,34 @@ def graph(x: Drawn) -> Model:
 
 
 def experts(x: Drawn) -> Model:
-    tokens, count, picks = 1030, 4, 2
+    tokens, count, picks = 1030, 4, x.picks
+    capacity = 300 * picks + 1
+
+    def through_slots(rows: Array, flat: Array, w: Any) -> Array:
+        """Drops rows by an index out of range, by a mask on a shared slot, or to a spare slot."""
+        hot, empty = jax.nn.one_hot(flat, count, dtype=int), jnp.zeros((count, capacity, 16))
+        places = jnp.cumsum(hot, 0)[jnp.arange(len(flat)), flat] - 1
+        kept = places < capacity
+
+        def applied(held: Array) -> Array:
+            return x.dropped(jax.nn.gelu(held @ w["up"])) @ w["down"]
+
+        if x.routing == "capacity":
+            out = applied(empty.at[flat, places].set(rows, mode="drop"))
+            return out.at[flat, places].get(mode="fill", fill_value=0)
+        if x.routing == "masked":
+            held = empty.at[flat, jnp.minimum(places, capacity - 1)].add(rows * kept[:, None])
+            return jnp.where(kept[:, None], applied(held)[flat, places], 0)
+        slots = jnp.where(kept, flat * capacity + places, count * capacity)
+        held = jnp.zeros((count * capacity + 1, 16)).at[slots].set(rows)[:-1]
+        return jnp.pad(applied(held.reshape(empty.shape)).reshape(-1, 16), ((0, 1), (0, 0)))[slots]
 
     def layer(h: Array, w: Any) -> Array:
         # The last expert is seldom chosen.
         shares, picked = jax.lax.top_k(jax.nn.softmax(h @ w["router"] - jnp.arange(count)), picks)
         flat = picked.reshape(-1)
-        if x.routing == "capacity":
-            places = (
-                jnp.cumsum(jax.nn.one_hot(flat, count, dtype=int), 0)[jnp.arange(len(flat)), flat]
-                - 1
-            )
-            held = (
-                jnp.zeros((count, 600, 16))
-                .at[flat, places]
-                .set(jnp.repeat(h, picks, 0), mode="drop")
-            )
-            out = x.dropped(jax.nn.gelu(held @ w["up"])) @ w["down"]
-            back = out.at[flat, places].get(mode="fill", fill_value=0)
+        if x.routing in ("capacity", "masked", "spare"):
+            back = through_slots(jnp.repeat(h, picks, 0), flat, w)
         else:
             order, loads = jnp.argsort(flat), jnp.bincount(flat, length=count)
             inner = x.dropped(jax.nn.gelu(jax.lax.ragged_dot(h[order // picks], w["up"], loads)))

@@ -52,6 +52,7 @@ class Op(enum.Enum):
     RANDOM_BITS = "random_bits"
     SCATTER_ADD = "scatter-add"
     SELECT = "select_n"
+    SPARSE = "jaxckpt_sparse"  # See `ir/axes/sparse`.
     STOP_GRADIENT = "stop_gradient"
     SUB = "sub"
     SUM = "reduce_sum"
@@ -104,7 +105,8 @@ class Op(enum.Enum):
     ONE_PASS = """scatter* cum* reduce* select_and_* random_* threefry* rng_* sort top_k fft
         approx_top_k igamma* bessel* polygamma regularized* zeta nextafter population_count clz
         device_put layout_constraint empty* debug_* psum* pmax pmin ppermute pbroadcast all_*
-        axis_index platform_index new_ref get swap addupdate freeze unvmap* nonbatchable nondiff*"""
+        axis_index platform_index new_ref get swap addupdate freeze unvmap* nonbatchable nondiff*
+        jaxckpt_sparse"""
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxckpt.ir.axes import kernels, ragged
+from jaxckpt.ir.axes import kernels, ragged, sparse
 from jaxckpt.ir.axes.states import SUM, Link, Reduced, Shapes
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
@@ -284,6 +284,7 @@ _RULES: dict[str, _Rules] = {
         "transpose": _Rules(_transpose, _transpose),
         "dot_general": _Rules(_dot, _dot),
         "ragged_dot_general": _Rules(ragged.links),
+        "jaxckpt_sparse": _Rules(sparse.links, sparse.links),
         "conv_general_dilated": _Rules(_convolution, _loose_convolution),
         _INDEXING: _Rules(_indexing, _loose_indexing),
         "optimization_barrier": _Rules(_pairwise, _pairwise),

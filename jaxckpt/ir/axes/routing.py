@@ -15,12 +15,12 @@ import math
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.loop import wide
 from jaxckpt.ir.axes.permutations import RowMove, row_move
+from jaxckpt.ir.axes.row_maps import spread
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program, is_float
 from jaxckpt.ir.splice import Edit
@@ -165,17 +165,12 @@ def _added_into_tokens(
     rows = rows.astype(dtype)
     if dims := params.matmul_dims(total):
         own, named = dims[:2] if total.inputs[0] == v else dims[1::-1]
-        weights = _spread(next(given), [own.index(name) for name in named], leading)
+        weights = spread(next(given), [own.index(name) for name in named], leading).ravel()
         rows *= weights[places].astype(dtype).reshape(-1, *[1] * len(row))
     tokens = _leading(result.shape, row)
-    targets = _spread(jnp.arange(math.prod(tokens)).reshape(tokens), kept, leading)
+    targets = spread(jnp.arange(math.prod(tokens)).reshape(tokens), kept, leading).ravel()
     sums = jnp.zeros((math.prod(tokens), *row), dtype).at[targets[places]].add(rows)
     return [sums.reshape(result.shape).astype(result.dtype)]
-
-
-def _spread(x: Value, dims: Sequence[int], shape: Shape) -> Value:
-    """Broadcasts `x`, whose dimensions are `dims` of `shape` in any order, and flattens it."""
-    return lax.broadcast_in_dim(x.transpose(np.argsort(dims)), shape, sorted(dims)).ravel()
 
 
 def _inverted(permutation: Value) -> Value:

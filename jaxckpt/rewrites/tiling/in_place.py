@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jax import lax
 
+from jaxckpt.ir.axes import sparse
 from jaxckpt.ir.combining import Groups
 from jaxckpt.ir.evaluate import Values, evaluate
 from jaxckpt.ir.primitives import Op
@@ -32,7 +33,9 @@ def scattered_into(
         terms = list(_terms(program, program.outputs[i]))
         if any(isinstance(term, Node) for term in terms):
             for term in terms:
-                if isinstance(term, Node):
+                if isinstance(term, Node) and term.is_a(Op.SPARSE):
+                    total = sparse.added_to(total, term, [values[v] for v in term.inputs])
+                elif isinstance(term, Node):
                     indices, updates = (values[v] for v in term.inputs[1:])
                     total = Groups(term, total.shape, indices).sums(total, _like(total, updates))
                 else:
@@ -50,6 +53,8 @@ def _terms(program: Program, v: int) -> Iterator[Node | int]:
     node = program.makers.get(v)
     if node and node.is_a(Op.SCATTER_ADD):
         yield from _terms(program, node.inputs[0])
+        yield node
+    elif node and node.is_a(Op.SPARSE):
         yield node
     elif (
         node

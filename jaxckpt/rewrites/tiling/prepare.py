@@ -5,6 +5,7 @@ pass here restores that for one idiom. It takes a graph and the bytes below whic
 worth tiling, and returns its edits.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -26,8 +27,9 @@ from jaxckpt.ir.program import Node, Program
 from jaxckpt.ir.scalars import scalar_of
 from jaxckpt.ir.splice import Edit, Excerpt, excerpt, spliced
 from jaxckpt.rewrites.half.softmax import Softmax, softmaxes_in, unshifted
+from jaxckpt.rewrites.tiling import cuts, routed
 from jaxckpt.rewrites.tiling.graph import Graph, is_light, is_open, matmuls_in
-from jaxckpt.rewrites.tiling.regions import SMALL_SHARE
+from jaxckpt.rewrites.tiling.regions import SMALL_SHARE, routed_region
 from jaxckpt.types import Value
 
 # A slice that keeps this share only shifts, as for the next token. Less may be one of q, k and v.
@@ -43,6 +45,7 @@ def prepared(graph: Graph, smallest: int, *, is_sharded: bool = False) -> Graph:
         graph = graph.on(spliced(graph.program, edits(graph, smallest)))
     if not is_sharded:  # A `ragged_dot` has no tiles on a mesh.
         graph = graph.on(spliced(graph.program, rerouted(graph.program, graph.readers, smallest)))
+        graph = _with_sparse_moves(graph, smallest)
     return graph.on(with_batched_indexing(graph.program))
 
 
@@ -53,6 +56,22 @@ def around(
     if nesting.is_control_flow(node):
         return nesting.control_flow(node, args, lambda program, _: body(program))
     return nesting.wrapped_as(node, body(node.bodies[0]))(*args)
+
+
+def _with_sparse_moves(graph: Graph, smallest: int) -> Graph:
+    """Moves rows into and out of slots by sparse products, wherever the slots can then be cut."""
+    program, moves = graph.program, routed.moves_around_slots(graph, smallest)
+    edits = {slots: [chain.as_edit(program) for chain in own] for slots, own in moves.items()}
+    tried = graph.on(spliced(program, [x for own in edits.values() for x in own]))
+    useful: list[Edit] = []
+    for stretch in routed.stretches(tried) if edits else ():
+        if region := routed_region(tried, stretch):
+            dim = region.long_dims(stretch.slots)[0]
+            with contextlib.suppress(cuts.NotTileable):
+                cuts.follow(region.excerpt().program, stretch.slots, dim)
+                useful += edits.get(stretch.slots, ())
+    is_all = len(useful) == sum(map(len, edits.values()))
+    return tried if is_all else graph.on(spliced(program, useful))
 
 
 def _unwrapped(graph: Graph, smallest: int) -> list[Edit]:

@@ -14,6 +14,7 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, is_float
 from jaxckpt.ir.splice import Excerpt, excerpt
 from jaxckpt.rewrites.tiling.graph import Graph, matmuls_in
+from jaxckpt.rewrites.tiling.routed import Stretch, stretches
 
 # A region's ends have at most this share of the elements of its largest value.
 SMALL_SHARE = 1 / 2
@@ -36,6 +37,7 @@ class Region:
         wide: The values that count as large in it, including the generated ones that it reads.
         indices: The length of the axis of a scatter's indices, or of a `ragged_dot`'s rows, if it
             was grown around one.
+        groups: The lengths of further axes that the indices have, such as that of the experts.
     """
 
     graph: Graph
@@ -44,11 +46,13 @@ class Region:
     outputs: Sequence[int]
     wide: frozenset[int] = frozenset()
     indices: int | None = None
+    groups: Collection[int] = ()
 
     @property
     def is_indexed(self) -> bool:
         """Whether it scatters many rows into few, or looks up rows of a table that it trains."""
         scatters = any(is_scatter(x) and combined_dims(x, self.graph.program) for x in self.nodes)
+        scatters |= any(node.is_a(Op.SPARSE) for node in self.nodes)
         tables = {node.inputs[0] for node in self.nodes if node.is_a(Op.GATHER)}
         made = {v for node in self.nodes for v in node.outputs}
         return scatters or not self.graph.needs_grad.isdisjoint(tables - made)
@@ -57,7 +61,8 @@ class Region:
         """Lists the dimensions of a value along which small tiles can be cut, the longest first."""
         shape = self.graph.program.shape(v)
         if self.indices:
-            return [d for d, n in enumerate(shape) if n == self.indices]
+            lengths = dict.fromkeys((self.indices, *self.groups))
+            return [d for length in lengths for d, n in enumerate(shape) if n == length]
         return sorted((d for d, n in enumerate(shape) if n > 1), key=lambda d: -shape[d])[:2]
 
     @property
@@ -92,6 +97,9 @@ def regions_of(graph: Graph, smallest: int, can_tile: Callable[[Region], bool]) 
     regions: list[Region] = []
 
     def found() -> Iterator[Region | None]:
+        for stretch in stretches(graph):
+            region = routed_region(graph, stretch) if taken.isdisjoint(stretch.nodes) else None
+            yield region if region and can_tile(region) else None
         for node in _scatters(graph, smallest):
             if node not in taken:
                 yield next(filter(can_tile, _around_scatter(graph, node, taken)), None)
@@ -116,6 +124,17 @@ def regions_of(graph: Graph, smallest: int, can_tile: Callable[[Region], bool]) 
             taken |= own
             seen.update(w for node in region.all_nodes for w in node.outputs)
     return sorted(regions, key=lambda region: -graph.width(region.largest))
+
+
+def routed_region(graph: Graph, stretch: Stretch) -> Region | None:
+    """Returns a stretch between two moves of rows as a region. Its ends need not be small."""
+    *groups, length = sorted(graph.program.shape(stretch.slots)[:-1])
+    if not all(map(_may_join, stretch.nodes)):
+        return None
+    made = (node.outputs[0] for node in stretch.nodes if node.is_a(Op.MATMUL))
+    largest = max((stretch.slots, *made), key=graph.width)
+    outputs, groups = graph.handed_on(stretch.nodes), [n for n in groups if n > 1]
+    return Region(graph, largest, stretch.nodes, outputs, indices=length, groups=groups)
 
 
 def to_a_scalar(region: Region, taken: Collection[Node]) -> Region | None:

@@ -5,6 +5,7 @@ import pytest
 from jax import lax
 
 from jaxckpt.ir.axes import ragged
+from jaxckpt.ir.primitives import Op
 from jaxckpt.rewrites.tiling.graph import matmuls_in
 from tests.rewrites.tiling.support import Case, normal
 
@@ -148,7 +149,7 @@ def test_indices_that_may_repeat_are_not_taken_for_a_permutation(indices):
 
     case = case_of(dropless(unsort=unsort))
     (site,) = (site for site in case.sites if matmuls_in(site.region.nodes) > 1)
-    assert [site.region.graph.program.shape(v) for v in site.region.outputs] == [(T * K, D)]
+    assert any(node.is_a(Op.SPARSE) for node in site.region.nodes)  # That takes any indices.
 
 
 def copies_of_rows(case, program):
