@@ -63,8 +63,10 @@ def _is_permutation(v: int, program: Program) -> bool:
 
 def _inverse_of(v: int, program: Program) -> int | None:
     """Returns the permutation that `v` was made to undo, by an `argsort` or a scatter, if any."""
+    if len(program.shape(v)) != 1:  # A move of its rows has an index for each row, not each number.
+        return None
     node = program.makers[v]
-    if node.name == "sort" and node.outputs[1:] == (v,) and len(program.shape(v)) == 1:
+    if node.name == "sort" and node.outputs[1:] == (v,):
         keys, values = node.inputs
         undoes = _counts(values, program) and _is_permutation(keys, program)
         return keys if undoes else None

@@ -152,6 +152,16 @@ def test_indices_that_may_repeat_are_not_taken_for_a_permutation(indices):
     assert any(node.is_a(Op.SPARSE) for node in site.region.nodes)  # That takes any indices.
 
 
+@pytest.mark.slow
+def test_a_shuffle_of_blocks_is_undone_by_whole_blocks():
+    def loss(w, x, keys):
+        order = jnp.arange(4 * T).reshape(T, 4)[jnp.argsort(jnp.argsort(keys))].ravel()
+        return jnp.tanh(jnp.repeat(x, 4, 0)[order] @ w).sum()
+
+    case = Case(loss, normal(0, D, H), normal(1, T, D), normal(2, T))
+    case.check(case.tiled("recomputed", 4))
+
+
 def copies_of_rows(case, program):
     """The most bytes that XLA takes for a `ragged_dot` in either pass."""
 
