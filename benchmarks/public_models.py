@@ -3,9 +3,11 @@
 python -m benchmarks.public_models [--models gat,unet] [--only memory|results]
 
 For each it compiles a size at which activations dominate, and prints the plain step's peak, our
-least budget, what that plan tiles, and the CPU time of finding it over that of one plain compile.
-Then it runs a small size at its least budget, and prints how far the loss and the gradient are from
-those of `jax.value_and_grad`. A model whose package is missing is skipped. These were run:
+least budget and what that plan tiles. The CPU time of planning for that budget, and of refusing a
+smaller one, is in plain compiles. Then it runs a small size at its least budget, and prints how far
+the loss and the gradient are from those of `jax.value_and_grad`.
+
+A model whose package is missing is skipped. These versions were run:
 
 pip install --no-deps --target public jraph==0.0.6.dev0 keras==3.15.1 keras-hub==0.32.0 \\
     regex==2026.12.32 pdequinox==0.1.2 ott-jax==0.6.0 jaxopt==0.8.5 recurrentgemma==1.0.1 \\
@@ -17,7 +19,6 @@ Put that folder on `PYTHONPATH`. The project's own development packages supply t
 import argparse
 import collections
 import os
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from jax.flatten_util import ravel_pytree
 import jaxckpt
 from benchmarks import peer
 from benchmarks.accelerators import apart, print_row
+from benchmarks.unet import timed
 from jaxckpt.sizes import format_size
 
 Array = jax.Array
@@ -45,11 +47,11 @@ class Model(NamedTuple):
 
 
 def _normal(*shape: int, seed: int = 0) -> Array:
-    return jax.random.normal(jax.random.key(seed), shape)
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
 
 
 def _integers(limit: int, *shape: int, seed: int = 0) -> Array:
-    return jax.random.randint(jax.random.key(seed), shape, 0, limit)
+    return jnp.asarray(np.random.default_rng(seed).integers(limit, size=shape, dtype=np.int32))
 
 
 def _mlp(*widths: int) -> nn.Module:
@@ -75,8 +77,13 @@ def _of_equinox(make: Callable[[Array], Any], loss: Callable[..., Array], batch:
     """Wraps the Equinox module that `make` builds from a key."""
     import equinox as eqx
 
-    weights, rest = eqx.partition(make(jax.random.key(0)), eqx.is_inexact_array)
-    return Model(lambda w, batch: loss(eqx.combine(w, rest), batch), lambda _: weights, batch)
+    shapes = eqx.filter_eval_shape(make, jax.random.key(0))
+    rest = eqx.filter(shapes, lambda x: not isinstance(x, jax.ShapeDtypeStruct))
+
+    def init(key: Array) -> Any:
+        return eqx.filter(make(key), eqx.is_array)
+
+    return Model(lambda weights, batch: loss(eqx.combine(weights, rest), batch), init, batch)
 
 
 def _of_keras(model: Any, loss: Callable[..., Array], batch: Any) -> Model:
@@ -94,7 +101,9 @@ def _graph(small: bool) -> Any:
     import jraph
 
     nodes, edges = (256, 8192) if small else (8192, 524288)
-    ends = {name: _integers(nodes, edges, seed=i) for i, name in enumerate(("senders", "receivers"))}
+    ends = {
+        name: _integers(nodes, edges, seed=i) for i, name in enumerate(("senders", "receivers"))
+    }
     sizes = {"n_node": np.array([nodes]), "n_edge": np.array([edges])}
     return jraph.GraphsTuple(_normal(nodes, 16), _normal(edges, 4), globals=None, **ends, **sizes)
 
@@ -264,17 +273,14 @@ def least_budget(model: Model, args: Any) -> int:
 def memory_cells(model: Model) -> list[str]:
     """Compiles a model, and runs nothing."""
     args = jax.eval_shape(lambda: (model.init(jax.random.key(0)), model.batch))
-    start = time.process_time()
-    plain = peer.peak_of(jax.jit(jax.value_and_grad(model.loss)).lower(*args).compile())
-    compiling = time.process_time() - start
-    least = least_budget(model, args)
-    start = time.process_time()
-    plan = planned(model, least).plan_for(*args)
-    planning = time.process_time() - start
+    plain, compiling = timed(lambda: jax.jit(jax.value_and_grad(model.loss)).lower(*args).compile())
+    least, refusing = timed(lambda: least_budget(model, args))
+    plan, planning = timed(lambda: planned(model, least).plan_for(*args))
     methods = collections.Counter(region.method for region in plan.tiled)
     tiled = ", ".join(f"{count} × {method}" for method, count in methods.items()) or "nothing"
-    ratios = f"{plain / least:.1f}", f"{planning / compiling:.1f}"
-    return [format_size(plain), format_size(least), ratios[0], tiled, ratios[1]]
+    sizes = format_size(peer.peak_of(plain)), format_size(least)
+    times = f"{planning / compiling:.1f}", f"{refusing / compiling:.1f}"
+    return [*sizes, f"{peer.peak_of(plain) / least:.1f}", tiled, *times]
 
 
 def result_cells(model: Model) -> list[str]:
@@ -288,7 +294,7 @@ def result_cells(model: Model) -> list[str]:
 
 
 TABLES = {
-    "memory": (memory_cells, ["plain", "least", "ratio", "tiled", "planning ÷ one plain compile"]),
+    "memory": (memory_cells, ["plain", "least", "ratio", "tiled", "planning", "refusing"]),
     "results": (result_cells, ["regions in tiles", "error in the loss", "error in the gradient"]),
 }
 

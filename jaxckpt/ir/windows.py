@@ -78,8 +78,8 @@ class _Apart(Reach):
         args = list(args)
         for i, dim in self.link.operands.items() if self.link.reduced else ():
             args[i] = only_own(args[i], dim, self.length, len(made.starts), index)
-        # Only positions, draws and the rules of custom derivatives depend on the tile's place.
-        is_placed = self.node.bodies or not self.link.operands
+        # Only positions, draws, groups of rows and custom rules depend on the tile's place.
+        is_placed = self.node.bodies or not self.link.operands or self.node.is_a(Op.RAGGED_DOT)
         tile = Tile(self.length, made.size, 1, made.start(index) if is_placed else 0)
         return run_tile(self.axes, tile, args)
 

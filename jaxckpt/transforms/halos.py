@@ -29,6 +29,7 @@ from jaxckpt.recompute.choices import evenly_spaced
 from jaxckpt.recompute.layers import ScopeTree, path_of
 from jaxckpt.rewrites.halos.loops import in_tiles, loss_term
 from jaxckpt.rewrites.halos.network import example_bytes, networks_of
+from jaxckpt.rewrites.halos.series import with_series
 from jaxckpt.rewrites.halos.sweeps import Halos, Sweep, sweeps_of
 from jaxckpt.rewrites.tiling.graph import Graph
 from jaxckpt.rewrites.tiling.sites import SMALLEST
@@ -36,9 +37,9 @@ from jaxckpt.transforms.tiles.described import Tiled
 from jaxckpt.types import Value
 
 _MAX_OFFERS = 4
-# Each sweep repeats the layers before it, so the step's code grows with their number squared.
+# Each sweep repeats the layers before it, so the step's time grows with their number squared.
 _MAX_SWEEPS = 24
-# With more than these, a trace is so slow that only the largest and the smallest tiles are offered.
+# With more loops, a trace is so slow that only the largest and the smallest tiles are offered.
 _FEW_SWEEPS = 4
 # The largest tiles on offer hold at most this share of the network.
 _LARGEST_SHARE = 0.6
@@ -59,9 +60,7 @@ class HaloTiles(Decision):
         can_shrink = plan.split and plan.size > 1 and not options.microbatch_size
         if can_shrink or not (options.planner_recomputes and _has_large_examples(plan)):
             return [cls()]
-        offers = _offers(plan, plan.size)
-        with plan.context():
-            return [cls(), *(cls(n) for n in offers.counts if offers.tiled(n))]
+        return [cls(), *map(cls, _offers(plan, plan.size).counts)]
 
     def guess_seconds(self, plan: Plan, seconds: float) -> float:
         offers = _offers(plan.before(self), plan.size)
@@ -71,7 +70,10 @@ class HaloTiles(Decision):
         self, plan: Plan, options: Options, least_without: Callable[[], int | None]
     ) -> Self | None:
         with plan.context():
-            return self if all(_offers(plan, n).has_gradient for n in plan.sizes) else None
+            works = _offers(plan, plan.size).tiled(self.count) is not None
+            return (
+                self if works and all(_offers(plan, n).has_gradient for n in plan.sizes) else None
+            )
 
     def adjust_analysis(self, plan: Plan, rows: int, analysis: Analysis) -> Analysis:
         # The modules that the caller's `layers=` names may now lie inside tiles.
@@ -98,7 +100,8 @@ class HaloTiles(Decision):
 
     def describe(self, plan: Plan) -> str:
         offers = _offers(plan.before(self), plan.size)
-        passes = f", in {len(offers.sweeps)} passes" if len(offers.sweeps) > 1 else ""
+        number = len(offers.passes(self.count))
+        passes = f", in {number} passes" if number > 1 else ""
         return f"{self.count} along an axis of {offers.length}{passes}"
 
     def remedies(self, plan: Plan, outcome: Outcome) -> list[str]:
@@ -127,7 +130,7 @@ class _HaloOffers:
                 self.reason = f"{describe_node(node)} needs a large tensor whole"
             elif len(sweeps := sweeps_of(self.network)) > _MAX_SWEEPS:
                 self.reason = f"they would take {len(sweeps)} passes"
-            elif sweeps and (counts := self._useful_counts(sweeps)):
+            elif (sweeps := with_series(sweeps)) and (counts := self._useful_counts(sweeps)):
                 self.sweeps, self.counts, self.reason = sweeps, counts, ""
                 return
             else:
@@ -143,9 +146,13 @@ class _HaloOffers:
         """The elements of all tiled values, when they are whole."""
         return sum(map(self.network.graph.width, self.network.tiled))
 
+    def passes(self, count: int) -> list[Halos]:
+        """Lists all passes over `count` tiles."""
+        return [halos for sweep in self.sweeps for halos in sweep.passes(count)]
+
     def elements(self, count: int) -> int:
         """Counts the elements that all tiles of all sweeps compute together."""
-        return sum(x.count * self._elements(x) for x in (s.halos(count) for s in self.sweeps))
+        return sum(x.count * self._elements(x) for x in self.passes(count))
 
     def repeated_flops(self, count: int) -> float:
         """Counts the FLOPs of matmuls and convolutions that both passes compute in addition."""
@@ -157,11 +164,11 @@ class _HaloOffers:
             if node.is_a(Op.MATMUL)
         }
         for sweep in self.sweeps:
-            halos = sweep.halos(count)
-            passes = 3 if self._is_final and loss_term(sweep) is not None else 4
-            for reach in (x for x in sweep.reaches if x.node in flops):
-                share = halos.count * halos.made[reach.node].size / reach.length
-                total += passes * share * flops[reach.node]
+            repeats = 3 if self._is_final and loss_term(sweep) is not None else 4
+            for halos in sweep.passes(count):
+                for reach in (x for x in halos.sweep.reaches if x.node in flops):
+                    share = halos.count * halos.made[reach.node].size / reach.length
+                    total += repeats * share * flops[reach.node]
         return total - 3 * sum(flops.values())
 
     @functools.cached_property

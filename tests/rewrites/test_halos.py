@@ -14,6 +14,7 @@ from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.program import trace
 from jaxckpt.rewrites.halos.loops import in_tiles
 from jaxckpt.rewrites.halos.network import networks_of
+from jaxckpt.rewrites.halos.series import with_series
 from jaxckpt.rewrites.halos.sweeps import sweeps_of
 from jaxckpt.rewrites.tiling.graph import Graph
 from tests import zoo
@@ -52,6 +53,19 @@ def group_norm(h):
 def u_net(h, w):
     low = jax.nn.relu(group_norm(conv(pool(h, -np.inf, lax.max, 2), w)))
     return conv(jnp.concatenate([jnp.repeat(low, 2, 1)[..., :3], h[..., 3:]], -1), w)
+
+
+def normalised_twice(h, w, change=lambda mean: mean):
+    """Takes two passes for each normalisation, and has a skip around both."""
+    low = h
+    for _ in range(2):
+        mean = change(low.mean((1, 2), keepdims=True))
+        low = conv(jnp.tanh((low - mean) / low.std((1, 2), keepdims=True)), w)
+    return low + h
+
+
+def routed(h, w):
+    return lax.ragged_dot(h.sum((0, 2)), w[0], jnp.array([9, 30, 7]))[None, :, None] * h
 
 
 def dropout(h, w):
@@ -94,6 +108,8 @@ LOSSES = {
     "no logarithm of padding": around(lambda h, w: jnp.log(conv(jnp.sqrt(h), w**2))),
     "u-net": around(jax.checkpoint(u_net)),
     "batch norm": around(lambda h, w: conv(jax.nn.standardize(h, (0, 1, 2)), w)),
+    "series": around(normalised_twice),
+    "groups of rows": around(routed),
     "dropout": around(dropout),
     "small result": lambda w, x: jnp.cumsum(conv(conv(conv(x, w[0]), w[1]), w[2]), 1).std(),
     "stencil": stencil,
@@ -109,7 +125,7 @@ def tiled(loss, count, w=W, x=X):
     program = trace(lambda *xs: [loss(xs[:-1], xs[-1])], *w, x)
     network = next(networks_of(Graph(program, range(3), range(4), [0])))
     assert network.obstacle is None
-    sweeps = sweeps_of(network)
+    sweeps = with_series(sweeps_of(network))
     for sweep in sweeps:
         held = sweep.halos(count).held
         assert all(held[v].size < 46 for v in network.tiled.intersection(held))
@@ -143,6 +159,27 @@ def test_tiles_run_in_bfloat16_under_vmap_and_inside_a_scan():
         return jax.jit(jax.grad(total))(W, xs)
 
     zoo.assert_close(nested(tiled(loss, 4, x=xs[0])), nested(loss), 1e-2)
+
+
+@pytest.mark.slow
+def test_many_normalisations_share_one_copy_of_the_layers():
+    def convolutions(loss):
+        return str(jax.make_jaxpr(tiled(loss, 5))(W, X)).count("conv_general_dilated")
+
+    assert convolutions(LOSSES["series"]) == 4
+    # A rule that is not linear needs its whole cotangent, so it runs between loops.
+    clipped = jax.custom_vjp(lambda mean: mean)
+    clipped.defvjp(lambda mean: (mean, None), lambda _, g: (jnp.tanh(g),))
+    assert convolutions(around(lambda h, w: normalised_twice(h, w, clipped))) > 4
+
+
+@pytest.mark.slow
+def test_a_series_leaves_sums_without_a_cotangent_out_of_the_gradient():
+    def loss(w, x):
+        h = normalised_twice(conv(x, w[0]), w[1])
+        return jnp.mean(h**2) + lax.stop_gradient(jnp.sqrt(h - h).sum())
+
+    zoo.assert_close(both_passes(tiled(loss, 4), W, X), both_passes(loss, W, X), 1e-4)
 
 
 IMAGE = zoo.normal(3, 1, 256, 64, 1)

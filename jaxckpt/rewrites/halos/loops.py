@@ -23,6 +23,8 @@ from jaxckpt.ir.program import Program, is_float
 from jaxckpt.ir.scalars import scalar_of
 from jaxckpt.ir.spans import Span, only_own
 from jaxckpt.ir.splice import Edit, spliced
+from jaxckpt.rewrites.halos.series import Series
+from jaxckpt.rewrites.halos.series_loop import SeriesLoop
 from jaxckpt.rewrites.halos.sweeps import Halos, Sweep
 from jaxckpt.types import PyTree, Value
 
@@ -35,12 +37,18 @@ def in_tiles(sweeps: Sequence[Sweep], count: int, *, is_final: bool = True) -> P
 
     `is_final` says that the cotangent of the program's loss does not depend on the data.
     """
+
+    def loop_of(sweep: Sweep) -> "SeriesLoop | _SweepLoop":
+        if isinstance(sweep, Series):
+            return SeriesLoop(sweep, sweep.halos(count))
+        return _SweepLoop(sweep.halos(count), loss_term(sweep) if is_final else None)
+
     edits = [
         Edit(
             [reach.node for reach in sweep.reaches],
             [v for v, _ in sweep.inputs],
             sweep.ends,
-            _SweepLoop(sweep.halos(count), loss_term(sweep) if is_final else None).__call__,
+            loop_of(sweep).__call__,
         )
         for sweep in sweeps
     ]
@@ -55,8 +63,10 @@ def loss_term(sweep: Sweep) -> int | None:
     """
     graph, program = sweep.network.graph, sweep.network.graph.program
     places = graph.needing_grad(sweep.ends)
+    if isinstance(sweep, Series) or len(places) != 1:
+        return None
     # Without its factor, a gradient could overflow float16.
-    if len(places) != 1 or any(program.avals[v].dtype == np.float16 for v, _ in sweep.inputs):
+    if any(program.avals[v].dtype == np.float16 for v, _ in sweep.inputs):
         return None
     v, losses = sweep.ends[places[0]], [program.outputs[i] for i in graph.loss_outputs]
     while [v] != losses:
@@ -135,11 +145,11 @@ class _SweepLoop:
         """Adds one tile to the totals."""
         sweep, count, index = self.halos.sweep, self.halos.count, tile.start
         network = sweep.network
+        cuts = {i: self.halos.place(v, index) for i, (v, cut) in enumerate(sweep.inputs) if cut}
 
         def placed(v: int, span: Span) -> tuple[Tile, Mapped]:
             return Tile(network.length(v), span.size, 1, span.start(index)), Mapped(network.dims[v])
 
-        cuts = {i: placed(v, self.halos.held[v]) for i, (v, cut) in enumerate(sweep.inputs) if cut}
         shares = {
             i: placed(v, Span.shares(network.length(v), count))
             for i, v in enumerate(sweep.ends)
@@ -175,18 +185,7 @@ class _SweepLoop:
         sweep, held = self.halos.sweep, self.halos.held
         network, values = sweep.network, dict(zip(sweep.inputs, parts, strict=True))
         for reach in sweep.reaches:
-            node, link, made = reach.node, reach.link, self.halos.made[reach.node]
-            args = [values[v, i in link.operands] for i, v in enumerate(node.inputs)]
-            with node.scope():
-                for i, dim in link.operands.items():
-                    wanted = reach.read(made, i)
-                    args[i] = held[node.inputs[i]].take(
-                        args[i], dim, wanted, index, reach.fill(args)
-                    )
-            for v, x in zip(node.outputs, reach.run(args, made, index), strict=True):
-                values[v, True] = (
-                    x if link.reduced else made.take(x, network.dims[v], held[v], index)
-                )
+            values |= self.halos.run(reach, values, index)
 
         def share(v: int) -> Value:
             wanted = Span.shares(network.length(v), self.halos.count)

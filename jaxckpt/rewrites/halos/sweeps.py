@@ -12,12 +12,18 @@ program does not, such as the logarithm of a padded zero.
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from jaxckpt.ir.axes.states import Mapped
+from jaxckpt.ir.axes.tiles import Tile
 from jaxckpt.ir.program import Node
 from jaxckpt.ir.spans import Span
 from jaxckpt.ir.windows import Reach
 from jaxckpt.rewrites.halos.network import Network
+from jaxckpt.types import Value
+
+# A value's number, and whether a tile holds a stretch of it rather than all of it.
+Held = tuple[int, bool]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,7 +35,7 @@ class Sweep:
     ends: Sequence[int]
 
     @functools.cached_property
-    def inputs(self) -> list[tuple[int, bool]]:
+    def inputs(self) -> list[Held]:
         """Each whole value that it reads, and whether it reads a stretch of that or all of it."""
         made = {v for reach in self.reaches for v in reach.node.outputs}
         reads = (
@@ -38,6 +44,10 @@ class Sweep:
             for i, v in enumerate(reach.node.inputs)
         )
         return [(v, is_cut) for v, is_cut in dict.fromkeys(reads) if not (is_cut and v in made)]
+
+    def passes(self, count: int) -> list["Halos"]:
+        """Lists its passes over `count` tiles, of which a plain sweep has one."""
+        return [self.halos(count)]
 
     def halos(self, count: int) -> "Halos":
         """Works back from the ends to what each of `count` tiles must hold of every value."""
@@ -80,6 +90,29 @@ class Halos:
         """Returns the elements of a value in one tile."""
         network = self.sweep.network
         return network.graph.width(v) // network.length(v) * self.held[v].size
+
+    def place(self, v: int, index: Value) -> tuple[Tile, Mapped]:
+        """Returns where the stretch that tile `index` holds lies in the whole value."""
+        network, span = self.sweep.network, self.held[v]
+        return Tile(network.length(v), span.size, 1, span.start(index)), Mapped(network.dims[v])
+
+    def run(self, reach: Reach, values: Mapping[Held, Value], index: Value) -> dict[Held, Value]:
+        """Runs one node on the `values` of tile `index`, and returns its results."""
+        node, link, made, dims = (
+            reach.node,
+            reach.link,
+            self.made[reach.node],
+            self.sweep.network.dims,
+        )
+        args = [values[v, i in link.operands] for i, v in enumerate(node.inputs)]
+        with node.scope():
+            for i, dim in link.operands.items():
+                held, wanted = self.held[node.inputs[i]], reach.read(made, i)
+                args[i] = held.take(args[i], dim, wanted, index, reach.fill(args))
+        return {
+            (v, True): x if link.reduced else made.take(x, dims[v], self.held[v], index)
+            for v, x in zip(node.outputs, reach.run(args, made, index), strict=True)
+        }
 
 
 def sweeps_of(network: Network) -> list[Sweep]:
