@@ -215,11 +215,13 @@ def griffin(small: bool) -> Model:
         logits_soft_cap=30.0,
     )
 
-    def loss(tokens: Array) -> Array:
-        logits, _ = rg.Griffin(config)(tokens, jnp.arange(tokens.shape[1])[None])
+    def loss(batch: Any) -> Array:
+        tokens, positions = batch
+        logits, _ = rg.Griffin(config)(tokens, positions, None, True, False)
         return _cross_entropy(logits[:, :-1], tokens[:, 1:])
 
-    return _of_linen(loss, _integers(1024, 1, 512 if small else 8192))
+    length = 512 if small else 8192
+    return _of_linen(loss, (_integers(1024, 1, length), jnp.arange(length)[None]))
 
 
 def lstm(small: bool) -> Model:
