@@ -39,7 +39,8 @@ if TYPE_CHECKING:
     from jaxckpt.storage.checkpointer import Checkpointer as Checkpointer
     from jaxckpt.storage.checkpointer import Restored as Restored
     from jaxckpt.storage.config import CheckpointConfig as CheckpointConfig
-    from jaxckpt.storage.exporting import export_weights as export_weights
+    from jaxckpt.storage.weights.exporting import export_weights as export_weights
+    from jaxckpt.storage.weights.importing import import_weights as import_weights
     from jaxckpt.training.make import make_train_step as make_train_step
     from jaxckpt.training.recommend import recommend_settings as recommend_settings
     from jaxckpt.training.state import TrainState as TrainState
@@ -68,7 +69,8 @@ _HOMES = {
     "recompute.transform": "explain remat",
     "storage.checkpointer": "Checkpointer Restored",
     "storage.config": "CheckpointConfig",
-    "storage.exporting": "export_weights",
+    "storage.weights.exporting": "export_weights",
+    "storage.weights.importing": "import_weights",
     "training.state": "TrainState",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}

@@ -9,6 +9,7 @@ import datetime
 from jaxckpt.cli.output import Report, number, table
 from jaxckpt.cli.steps import StepRow, check_step, report_on
 from jaxckpt.sizes import format_size
+from jaxckpt.storage.format.metrics import flatten
 from jaxckpt.storage.steps import finding, folder, others
 
 
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> Report:
 def _cells(row: StepRow) -> list[str]:
     time = "" if row.time is None else _local_time(row.time)
     size = "" if row.bytes is None else format_size(row.bytes)
-    metrics = " ".join(f"{name}={number(value)}" for name, value in row.metrics.items())
+    metrics = " ".join(f"{name}={number(value)}" for name, value in flatten(row.metrics))
     return [str(row.step), time, size, row.status, metrics]
 
 

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import Any, TextIO
 
+from jaxckpt.storage.format import binary
+
 
 class Exit(enum.IntEnum):
     """An exit code of the command."""
@@ -85,6 +87,7 @@ def _printable(text: str) -> str:
 
 
 def _json_lines(data: dict[str, Any]) -> list[str]:
-    """Formats `data` as JSON, with NaN and infinity as the strings that the manifest uses."""
-    finite = json.loads(json.dumps(data), parse_constant=lambda name: str(float(name)))
+    """Formats `data` as JSON, with NaN, infinity and bytes as strings, as in the manifest."""
+    text = json.dumps(data, default=binary.as_text)
+    finite = json.loads(text, parse_constant=lambda name: str(float(name)))
     return json.dumps(finite, indent=2).splitlines()

@@ -8,6 +8,7 @@ from typing import Any
 from jaxckpt.cli.output import Report, number, path_text, table
 from jaxckpt.cli.steps import step_number
 from jaxckpt.storage.format.entries import ARRAYS, BASE, Entry, Tree
+from jaxckpt.storage.format.metrics import flatten
 from jaxckpt.storage.steps import finding, folder
 
 _EXTRA_CHARACTERS = 500
@@ -33,9 +34,9 @@ def run(arguments: argparse.Namespace) -> Report:
 
     data = {"folder": str(root), "step": step, "metrics": found.metrics, "extra": found.extra}
     lines = [f"Step {step} in {root}"]
-    lines += [f"{name}: {number(value)}" for name, value in found.metrics.items()]
+    lines += [f"{name}: {number(value)}" for name, value in flatten(found.metrics)]
     if found.extra is not None:
-        text = json.dumps(found.extra, ensure_ascii=False)
+        text = json.dumps(found.extra, ensure_ascii=False, default=repr)
         cut = "... (--json has all of it)" if len(text) > _EXTRA_CHARACTERS else ""
         lines.append(f"extra: {text[:_EXTRA_CHARACTERS]}{cut}")
     for name, tree in {"state": found.state, "gradients": found.gradients}.items():
@@ -77,6 +78,8 @@ def _listing(name: str, leaves: list[Entry]) -> list[str]:
 
 
 def _type_name(entry: Entry) -> str:
+    if entry.kind == "bytes":
+        return "bytes"
     return f"key<{entry.impl}>" if entry.kind == "key" else entry.dtype
 
 

@@ -19,7 +19,7 @@ class StepRow:
     status: str
     time: float | None = None
     bytes: int | None = None
-    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     error: str | None = None
 
 

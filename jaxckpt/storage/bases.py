@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxckpt.errors import CheckpointError, ConfigError
 from jaxckpt.storage.format import dtypes, fingerprints, pytrees
-from jaxckpt.storage.format.entries import BASE, Entry, Name, TreePath, show
+from jaxckpt.storage.format.entries import BASE, Entry, TreePath, show, without_value
 from jaxckpt.types import PyTree
 
 
@@ -34,7 +34,7 @@ class Base:
                 "base holds no arrays. Give the weights that you can load again, under the keys "
                 "that the state has them, such as base={'model': model}."
             )
-        self._entries = {_plain(entry.name): entry for entry in _describe(arrays)}
+        self._entries = {without_value(entry.name): entry for entry in _describe(arrays)}
 
     def unchanged(self, leaves: Mapping[TreePath, Any]) -> dict[TreePath, Entry]:
         """Returns entries for those of a state's `leaves` that are as they were in the base."""
@@ -42,12 +42,12 @@ class Base:
             path: leaf
             for path, leaf in leaves.items()
             if _has_values(leaf) and _qualifies(leaf)
-            if _same_form(leaf, self._entries.get(_plain(tuple(map(str, path)))))
+            if _same_form(leaf, self._entries.get(without_value(tuple(map(str, path)))))
         }
         return {
             entry.path: entry
             for entry in _describe(alike)
-            if entry.fingerprint == self._entries[_plain(entry.name)].fingerprint
+            if entry.fingerprint == self._entries[without_value(entry.name)].fingerprint
         }
 
 
@@ -105,8 +105,3 @@ def _has_values(leaf: Any) -> bool:
 
 def _same_form(leaf: Any, entry: Entry | None) -> bool:
     return entry is not None and (leaf.shape, leaf.dtype.name) == (entry.shape, entry.dtype)
-
-
-def _plain(name: Name) -> Name:
-    """Drops a last key "value", which an NNX variable has and a pure dict of the model lacks."""
-    return name[:-1] if name[-1:] == ("value",) else name

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,9 +16,11 @@ from jaxckpt.errors import CheckpointError, ConfigError, CorruptCheckpointError
 from jaxckpt.storage.arrays import locations
 from jaxckpt.storage.bases import Base
 from jaxckpt.storage.config import CheckpointConfig
-from jaxckpt.storage.format import manifest, metadata
+from jaxckpt.storage.format import binary, manifest, metadata
 from jaxckpt.storage.format.entries import BASE
+from jaxckpt.storage.format.metrics import flatten
 from jaxckpt.storage.format.names import GRADIENTS
+from jaxckpt.storage.patterns import NamePatterns
 from jaxckpt.storage.processes import Processes, assemble
 from jaxckpt.storage.restore import reader, restoring
 from jaxckpt.storage.save import saving, sigterm, snapshot
@@ -29,7 +31,7 @@ from jaxckpt.storage.stores.base import LOCK
 from jaxckpt.storage.stores.opening import open_store
 from jaxckpt.types import PyTree
 
-Fill = Callable[[reader.Step, Processes], tuple[Any, Any]]
+Fill = Callable[[reader.Step, Processes], restoring.Filled]
 
 # A writer elsewhere may rotate away the step being read, and then there is a newer one.
 _READ_ATTEMPTS = 20
@@ -44,15 +46,19 @@ class Restored:
         step: The step's number.
         gradients: Plain containers of NumPy arrays. None if none were saved, or if only a part of
             the state was asked for.
-        metrics: The saved metrics, as Python numbers.
-        extra: The saved JSON data.
+        metrics: The saved metrics, as Python numbers, nested as they were given.
+        extra: The saved JSON data and bytes.
+        missing: The paths of the target's leaves that kept their values under `allow_missing`.
+        unused: The paths of the saved leaves that were not read.
     """
 
     state: PyTree
     step: int
     gradients: PyTree = None
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
     extra: Any = None
+    missing: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
 
 
 class Checkpointer:
@@ -121,10 +127,12 @@ class Checkpointer:
 
         Args:
             step: Must be later than every step in the folder; see `rewind`.
-            state: Any pytree of arrays, numbers and strings. It may hold NNX objects.
+            state: Any pytree of arrays, random keys, numbers, strings and bytes. It may hold NNX
+                objects. Classes, static fields and functions are not saved.
             gradients: Another pytree. Required and saved only with `save_gradients=True`.
-            metrics: Numbers by name, such as the one that `keep_best` ranks by.
-            extra: JSON data, such as the position in the dataset.
+            metrics: Real scalars by name, in dicts that may be nested. `keep_best` ranks by one.
+            extra: Up to 16 MiB of JSON data and bytes, such as the state of a data iterator. Tuples
+                come back as lists.
         """
         self._save(_step_number(step), state, gradients, metrics, extra)
         if self._sigterm is not None and self._sigterm.poll():
@@ -167,6 +175,7 @@ class Checkpointer:
         *,
         cast: bool = False,
         partial: bool = False,
+        allow_missing: str | Sequence[str] = (),
         donate: bool = False,
     ) -> Restored:
         """Returns exactly what was saved at `step`, or at the newest step, or raises.
@@ -179,6 +188,9 @@ class Checkpointer:
             cast: Convert arrays to the target's dtypes, where a difference would be an error.
                 Values are rounded. One that is out of range is still an error.
             partial: Let the target lack saved leaves at any depth.
+            allow_missing: Parts of the target that keep their values where the step has no leaf of
+                that name and shape. "head" matches that key at any depth, so also in `opt_state`.
+                A pattern may have several keys, as in "model/head", and `*` for any text.
             donate: Delete the target's JAX arrays, once the step is verified, to make room.
 
         Raises:
@@ -188,6 +200,9 @@ class Checkpointer:
         for name, value in {"cast": cast, "partial": partial, "donate": donate}.items():
             if checks.flag(name, value) and target is None:
                 raise ConfigError(f"{name}=True needs a target to restore into.")
+        new = NamePatterns("allow_missing", allow_missing)
+        if allow_missing and target is None:
+            raise ConfigError("allow_missing needs a target to restore into.")
         step = None if step is None else _step_number(step)
         processes = self._assemble(
             f"restore({'' if target is None else 'target, '}{step=}, {donate=})"
@@ -195,26 +210,38 @@ class Checkpointer:
         fill: Fill = restoring.as_saved
         if target is not None:
             may_omit: restoring.MayOmit = "anything" if partial else "parts"
-            fill = restoring.RestoreTarget(target, may_omit=may_omit, cast=cast, donate=donate).fill
+            fill = restoring.RestoreTarget(
+                target, may_omit=may_omit, allow_missing=new, cast=cast, donate=donate
+            ).fill
             del target  # So that its arrays can be freed, unless the caller holds them too.
         return self._read(processes, functools.partial(reader.open_step, self._root, step), fill)
 
-    def resume(self, state: PyTree, *, cast: bool = False, donate: bool = False) -> Restored:
+    def resume(
+        self,
+        state: PyTree,
+        *,
+        cast: bool = False,
+        allow_missing: str | Sequence[str] = (),
+        donate: bool = False,
+    ) -> Restored:
         """Restores the newest sound step into `state`, or gives step 0 and `state` in a new folder.
 
         Damaged steps are passed over with a warning. If no sound one is left it raises
         `CorruptCheckpointError`, and never starts afresh. Steps of Orbax and Flax are read too, and
         anything else that looks like a checkpoint is a `CheckpointError`. `state` must have a
-        place for all that was saved. `cast` and `donate` are as in `restore`.
+        place for all that was saved. `cast`, `allow_missing` and `donate` are as in `restore`.
         """
         checks.flag("cast", cast)
         checks.flag("donate", donate)
+        new = NamePatterns("allow_missing", allow_missing)
         processes = self._assemble(f"resume({donate=})")
         if (notes := processes.first(lambda: finding.why_new(self._root))) is not None:
             for note in notes:
                 warn(note)
             return Restored(state, 0)
-        fill = restoring.RestoreTarget(state, may_omit="nothing", cast=cast, donate=donate).fill
+        fill = restoring.RestoreTarget(
+            state, may_omit="nothing", allow_missing=new, cast=cast, donate=donate
+        ).fill
         del state  # So that its arrays can be freed, unless the caller holds them too.
         restored = self._read(
             processes, functools.partial(reader.open_newest_sound, self._root), fill
@@ -302,10 +329,11 @@ class Checkpointer:
         self._check_open()
         processes = self._assemble(f"save({step})")
         save = processes.each(lambda: self._capture(step, state, gradients, metrics, extra))
-        if config.keep_best and config.best_metric not in save.metrics:
+        names = [name for name, _ in flatten(save.metrics)]
+        if config.keep_best and config.best_metric not in names:
             warn(
                 f"keep_best ranks by {config.best_metric!r}, which is not among the metrics given, "
-                f"{list(save.metrics)}. A step without it is never kept as a best one.",
+                f"{names}. A step without it is never kept as a best one.",
             )
         if self._base and not any(entry.kind == BASE for entry in save.trees[saving.STATE].entries):
             warn(
@@ -314,7 +342,8 @@ class Checkpointer:
             )
         if processes.size > 1:
             processes.gather(
-                lambda: json.dumps(save.extra, sort_keys=True), metadata.require_one_extra
+                lambda: json.dumps(save.extra, sort_keys=True, default=binary.as_text),
+                metadata.require_one_extra,
             )
         processes.first(lambda: self._open_writer().make_room(step))
         self._writing_pid = os.getpid()
@@ -344,13 +373,14 @@ class Checkpointer:
         for _ in range(_READ_ATTEMPTS):
             try:
                 opened = choose(processes)
-                state, gradients = fill(opened, processes)
+                state, gradients, missing, unused = fill(opened, processes)
             except folder.StepGoneError:
                 continue
             except CorruptCheckpointError:
                 self._distrust()
                 raise
-            return Restored(state, opened.step, gradients, dict(opened.metrics), opened.extra)
+            metrics = dict(opened.metrics)
+            return Restored(state, opened.step, gradients, metrics, opened.extra, missing, unused)
         raise CheckpointError(
             f"The writer of {self._root} removes steps faster than they can be read. "
             "Give it a larger max_checkpoints."

@@ -29,7 +29,8 @@ class CheckpointConfig(Settings):
         compress: Compress the arrays, losslessly.
         async_save: True blocks only to copy the state to host memory, and writes in the background.
         keep_best: Also keep this many steps with the best `best_metric`.
-        best_metric: The name, among the `metrics` given to `save`, that ranks the steps.
+        best_metric: The name, among the `metrics` given to `save`, that ranks the steps. That of a
+            nested metric has slashes, as in "eval/loss".
         best_mode: Whether the best is the "min" or the "max".
         save_on_sigterm: After SIGTERM, the next `maybe_save` saves, waits and exits.
     """

@@ -94,7 +94,7 @@ def test_damage_has_its_own_exit_code_and_nothing_is_moved(run, command):
 
 
 def test_a_newer_format_is_not_called_damage(run, command):
-    (run / "step_9/jaxckpt.json").write_text('{"version": 3}')
+    (run / "step_9/jaxckpt.json").write_text('{"version": 4}')
     for name in ("ls", "verify"):
         data, _, errors = command(name, run, expect=2)
         assert [row["step"] for row in data["steps"]] == [9, 10] and "Upgrade" in errors

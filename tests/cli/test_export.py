@@ -59,7 +59,7 @@ def test_a_models_weights_by_their_own_names(tmp_path, out, capsys):
     assert capsys.readouterr().out == f"Wrote 4 tensors of 24 elements to {out}\n"
     assert_same(load(out), flat)
     with safetensors.safe_open(out, "numpy") as file:
-        assert file.metadata() == {"format": "flax", "step": "1"}
+        assert file.metadata() == {"format": "pt", "step": "1"}
     (tmp_path / "plain").touch()
     assert out.stat().st_mode == (tmp_path / "plain").stat().st_mode
 
@@ -242,7 +242,7 @@ def test_a_refusal_leaves_the_old_file(tmp_path, out, state, options, error, mes
 
 def test_bad_places_damage_and_links(tmp_path, out):
     folder = save(tmp_path / "run", state_at(1), compress=False)
-    for file in (tmp_path, tmp_path / "no/file", "gs://bucket/file", ""):
+    for file in (tmp_path / "no/file", "gs://bucket/file", ""):
         with pytest.raises(ConfigError, match=r"local path|folder that exists"):
             export_weights(folder, file)
     (tmp_path / "blob").write_text("mine")

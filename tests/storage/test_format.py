@@ -98,11 +98,11 @@ def test_every_flipped_bit_of_a_manifest_counts_as_damage(tmp_path, base):
 
 def test_a_newer_version_is_refused_and_never_moved(tmp_path):
     save_steps(tmp_path, [1, 2])
-    (tmp_path / "step_2/jaxckpt.json").write_text('{"format": "jaxckpt", "version": 3}')
+    (tmp_path / "step_2/jaxckpt.json").write_text('{"format": "jaxckpt", "version": 4}')
     newer = contents(tmp_path / "step_2")
     with checkpointer(tmp_path, max_checkpoints=1) as ckpt:
         for call in (ckpt.restore, ckpt.verify, lambda: ckpt.resume({}), lambda: ckpt.save(2, {})):
-            with pytest.raises(CheckpointError, match=r"version 3.*Upgrade jaxckpt") as error:
+            with pytest.raises(CheckpointError, match=r"version 4.*Upgrade jaxckpt") as error:
                 call()
             assert not isinstance(error.value, CorruptCheckpointError)
         ckpt.save(3, {})

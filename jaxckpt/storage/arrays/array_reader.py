@@ -77,7 +77,7 @@ def read(
 
 def cut(array: np.ndarray, request: ReadRequest) -> Pieces:
     """Answers a request from an array that is already in memory."""
-    pieces = {region: _allocate(region, array.dtype) for region in request.regions}
+    pieces = {region: allocate(region, array.dtype) for region in request.regions}
     for region, piece in pieces.items():
         piece[...] = array[blocks.index(region)]
     return pieces
@@ -88,7 +88,7 @@ def _start(store: ts.TensorStore, request: ReadRequest) -> Iterator[tuple[Any, i
     entry, dtype = request.entry, store.dtype.numpy_dtype
     if store.shape != entry.shape or not dtypes.may_hold(dtype, entry.dtype):
         raise _not_as_saved(entry)
-    pieces = {region: _allocate(region, dtype) for region in request.regions}
+    pieces = {region: allocate(region, dtype) for region in request.regions}
     users: dict[tuple[str, Region], list[Region]] = {}
     for region in pieces:
         if not entry.crc32c:
@@ -101,7 +101,7 @@ def _start(store: ts.TensorStore, request: ReadRequest) -> Iterator[tuple[Any, i
             container = regions.pop(0)
             values = pieces[container][blocks.index(block, container)]
         else:
-            values = _allocate(block, dtype)
+            values = allocate(block, dtype)
         future = ts.array(values, copy=False, write=True).write(store[blocks.index(block)]).commit
         is_last = count == len(users)
         yield (
@@ -111,7 +111,7 @@ def _start(store: ts.TensorStore, request: ReadRequest) -> Iterator[tuple[Any, i
         )
 
 
-def _allocate(region: Region, dtype: np.dtype) -> np.ndarray:
+def allocate(region: Region, dtype: np.dtype) -> np.ndarray:
     """Returns memory that is aligned for NumPy and not for XLA.
 
     On a CPU, JAX would adopt an aligned buffer, which a step can then not update in place.

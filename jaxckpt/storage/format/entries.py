@@ -12,7 +12,7 @@ TreePath = tuple[Key, ...]
 Name = tuple[str, ...]
 
 CONTAINERS = ("dict", "list", "tuple")
-ARRAYS = ("jax", "key", "numpy", "numpy_scalar", "python")
+ARRAYS = ("jax", "key", "numpy", "numpy_scalar", "python", "bytes")
 BASE = "base"  # An array that is described, and not stored.
 KINDS = (*CONTAINERS, *ARRAYS, BASE, "literal", "none", "omitted")
 
@@ -75,6 +75,11 @@ class Tree:
 def show(path: Sequence[Key]) -> str:
     """Spells a path for a message."""
     return repr("/".join(map(str, path))) if path else "the root"
+
+
+def without_value(name: Name) -> Name:
+    """Drops a last key "value", which an NNX variable has and a pure dict of the model lacks."""
+    return name[:-1] if name[-1:] == ("value",) else name
 
 
 def leaves_under(tree: Tree, part: str) -> dict[Name, Entry]:

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.storage.format import blocks, checksums
+from jaxckpt.storage.format import binary, blocks, checksums
 from jaxckpt.storage.format.entries import ARRAYS, BASE, CONTAINERS, KINDS, Entry, Name, Tree
 from jaxckpt.types import PyTree
 
 FILE_NAME = "jaxckpt.json"
-VERSION = 2  # The newest. A step gets the lowest that can describe it.
+VERSION = 3  # The newest. A step gets the lowest that can describe it.
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 64
 
@@ -49,7 +49,7 @@ class Manifest:
 
     step: int
     time: float
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, Any]
     extra: Any
     state: Tree
     gradients: Tree | None
@@ -58,29 +58,43 @@ class Manifest:
 
 def encode(manifest: Manifest) -> bytes:
     """Returns the contents of the manifest file."""
-    metrics = {
-        name: value if isinstance(value, int) or math.isfinite(value) else str(value)
-        for name, value in manifest.metrics.items()
-    }
+    in_extra = list(binary.paths(manifest.extra))
     document = {
         "format": "jaxckpt",
-        "version": 2 if any(entry.kind == BASE for entry in manifest.state.entries) else 1,
+        "version": 3 if in_extra else _version(manifest),
         "crc32c": _BLANK,
         "step": manifest.step,
         "time": manifest.time,
-        "metrics": metrics,
+        "metrics": _encode_metrics(manifest.metrics),
         "extra": manifest.extra,
+        **({"extra_bytes": in_extra} if in_extra else {}),
         "state": _encode_tree(manifest.state),
         "gradients": manifest.gradients and _encode_tree(manifest.gradients),
         "files": {name: _encode_file(file) for name, file in manifest.files.items()},
     }
-    data = json.dumps(document, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False, default=binary.as_text)
+    data = text.encode() + b"\n"
     if len(data) > MAX_BYTES:
         raise CheckpointError(
             f"its manifest would take {len(data)} bytes, and the limit is {MAX_BYTES}. "
             "Put bulky data into arrays of the state, not into `extra` or strings"
         )
     return data.replace(_BLANK.encode(), checksums.of_bytes(data).encode(), 1)
+
+
+def _version(manifest: Manifest) -> int:
+    """Returns the lowest version that can describe the manifest's trees and metrics."""
+    trees = (tree for tree in (manifest.state, manifest.gradients) if tree)
+    kinds = {entry.kind for tree in trees for entry in tree.entries}
+    if "bytes" in kinds or any(isinstance(value, Mapping) for value in manifest.metrics.values()):
+        return 3
+    return 2 if BASE in kinds else 1
+
+
+def _encode_metrics(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _encode_metrics(child) for name, child in value.items()}
+    return value if isinstance(value, int) or math.isfinite(value) else str(value)
 
 
 def _encode_file(file: FileRecord) -> dict[str, Any]:
@@ -135,12 +149,14 @@ def _passes_as(version: int, data: bytes) -> bool:
 
 def _decode(document: dict[str, Any]) -> Manifest:
     extra, gradients = document.get("extra"), document.get("gradients")
-    _require(not _too_deep(extra), f"is nested deeper than the limit of {MAX_DEPTH}")
-    metrics = {}
-    for name, value in _field(document, "metrics", dict).items():
-        is_number = isinstance(value, int | float)
-        _require(is_number or value in ("nan", "inf", "-inf"), f"has a bad metric {name!r}")
-        metrics[name] = value if is_number else float(value)
+    metrics = _field(document, "metrics", dict)
+    for nested in (extra, metrics):
+        _require(not _too_deep(nested), f"is nested deeper than the limit of {MAX_DEPTH}")
+    for path in _field({"extra_bytes": []} | document, "extra_bytes", list):
+        try:
+            extra = binary.decode_at(extra, path)
+        except (LookupError, TypeError, ValueError, RecursionError):
+            raise Damage(f"{FILE_NAME} has a bad 'extra_bytes'") from None
     files = {}
     for name, file in _field(document, "files", dict).items():
         plain = name.isprintable() and "\\" not in name
@@ -151,12 +167,25 @@ def _decode(document: dict[str, Any]) -> Manifest:
     return Manifest(
         step=_field(document, "step", int),
         time=_field(document, "time", int, float),
-        metrics=metrics,
+        metrics=_decode_metrics(metrics),
         extra=extra,
         state=_decode_tree(document.get("state")),
         gradients=None if gradients is None else _decode_tree(gradients),
         files=files,
     )
+
+
+def _decode_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
+    decoded: dict[str, Any] = {}
+    for name, value in metrics.items():
+        if isinstance(value, dict):
+            decoded[name] = _decode_metrics(value)
+        elif isinstance(value, int | float):
+            decoded[name] = value
+        else:
+            _require(value in ("nan", "inf", "-inf"), f"has a bad metric {name!r}")
+            decoded[name] = float(value)
+    return decoded
 
 
 def _decode_tree(tree: PyTree) -> Tree:

@@ -1,5 +1,6 @@
 """Checks and copies the `metrics` and `extra` that are saved beside a state."""
 
+import collections
 import json
 import math
 from collections.abc import Mapping
@@ -10,33 +11,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxckpt.errors import ConfigError
+from jaxckpt.storage.format import binary
 from jaxckpt.storage.format.manifest import MAX_DEPTH
+from jaxckpt.storage.format.metrics import flatten
 
 MAX_EXTRA_BYTES = 16 * 2**20
 
 
-def copy_metrics(metrics: object) -> dict[str, float]:
-    """Returns `metrics` as Python numbers."""
+def copy_metrics(metrics: object) -> dict[str, Any]:
+    """Returns `metrics` as Python numbers, in dicts that are nested as they were."""
     if metrics is None:
         return {}
     if not isinstance(metrics, Mapping):
         raise ConfigError(f"metrics must map names to numbers, not be a {type(metrics).__name__}.")
-    copied = {}
-    for name, value in metrics.items():
-        number = _python_scalar(value)
-        if not isinstance(name, str) or not isinstance(number, int | float):
-            raise ConfigError(
-                f"metrics[{name!r}] must be one real number under a string name, not "
-                f"{value!r:.80}. Other data can go into `extra` or the state."
-            )
-        copied[name] = number
+    copied = _copy_numbers(metrics, "metrics", 1)
+    for name, count in collections.Counter(name for name, _ in flatten(copied)).items():
+        if count > 1:
+            raise ConfigError(f"Two metrics are both called {name!r}. Rename one.")
     return copied
 
 
 def copy_extra(extra: object) -> Any:
-    """Returns `extra` as JSON data. Tuples become lists, and array scalars Python numbers."""
+    """Returns `extra` as JSON data and bytes. Tuples become lists, and array scalars numbers."""
     copied = _copy_json(extra, "extra", 0)
-    size = len(json.dumps(copied))
+    size = len(json.dumps(copied, default=binary.as_text))
     if size > MAX_EXTRA_BYTES:
         raise ConfigError(
             f"extra takes {size} bytes as JSON, and the limit is {MAX_EXTRA_BYTES}. "
@@ -56,6 +54,23 @@ def require_one_extra(texts: list[str]) -> None:
             )
 
 
+def _copy_numbers(metrics: Mapping[Any, Any], where: str, depth: int) -> dict[str, Any]:
+    """Copies one level of the metrics. `where` is its place among them, for messages."""
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"metrics are nested deeper than the limit of {MAX_DEPTH}. Flatten them.")
+    copied = {}
+    for name, value in metrics.items():
+        place = f"{where}[{name!r}]"
+        is_group = isinstance(value, Mapping)
+        copied[name] = _copy_numbers(value, place, depth + 1) if is_group else _python_scalar(value)
+        if not isinstance(name, str) or not isinstance(copied[name], dict | int | float):
+            raise ConfigError(
+                f"{place} must be one real number, or a dict of them, under a string name, not "
+                f"{value!r:.80}. Other data can go into `extra` or the state."
+            )
+    return copied
+
+
 def _copy_json(value: Any, where: str, depth: int) -> Any:
     """Copies `value` as JSON data. `where` is its place in `extra`, for messages."""
     if depth > MAX_DEPTH:
@@ -69,11 +84,11 @@ def _copy_json(value: Any, where: str, depth: int) -> Any:
         return [_copy_json(x, f"{where}[{index}]", depth + 1) for index, x in enumerate(value)]
     value = _python_scalar(value)
     is_finite = isinstance(value, float) and math.isfinite(value)
-    if value is None or is_finite or isinstance(value, str | int):
+    if value is None or is_finite or isinstance(value, str | bytes | int):
         return value
     raise ConfigError(
-        f"{where} is {value!r:.80}, which JSON cannot hold. Use strings, finite numbers, lists, "
-        "dicts and None; arrays can go into the state."
+        f"{where} is {value!r:.80}, which JSON cannot hold. Use strings, bytes, finite numbers, "
+        "lists, dicts and None; arrays can go into the state."
     )
 
 

@@ -44,6 +44,8 @@ def place(slot: Slot, stored: Pieces, *, cast: bool) -> Any:
     whole = blocks.whole(entry.shape)
     if slot.kind == "python":
         return piece(whole).item()
+    if slot.kind == "bytes":
+        return piece(whole).tobytes()
     if slot.kind == "numpy_scalar":
         return piece(whole)[()]
     if slot.kind == "numpy" or entry.dtype == "float0":
@@ -79,7 +81,7 @@ def _convert(slot: Slot, array: np.ndarray, cast: bool) -> np.ndarray:
     """Converts `array` to the slot's dtype, or raises if that loses more than is allowed."""
     with warnings.catch_warnings(action="ignore"):  # What NumPy warns of is refused below.
         dtype, converted = array.dtype, array.astype(slot.dtype)
-        lost = _lost(array, converted)
+        lost = find_lost(array, converted)
     if lost.any():
         raise CheckpointError(
             f"{show(slot.entry.path)} was saved as {array[lost].flat[0]}, which does not fit the "
@@ -95,7 +97,7 @@ def _convert(slot: Slot, array: np.ndarray, cast: bool) -> np.ndarray:
     return converted
 
 
-def _lost(array: np.ndarray, converted: np.ndarray) -> np.ndarray:
+def find_lost(array: np.ndarray, converted: np.ndarray) -> np.ndarray:
     """Marks where a conversion did more than round: it overflowed or lost an imaginary part."""
     lost = np.zeros(array.shape, bool)
     if np.iscomplexobj(array) and not np.iscomplexobj(converted):

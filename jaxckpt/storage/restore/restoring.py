@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -11,7 +11,8 @@ from jaxckpt.errors import CheckpointError
 from jaxckpt.storage import bases
 from jaxckpt.storage.arrays.array_reader import Pieces, ReadRequest
 from jaxckpt.storage.format import pytrees
-from jaxckpt.storage.format.entries import BASE, Name, Tree, assemble, show
+from jaxckpt.storage.format.entries import BASE, Name, Tree, assemble, show, without_value
+from jaxckpt.storage.patterns import NamePatterns
 from jaxckpt.storage.processes import Processes
 from jaxckpt.storage.restore import placement, targets
 from jaxckpt.storage.restore.reader import OwnStep, Step
@@ -22,17 +23,35 @@ MayOmit = Literal["nothing", "parts", "anything"]
 Read = Callable[[Sequence[ReadRequest]], Iterator[Pieces]]
 
 
+class Filled(NamedTuple):
+    """What was built from a step, and the names of what was not loaded. See `Restored`."""
+
+    state: PyTree
+    gradients: PyTree
+    missing: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+
+
 class RestoreTarget:
     """The tree that a step is restored into. It lets go of the arrays that are being replaced.
 
     `may_omit` is what the tree may lack: nothing, whole top-level parts, or anything.
     """
 
-    def __init__(self, tree: PyTree, *, may_omit: MayOmit, cast: bool, donate: bool) -> None:
+    def __init__(
+        self,
+        tree: PyTree,
+        *,
+        may_omit: MayOmit,
+        allow_missing: NamePatterns,
+        cast: bool,
+        donate: bool,
+    ) -> None:
         self._skeleton, self._leaves = pytrees.take_apart(tree)
         self._may_omit, self._cast, self._donate = may_omit, cast, donate
+        self._allow_missing = allow_missing
 
-    def fill(self, step: Step, processes: Processes) -> tuple[Any, Any]:
+    def fill(self, step: Step, processes: Processes) -> Filled:
         """Returns a new tree like the target, and the gradients if that is the whole state."""
         try:
             match = processes.each(lambda: self._match(step))
@@ -51,17 +70,24 @@ class RestoreTarget:
         if self._donate or (whole and isinstance(step, OwnStep)):
             step.check_all(processes)
         self._let_go(match.slots)
-        return processes.each(
+        state, gradients = processes.each(
             lambda: (self._build(step, match), _gradients(step) if whole else None)
         )
+        return Filled(state, gradients, _spelt(match.missing), _spelt(match.left_out))
 
     def _match(self, step: Step) -> targets.TargetMatch:
         if not isinstance(step, OwnStep):
             step.fit(dict(zip(self._skeleton.names, self._leaves, strict=True)))
         match = targets.match(
-            step.state, self._skeleton, self._leaves, cast=self._cast, source=step.label
+            step.state,
+            self._skeleton,
+            self._leaves,
+            cast=self._cast,
+            allow_missing=self._allow_missing,
+            source=step.label,
         )
-        self._check_omissions(step, match.left_out)
+        replaced = set(map(without_value, match.missing))
+        self._check_omissions(step, [n for n in match.left_out if without_value(n) not in replaced])
         return match
 
     def _build(self, step: Step, match: targets.TargetMatch) -> Any:
@@ -94,7 +120,7 @@ class RestoreTarget:
                     leaf.delete()
 
 
-def as_saved(step: Step, processes: Processes) -> tuple[Any, Any]:
+def as_saved(step: Step, processes: Processes) -> Filled:
     """Returns the state and the gradients as dicts, lists and tuples."""
     if count := sum(entry.kind == BASE for entry in step.state.entries):
         step.notes.append(
@@ -105,8 +131,12 @@ def as_saved(step: Step, processes: Processes) -> tuple[Any, Any]:
     if isinstance(step, OwnStep):
         step.check_all(processes)
     return processes.each(
-        lambda: (_plain(step.state, step.read_state, on_host=False), _gradients(step))
+        lambda: Filled(_plain(step.state, step.read_state, on_host=False), _gradients(step))
     )
+
+
+def _spelt(names: list[Name]) -> tuple[str, ...]:
+    return tuple("/".join(without_value(name)) for name in names)
 
 
 def _warn(step: Step) -> None:

@@ -11,8 +11,11 @@ import numpy as np
 from jaxckpt.errors import CheckpointError, ConfigError
 from jaxckpt.storage import bases
 from jaxckpt.storage.format import dtypes, pytrees
-from jaxckpt.storage.format.entries import BASE, Entry, Name, Tree, show
+from jaxckpt.storage.format.entries import BASE, Entry, Name, Tree, show, without_value
+from jaxckpt.storage.patterns import NamePatterns
 from jaxckpt.types import Value
+
+_KEEP_NEW = "To keep the target's values for a new part, name it, as in allow_missing='head'."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,16 +51,24 @@ class TargetMatch:
         left_out: Saved leaves that the target has no place for.
         kept_optimizer: Whether some of the target is kept because it was not saved.
         in_base: The leaves that are kept as the run's base, whose values are yet to be checked.
+        missing: The leaves that are kept because the step has none of their name and shape.
     """
 
     slots: list[Slot | Kept]
     left_out: list[Name]
     kept_optimizer: bool
     in_base: list[tuple[Entry, Any]]
+    missing: list[Name]
 
 
 def match(
-    tree: Tree, skeleton: pytrees.Skeleton, leaves: Sequence[Any], *, cast: bool, source: str
+    tree: Tree,
+    skeleton: pytrees.Skeleton,
+    leaves: Sequence[Any],
+    *,
+    cast: bool,
+    allow_missing: NamePatterns,
+    source: str,
 ) -> TargetMatch:
     """Pairs the target's leaves with the entries of `tree`, or raises where they disagree.
 
@@ -66,11 +77,19 @@ def match(
     saved = {entry.name: entry for entry in tree.entries if entry.is_leaf or entry.kind == BASE}
     omitted = {entry.name for entry in tree.entries if entry.kind == "omitted"}
     slots: list[Slot | Kept] = []
-    problems, kept_optimizer, in_base = [], False, []
+    problems, kept_optimizer, in_base, missing = [], False, [], []
+    has_new = False
     for name, leaf in zip(skeleton.names, leaves, strict=True):
         entry = _find(saved, name)
         if pytrees.is_function(leaf):
             slots.append(Kept(leaf))
+        elif not _has_shape_of(entry, leaf) and allow_missing.match("/".join(name)):
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                problems.append(
+                    f"{show(name)} may be missing, but is abstract; give it its initial value"
+                )
+            slots.append(Kept(leaf))
+            missing.append(name)
         elif entry is not None and entry.kind == BASE:
             if reason := bases.reason_against(entry, leaf):
                 problems.append(f"{show(name)} {reason}")
@@ -80,10 +99,12 @@ def match(
             slot = _slot(entry, leaf, cast)
             if isinstance(slot, str):
                 problems.append(f"{show(name)} {slot}")
+                has_new = has_new or not _has_shape_of(entry, leaf)
             else:
                 slots.append(slot)
         elif not any(name[: len(prefix)] == prefix for prefix in omitted):
             problems.append(f"{show(name)} was not saved; {_nearby(tree, name)}")
+            has_new = True
         elif isinstance(leaf, jax.ShapeDtypeStruct):
             problems.append(
                 f"{show(name)} was left out by save_optimizer_state=False; give a real value to "
@@ -93,24 +114,31 @@ def match(
             slots.append(Kept(leaf))
             kept_optimizer = True
     if problems:
-        raise mismatch(source, problems)
+        raise mismatch(source, problems, remedy=_KEEP_NEW if has_new else "")
     used = {slot.entry.name for slot in slots if isinstance(slot, Slot)} | skeleton.aliases
     used |= {entry.name for entry, _ in in_base}
-    return TargetMatch(slots, [name for name in saved if name not in used], kept_optimizer, in_base)
+    left_out = [name for name in saved if name not in used]
+    return TargetMatch(slots, left_out, kept_optimizer, in_base, missing)
 
 
-def mismatch(source: str, problems: Sequence[str]) -> CheckpointError:
+def mismatch(source: str, problems: Sequence[str], remedy: str = "") -> CheckpointError:
     """Returns the error for a target unlike the step `source`, with the first five `problems`."""
     more = [f"and {len(problems) - 5} more"] if len(problems) > 5 else []
-    return CheckpointError(
-        "\n  ".join([f"The target does not match {source}:", *problems[:5], *more])
-    )
+    listed = "\n  ".join([f"The target does not match {source}:", *problems[:5], *more])
+    return CheckpointError(f"{listed}\n{remedy}" if remedy else listed)
 
 
 def _find(saved: dict[Name, Entry], name: Name) -> Entry | None:
     """Looks up `name`, with or without the last key "value" that only an NNX variable has."""
-    without = name[:-1] if name[-1:] == ("value",) else name
-    return saved.get(name) or saved.get((*name, "value")) or saved.get(without)
+    return saved.get(name) or saved.get((*name, "value")) or saved.get(without_value(name))
+
+
+def _has_shape_of(entry: Entry | None, leaf: Value) -> bool:
+    """Returns whether there is an `entry`, and it has the shape of the target's `leaf`."""
+    if entry is None or entry.kind == "bytes":
+        return entry is not None
+    shape = _key_type(entry.shape, entry.impl)[0] if entry.kind == "key" else entry.shape
+    return shape == getattr(leaf, "shape", ())
 
 
 def _nearby(tree: Tree, name: Name) -> str:
@@ -128,7 +156,11 @@ def _slot(entry: Entry, leaf: Value, cast: bool) -> Slot | str:
     """Returns the slot that restores `entry` as a value like `leaf`, or the reason why none can."""
     if isinstance(leaf, jax.core.Tracer):
         raise ConfigError("The target holds traced values. Restore outside of jax.jit.")
-    if entry.kind == "literal" or isinstance(leaf, str):
+    if entry.kind == "bytes" and isinstance(leaf, bytes):
+        return Slot(entry, entry.kind)  # Of any length: an iterator's state grows as it goes.
+    if entry.kind == "bytes":
+        return f"was saved as bytes, not {type(leaf).__name__}; give any bytes, such as b''"
+    if entry.kind == "literal" or isinstance(leaf, str | bytes):
         if type(leaf) is type(entry.value):
             return Slot(entry, entry.kind)
         return (
@@ -150,13 +182,13 @@ def _slot(entry: Entry, leaf: Value, cast: bool) -> Slot | str:
         if wants_key or entry.kind == "key":
             return differ
         # A Python number has no width of its own: `step=0` stands for an int32 as well.
-        if not cast and not (entry.kind == "python" and _family(dtype) == _family(leaf.dtype)):
+        if not cast and not (entry.kind == "python" and family_of(dtype) == family_of(leaf.dtype)):
             return f"{differ}; pass cast=True to convert it"
     if isinstance(leaf, np.ndarray | np.generic):
         return Slot(entry, "numpy" if isinstance(leaf, np.ndarray) else "numpy_scalar", leaf.dtype)
     if wants_key:
-        return Slot(entry, "key", None, _sharding(leaf))
-    return Slot(entry, "jax", leaf.dtype, _sharding(leaf))
+        return Slot(entry, "key", None, sharding_of(leaf))
+    return Slot(entry, "jax", leaf.dtype, sharding_of(leaf))
 
 
 def _number_slot(entry: Entry, number: complex, cast: bool) -> Slot | str:
@@ -169,7 +201,7 @@ def _number_slot(entry: Entry, number: complex, cast: bool) -> Slot | str:
     )
     if entry.shape:
         return f"was saved with shape {entry.shape}, and the target is a single number"
-    if _family(dtype_of(entry)) == _family(wanted):
+    if family_of(dtype_of(entry)) == family_of(wanted):
         return Slot(entry, entry.kind)
     if cast:
         return Slot(entry, "python", wanted)
@@ -190,7 +222,7 @@ def dtype_of(entry: Entry) -> np.dtype:
     return dtype
 
 
-def _family(dtype: Any) -> object:
+def family_of(dtype: Any) -> object:
     """Returns the sort of `dtype`: boolean, integer, floating or complex, or else None."""
     families = (np.bool_, np.integer, np.floating, np.complexfloating)
     return next((family for family in families if jax.dtypes.issubdtype(dtype, family)), None)
@@ -204,7 +236,7 @@ def _key_type(shape: tuple[int, ...], impl: str) -> tuple[tuple[int, ...], Any]:
     return key.shape, key.dtype
 
 
-def _sharding(leaf: jax.Array | jax.ShapeDtypeStruct) -> Any:
+def sharding_of(leaf: jax.Array | jax.ShapeDtypeStruct) -> Any:
     """Returns the sharding to restore a target's `leaf` with, or None to leave it uncommitted."""
     if isinstance(leaf, jax.Array):
         # Committing what was uncommitted would make jitted functions compile again.

@@ -33,7 +33,7 @@ class Save:
     root: Store
     step: int
     trees: dict[str, Snapshot]
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, Any]
     extra: Any
 
     def run(self, processes: Processes, writer: Writer | None) -> None:

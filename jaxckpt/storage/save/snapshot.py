@@ -105,6 +105,8 @@ def _describe(path: TreePath, leaf: Value) -> tuple[Entry, Any, _ArrayForm]:
         sharding = leaf.sharding
     elif isinstance(leaf, np.generic):
         kind, leaf = "numpy_scalar", np.asarray(leaf)
+    elif isinstance(leaf, bytes):
+        kind, leaf = "bytes", np.frombuffer(leaf, np.uint8)
     elif isinstance(leaf, int | float | complex):
         kind, leaf = "python", np.asarray(leaf)
     elif isinstance(leaf, np.ndarray) and not isinstance(leaf, np.ma.MaskedArray):
@@ -114,8 +116,8 @@ def _describe(path: TreePath, leaf: Value) -> tuple[Entry, Any, _ArrayForm]:
         )
     else:
         raise ConfigError(
-            f"Cannot save {show(path)}, a {type(leaf).__name__}. Leaves must be arrays, numbers "
-            "or strings: convert it, or register its class as a pytree."
+            f"Cannot save {show(path)}, a {type(leaf).__name__}. Leaves must be arrays, numbers, "
+            "strings or bytes: convert it, or register its class as a pytree."
         )
     shape = leaf.shape
     form = _form(shape, leaf.dtype, sharding)

@@ -10,6 +10,7 @@ from jaxckpt.errors import CheckpointError, CorruptCheckpointError
 from jaxckpt.storage.config import CheckpointConfig
 from jaxckpt.storage.format import manifest
 from jaxckpt.storage.format.manifest import Manifest
+from jaxckpt.storage.format.metrics import flatten
 from jaxckpt.storage.steps import folder, retention
 from jaxckpt.storage.stores.base import Store
 
@@ -88,7 +89,7 @@ class Writer:
                 logger.warning("Step %d is neither counted nor removed. %s", step, error)
                 continue
             if found is not None:
-                metrics[step] = found.metrics
+                metrics[step] = dict(flatten(found.metrics))
         for step in sorted(metrics.keys() - retention.steps_to_keep(metrics, self._config)):
             self._sound.pop(step, None)
             self._root.remove(folder.step_name(step))

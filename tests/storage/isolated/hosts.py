@@ -4,6 +4,7 @@ import signal
 
 import numpy as np
 import orbax.checkpoint as ocp
+import safetensors.numpy
 
 from tests.storage.isolated.job import assert_same_here, finish, spread_state, train, two_processes
 from tests.storage.support import checkpointer, contents, files, names
@@ -48,6 +49,26 @@ def test_each_process_writes_and_reads_only_its_own_shards(tmp_path):
         np.testing.assert_array_equal(
             plain.restore(tmp_path / "run/step_3")["w"], spread_state(3)["w"]
         )
+
+
+def test_each_process_imports_only_its_own_shards(tmp_path):
+    values = np.random.default_rng(0).standard_normal((2048, 2048), np.float32)
+    safetensors.numpy.save_file({"w": values}, tmp_path / "model.safetensors")
+    code = """
+    from jaxckpt import export_weights, import_weights
+    from tests.storage.test_targets import bytes_read
+
+    expected = spread(np.random.default_rng(0).standard_normal((2048, 2048), np.float32).T, "x")
+    rename = {"kernel": ("w", "in out -> out in")}
+    before = bytes_read()
+    found = import_weights(folder, {"kernel": expected}, rename=rename)
+    print((bytes_read() - before) / expected.nbytes)
+    assert_same_here(found["kernel"], expected)
+    with pytest.raises(jaxckpt.ConfigError, match="several processes"):
+        export_weights(found, folder / f"out{rank}")
+    """
+    with two_processes(code, tmp_path) as children:
+        assert [0.5 <= float(share) < 0.6 for share in finish(children)] == [True, True]
 
 
 def test_a_process_is_lost_in_a_save_and_the_run_resumes_on_other_devices(tmp_path):
