@@ -34,9 +34,12 @@ from jaxckpt.types import Value
 
 # The blocks that run are listed in a table, on the host and then on the device.
 _MAX_BLOCKS = 2**22
-MethodName = Literal["recomputed", "summed", "staged", "blocks", "cudnn", "tokamax", "splash"]
+MethodName = Literal[
+    "recomputed", "enlarged", "summed", "staged", "blocks", "cudnn", "tokamax", "splash"
+]
 _METHODS: dict[MethodName, str] = {
     "recomputed": "recomputed in tiles",
+    "enlarged": "recomputed in tiles, with the work around it",
     "summed": "loss and gradient in tiles",
     "staged": "recomputed in tiles, in several passes",
     "blocks": "attention in blocks",

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +24,10 @@ from jaxckpt.ir.program import Node, Program, Split
 from jaxckpt.ir.sharding import with_shardings
 from jaxckpt.ir.splice import Edit, spliced
 from jaxckpt.rewrites.tiling.cuts import NotTileable
+from jaxckpt.rewrites.tiling.enlarging import enlarged, loop_around
 from jaxckpt.rewrites.tiling.fused.problem import FusedKernel
 from jaxckpt.rewrites.tiling.fused.standard import StandardAttention
-from jaxckpt.rewrites.tiling.graph import Graph, is_open
+from jaxckpt.rewrites.tiling.graph import Graph, is_open, matmuls_in
 from jaxckpt.rewrites.tiling.methods import (
     MethodName,
     TilingMethod,
@@ -85,7 +86,12 @@ class TileableRegion:
         graph, (program, operands) = self.region.graph, self.region.excerpt()
         numbers = (program.literals.get(v) for node in program.nodes for v in node.inputs)
         scalars = [str(x) for x in numbers if x is not None and not np.ndim(x)]
-        methods = [(method.form, method.dim) for method in self.methods]
+        methods: list[object] = [(method.form, method.dim) for method in self.methods]
+        methods += [
+            (outline(x.region.excerpt().program, exact=True), x.dim)
+            for x in self.methods
+            if x.form == "enlarged"
+        ]
         return repr((outline(program, exact=True), scalars, methods, graph.needing_grad(operands)))
 
     @functools.cached_property
@@ -140,6 +146,7 @@ class TileableRegions(Sequence[TileableRegion]):
         smallest: The bytes below which a value is not worth tiling.
         kernels: The device's fused kernels, by method name. `Vendors` says which of them work.
         hardware: The rates by which attention chooses how to cross a sharded sequence.
+        enlarges: Tells whether a region may be enlarged along an axis of a given length.
     """
 
     def __init__(
@@ -149,9 +156,10 @@ class TileableRegions(Sequence[TileableRegion]):
         smallest: int = SMALLEST,
         kernels: Mapping[str, FusedKernel] | None = None,
         hardware: Hardware = CPU,
+        enlarges: Callable[[int], bool] = lambda length: False,
     ) -> None:
         self._program, self._smallest, self.kernels = graph.program, smallest, kernels or {}
-        self._hardware = hardware
+        self._hardware, self._enlarges = hardware, enlarges
         self._root = self._survey(graph, splits or {}, ())
         self._sites = list(self._root.walk())
         self._works: dict[object, bool] = {}
@@ -173,9 +181,22 @@ class TileableRegions(Sequence[TileableRegion]):
         def fits(method: TilingMethod, choice: TileChoice) -> bool:
             return (method.form, method.dim) == choice[1:3] and method.takes(choice.sizes)
 
-        return all(
+        exist = all(
             c.site < len(self) and any(fits(w, c) for w in self[c.site].methods) for c in tiling
         )
+        return exist and self.covered_by(tiling).isdisjoint(c.site for c in tiling)
+
+    def covered_by(self, tiling: Tiling) -> set[int]:
+        """Returns the regions that lie in the tiling's enlarged ones, and so have no tiles."""
+        covered = set()
+        for choice in (choice for choice in tiling if choice.form == "enlarged"):
+            site = self[choice.site]
+            nodes = set(site.method(choice.form, choice.dim).region.nodes)
+            for i, other in enumerate(self):
+                is_beside = other is not site and other.region.graph is site.region.graph
+                if is_beside and not nodes.isdisjoint(other.region.nodes):
+                    covered.add(i)
+        return covered
 
     def works(self, choice: TileChoice) -> bool:
         """Tells by a trial trace of both passes whether JAX takes the tiles and their shardings."""
@@ -200,6 +221,8 @@ class TileableRegions(Sequence[TileableRegion]):
         sites = [
             _site(region, enclosing, taken, units, self.kernels, self._hardware) for region in units
         ]
+        if not any(map(any, splits.values())):
+            sites = _with_enlarged(sites, list(units.values()), self._enlarges)
         inner = {
             node: [self._survey(x, _input_splits(x.program), (*enclosing, node)) for x in bodies]
             for node in graph.program.nodes
@@ -275,6 +298,40 @@ def _site(
             methods.append(in_stages(region))
     reason_whole = "" if methods else next(iter(reasons), "")
     return TileableRegion(region, enclosing, methods, reason_whole, unfused)
+
+
+def _with_enlarged(
+    sites: Sequence[TileableRegion], units: list[Sequence[Node]], enlarges: Callable[[int], bool]
+) -> list[TileableRegion]:
+    """Gives each region a loop that takes in the work around it, where that saves memory.
+
+    It may take in light regions, such as a norm's, but no head and no other region's matmuls.
+
+    Args:
+        units: The nodes that run as one for each of `sites`.
+    """
+    barred = {
+        node
+        for site, nodes in zip(sites, units, strict=True)
+        if matmuls_in(nodes) or any(x.form == "summed" for x in site.methods)
+        for node in nodes
+    }
+
+    def with_loop(site: TileableRegion) -> TileableRegion:
+        if site.region.indices or not matmuls_in(site.region.nodes):
+            return site
+        for method in (x for x in site.methods if x.form == "recomputed"):
+            if enlarges(*method.lengths) and (region := enlarged(method, barred)):
+                nodes = set(region.nodes)
+                if not region.graph.between(nodes, [x for x in units if nodes.isdisjoint(x)]):
+                    with contextlib.suppress(NotTileable):
+                        methods = [*site.methods, loop_around(region, method.dim)]
+                        barred.update(nodes)
+                        units.append(region.nodes)
+                        return dataclasses.replace(site, methods=methods)
+        return site
+
+    return list(map(with_loop, sites))
 
 
 def _can_tile(region: Region) -> bool:

@@ -17,16 +17,26 @@ from jaxckpt.rewrites.tiling.blocks import share_visited, sweeps_twice, waits_fo
 from jaxckpt.rewrites.tiling.fused.problem import FusedKernel, Problem
 from jaxckpt.rewrites.tiling.graph import matmuls_in
 from jaxckpt.rewrites.tiling.methods import MethodName, TilingMethod
+from jaxckpt.rewrites.tiling.regions import Region
 from jaxckpt.rewrites.tiling.sites import TileableRegion, TileChoice
 
 # The time of both passes, in forward passes: of a whole region, and by each method.
 _WHOLE = 3.0
-_PASSES: dict[MethodName, float] = {"summed": 3.0, "blocks": 3.6, "recomputed": 4.0}
+_PASSES: dict[MethodName, float] = {
+    "summed": 3.0,
+    "blocks": 3.6,
+    "recomputed": 4.0,
+    "enlarged": 4.0,
+}
 
 
 def forward_cost(region: TileableRegion, hardware: Hardware) -> tuple[float, float]:
     """Returns the seconds and the FLOPs of the region's forward pass when it runs whole."""
-    program = region.region.excerpt().program
+    return _forward_cost(region.region, hardware)
+
+
+def _forward_cost(region: Region, hardware: Hardware) -> tuple[float, float]:
+    program = region.excerpt().program
     usage, flops = measure(program, hardware, program.inputs)
     return usage.seconds, flops
 
@@ -76,6 +86,9 @@ def tiled_seconds(
         passes += 0.8
     kernels = passes * (4 + 2 * matmuls_in(method.region.nodes))
     seconds = passes * forward * visited
+    if method.form == "enlarged":  # Only what tiles add to the work around the region counts.
+        around = _forward_cost(method.region, hardware)[0] - forward
+        seconds += passes * around - whole_seconds(region, around)
     seconds += count * (traffic / hardware.bandwidth + kernels * hardware.launch)
     seconds += count * _gathered_bytes(method) / hardware.link
     if attention and waits_for_host(attention, sizes):
@@ -96,7 +109,7 @@ def fused_seconds(
 
 def repeated_flops(region: TileableRegion, choice: TileChoice, hardware: Hardware) -> float:
     """Counts what the backward pass of a region's tiles computes again. A kernel counts as 0."""
-    if not region.needs_grad or choice.form not in ("recomputed", "staged", "blocks"):
+    if not region.needs_grad or choice.form not in ("recomputed", "enlarged", "staged", "blocks"):
         return 0.0
     method = region.method(choice.form, choice.dim)
     # A stage after the first repeats the forward pass twice, and the backward pass too.
@@ -104,7 +117,7 @@ def repeated_flops(region: TileableRegion, choice: TileChoice, hardware: Hardwar
     if isinstance(source, Attention):
         # Of its two matmuls, blocks repeat the first, and in half precision both once more.
         share = share_visited(source, choice.sizes) * (1.5 if sweeps_twice(source) else 0.5)
-    return region.repeats * share * forward_cost(region, hardware)[1]
+    return region.repeats * share * _forward_cost(method.region, hardware)[1]
 
 
 def _indexed_ends(method: TilingMethod) -> set[int]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from jaxckpt.problem.plan import Plan
 from jaxckpt.problem.row_tiles import RowTiles
 from jaxckpt.recompute.choices import evenly_spaced
+from jaxckpt.rewrites.tiling.enlarging import ends_of
 from jaxckpt.rewrites.tiling.graph import Graph
 from jaxckpt.rewrites.tiling.methods import TilingMethod
 from jaxckpt.rewrites.tiling.sites import TileableRegion, TileableRegions, TileChoice, Tiling
@@ -27,7 +28,7 @@ _SLACK = 1.03
 class _Option(NamedTuple):
     """One way to run a region: `method` is the index of its method, or None to leave it whole.
 
-    `nbytes` is the size of the largest value in one tile.
+    `nbytes` is the size of the largest value in one tile, and of ends that another method avoids.
     """
 
     seconds: float
@@ -59,7 +60,11 @@ class TileOffers:
         self._context, splits = plan.context, plan.input_splits(program)
         with self._context():
             self.regions = TileableRegions(
-                graph, splits, kernels=self.vendors.kernels, hardware=self.hardware
+                graph,
+                splits,
+                kernels=self.vendors.kernels,
+                hardware=self.hardware,
+                enlarges=functools.partial(_enlarges, plan, rows),
             )
         self._options: dict[tuple[object, ...], list[_Option]] = {}
         self.within, self.tiled = functools.cache(self._within), functools.cache(self.regions.tiled)
@@ -120,7 +125,7 @@ class TileOffers:
 
     def _within(self, cap: float) -> TilingOffer:
         """Picks each region's fastest option within `cap` bytes, or its smallest if none is."""
-        choices, seconds = [], 0.0
+        added: dict[TileChoice, float] = {}
         for i, region in enumerate(self.regions):
             whole, *tiles = self._options_of(i)
             # A head's tile holds its logits and their gradient, and a layer's several such arrays.
@@ -134,9 +139,10 @@ class TileOffers:
             if allowed and (whole.nbytes > cap or least * _SLACK < whole.seconds):
                 near = (x for x in allowed if x.seconds <= least * _SLACK)
                 option = min(near, key=lambda x: (x.nbytes, x.seconds))
-                choices.append(self._choice(i, option))
-                seconds += region.repeats * (option.seconds - whole.seconds)
-        return TilingOffer(tuple(choices), seconds)
+                added[self._choice(i, option)] = region.repeats * (option.seconds - whole.seconds)
+        covered = self.regions.covered_by(tuple(added))
+        tiling = tuple(choice for choice in added if choice.site not in covered)
+        return TilingOffer(tiling, sum(map(added.__getitem__, tiling)))
 
     def _choice(self, i: int, option: _Option) -> TileChoice:
         method = self.regions[i].methods[option.method or 0]
@@ -156,7 +162,8 @@ class TileOffers:
                     share = math.prod(a / b for a, b in zip(sizes, method.lengths, strict=True))
                     options.append(_Option(seconds, math.ceil(region.nbytes * share), n, sizes))
             whole = _Option(estimates.whole_seconds(region, forward), region.nbytes)
-            self._options[kind] = [whole, *self._working(i, options + self._on_kernels(region))]
+            options = [_with_ends(region, x) for x in options + self._on_kernels(region)]
+            self._options[kind] = [_with_ends(region, whole), *self._working(i, options)]
         return self._options[kind]
 
     def _on_kernels(self, region: TileableRegion) -> list[_Option]:
@@ -197,6 +204,24 @@ def offers_for(plan: Plan, rows: int) -> TileOffers:
     if key not in cache:
         cache[key] = TileOffers(plan, rows)
     return cache[key]
+
+
+def _enlarges(plan: Plan, rows: int, length: int) -> bool:
+    """Tells whether to enlarge regions along an axis. Along the batch, microbatches do better."""
+    gradient = plan.gradient
+    if gradient.reduction.shards > 1:
+        return False
+    return length != rows or (not plan.split and bool(gradient.batch.mixing))
+
+
+def _with_ends(region: TileableRegion, option: _Option) -> _Option:
+    """Adds to an option's bytes those of the region's ends that its enlarged method would spare."""
+    larger = next((x for x in region.methods if x.form == "enlarged"), None)
+    if not larger or (option.method is not None and region.methods[option.method] is larger):
+        return option
+    sizes = region.region.graph.program.sizes
+    own, others = (sum(sizes[v] for v in ends_of(x)) for x in (region.region, larger.region))
+    return option._replace(nbytes=option.nbytes + max(own - others, 0))
 
 
 def _boundary_bytes(region: TileableRegion) -> int:

@@ -39,6 +39,7 @@ class Case:
         kernels=None,
         leading=(),
         hardware=CPU,
+        enlarges=lambda length: False,
     ):
         self.arrays, form = jax.tree.flatten((weights, needs_grad, data))
         own, self.count = len(jax.tree.leaves(weights)), len(jax.tree.leaves((weights, needs_grad)))
@@ -50,7 +51,7 @@ class Case:
         splits = {v: split_of(getattr(x, "sharding", None), np.ndim(x), leading) for v, x in inputs}
         splits = splits if any(map(any, splits.values())) else None
         self.sites = TileableRegions(
-            graph, splits, smallest=1024, kernels=kernels, hardware=hardware
+            graph, splits, smallest=1024, kernels=kernels, hardware=hardware, enlarges=enlarges
         )
 
     def tiled(self, form, *sizes, length=None):
