@@ -15,7 +15,14 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
 
 from jaxckpt.cost.cuts import find_cuts
-from jaxckpt.cost.differentiation import Role, Roles, StraightStage, differentiate, values_of
+from jaxckpt.cost.differentiation import (
+    Role,
+    Roles,
+    StraightStage,
+    TracedStage,
+    differentiate,
+    values_of,
+)
 from jaxckpt.cost.operations import is_unknown
 from jaxckpt.devices.rates import Hardware
 from jaxckpt.ir.flow import downstream
@@ -32,7 +39,7 @@ Gradients = Literal["results", "consumed", "held"]
 
 # The most recently traced stages, by a hash of their work. Equal layers are traced only once.
 _MAX_CACHED = 512
-_cache: OrderedDict[str, StraightStage] = OrderedDict()
+_cache: OrderedDict[str, TracedStage] = OrderedDict()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,18 +218,19 @@ def _needing_gradients(program: Program, differentiated: Iterable[int]) -> set[i
 def _differentiate_once(
     program: Program, start: int, stop: int, roles: Roles, needs_grad: set[int], hardware: Hardware
 ) -> StraightStage:
-    """Calls `differentiate`, unless an equal stage is in the cache."""
+    """Calls `differentiate`, unless an equal stage is in the cache, in whatever roles."""
     values = values_of(program, start, stop)
     fates = [(v in needs_grad, program.last_use.get(v, 0) >= stop) for v in values]
-    identity = (outline(program, start, stop, exact=True), [*roles.values()], fates, hardware)
+    wrt = [role.needs_grad for role in roles.values()]
+    identity = (outline(program, start, stop, exact=True), wrt, fates, hardware)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     found = _cache.pop(key, None)
     if found is None:
-        found = differentiate(program, start, stop, roles, needs_grad, hardware)
+        found = differentiate(program, start, stop, needs_grad, hardware)
     _cache[key] = found
     if len(_cache) > _MAX_CACHED:
         _cache.popitem(last=False)
-    return found
+    return found(tuple(roles.values()))
 
 
 def _scan_stage(

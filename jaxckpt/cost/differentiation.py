@@ -5,7 +5,8 @@ Rather than keep a table of those, this module asks `jax.vjp` and reads the trac
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -85,14 +86,18 @@ class StraightStage:
         return max(self.passes.kept_bytes(saved) - self.passes.kept_bytes(staying), 0)
 
 
+# Maps the roles of a traced stage's inputs, in the order of its boundary, to the stage.
+TracedStage = Callable[[tuple[Role, ...]], StraightStage]
+
+
 def values_of(program: Program, start: int, stop: int) -> list[int]:
     """Returns the values that the nodes from `start` to `stop` make, in order."""
     return [v for node in program.nodes[start:stop] for v in node.outputs]
 
 
 def differentiate(
-    program: Program, start: int, stop: int, roles: Roles, needs_grad: set[int], hardware: Hardware
-) -> StraightStage:
+    program: Program, start: int, stop: int, needs_grad: set[int], hardware: Hardware
+) -> TracedStage:
     """Traces both passes of the nodes from `start` to `stop`, and lowers them for simulation.
 
     `needs_grad` holds the program's values that gradients flow through.
@@ -129,7 +134,7 @@ def differentiate(
         ends = zip(both.inputs + both.outputs, (*taken, *of, *handed_on, *wrt), strict=True)
         return with_shardings(both, {inner: program.split(outer) for inner, outer in ends})
 
-    wrt, failed = [v for v in taken if roles[v].needs_grad], False
+    wrt, failed = [v for v in taken if v in needs_grad], False
     try:
         both = both_passes(wrt, differentiated)
     except Exception as error:  # JAX and other libraries refuse with errors of many types.
@@ -143,10 +148,8 @@ def differentiate(
     lowered, sizes = lower(both, hardware)
     backward = {node for node, _ in lowered if any(f.name == _BACKWARD for f in node.frames)}
     forward = [(node, op) for node, op in lowered if node not in backward]
-    inputs = {t: roles[v] for t, v in zip(both.inputs, taken, strict=False)}
+    inputs = {t: crossing[0].index(v) for t, v in zip(both.inputs, taken, strict=False)}
     cotangents, gradients = both.inputs[len(taken) :], both.outputs[len(handed_on) :]
-    free = {t for t, role in inputs.items() if not role.counted}
-    free.update(t for v, t in zip(wrt, gradients, strict=True) if not roles[v].gradient_counted)
     keepable = {i: op.outputs[0] for node, op in forward if (i := _tag_of(node)) is not None}
     tiled = (candidates.intersection(node.outputs) for node in nodes if params.holds_tiles(node))
     together = ({index[v] for v in made} & keepable.keys() for made in tiled if len(made) > 1)
@@ -159,12 +162,35 @@ def differentiate(
         outputs=both.outputs[: len(handed_on)],
         cotangents=cotangents,
         gradients=gradients,
-        free=frozenset(free.union(both.closed_over).difference(cotangents)),
-        invariant=frozenset(t for t, role in inputs.items() if role.invariant),
+        free=frozenset(both.closed_over),
+        invariant=frozenset(),
         keepable=keepable,
         together=tuple(map(frozenset, together)),
     )
-    return StraightStage(passes, tuple(node for node, _ in forward), failed)
+    stage = StraightStage(passes, tuple(node for node, _ in forward), failed)
+    places = [crossing[0].index(v) for v in wrt]
+    return functools.cache(functools.partial(_with_roles, stage, inputs, places))
+
+
+def _with_roles(
+    stage: StraightStage, inputs: Mapping[int, int], wrt: Sequence[int], roles: tuple[Role, ...]
+) -> StraightStage:
+    """Returns the stage with its inputs and their gradients accounted for as `roles` say.
+
+    Args:
+        inputs: The position among `roles` of each input tensor.
+        wrt: The same for the input of each gradient.
+    """
+    passes = stage.passes
+    free = {t for t, i in inputs.items() if not roles[i].counted}
+    gradients = zip(passes.gradients, wrt, strict=True)
+    free.update(t for t, i in gradients if not roles[i].gradient_counted)
+    passes = dataclasses.replace(
+        passes,
+        free=passes.free.union(free).difference(passes.cotangents),
+        invariant=frozenset(t for t, i in inputs.items() if roles[i].invariant),
+    )
+    return dataclasses.replace(stage, passes=passes)
 
 
 def _tag_of(node: Node) -> int | None:
