@@ -26,6 +26,7 @@ from jaxckpt.recompute.strategies import (
 from jaxckpt.transforms import TRANSFORMS
 from jaxckpt.transforms.batch import Batch
 from jaxckpt.transforms.remat import Remat, front_points
+from jaxckpt.transforms.tiles.transform import Tiles
 
 # What people set by hand, under the names that the report gives them.
 _BASELINES: dict[str, CheckpointStrategy | None] = {
@@ -80,7 +81,8 @@ class Candidates:
             seconds = points[-1].seconds if points else 0.0
             for decision in reversed(draft.active):
                 seconds = decision.guess_seconds(draft, seconds)
-            found.append(Variant(seconds + rest, functools.partial(self._listed, size, number)))
+            listed = functools.partial(self._listed, size, number)
+            found.append(Variant(seconds + rest, listed, draft[Tiles].least_bytes(draft)))
         return found
 
     def guaranteed(self, tried: Sequence[Candidate]) -> list[Candidate]:

@@ -125,7 +125,7 @@ class Race:
         for baseline in space.baselines(size):
             yield _Contender(_traits(baseline), baseline.seconds, [baseline].copy)
         for number, variant in enumerate(space.variants(size), 1):
-            yield _Contender((size, number, ""), *variant)
+            yield _Contender((size, number, ""), variant.seconds, variant.candidates)
 
     def _at_best(self, entry: _Contender) -> float:
         """Returns a contender's estimate, scaled by the nearest timing, less its doubt."""

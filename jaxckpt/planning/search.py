@@ -74,10 +74,16 @@ class Candidate:
 
 
 class Variant(NamedTuple):
-    """One rewrite of the loss, whose `candidates` are costly to list. The best takes `seconds`."""
+    """One rewrite of the loss, whose `candidates` are costly to list.
+
+    Attributes:
+        seconds: A guess at the time of the best of them.
+        least: Bytes that none of them can do without.
+    """
 
     seconds: float
     candidates: Callable[[], Sequence[Candidate]]
+    least: int = 0
 
 
 class SearchSpace(Protocol):
@@ -120,8 +126,13 @@ class Measured(Protocol):
 Result = TypeVar("Result", bound=Measured)
 
 
-def fastest_of(space: SearchSpace, fits: Callable[[Candidate], bool]) -> Candidate | None:
-    """Returns the fastest candidate by estimate that `fits`, listing as few variants as it can."""
+def fastest_of(
+    space: SearchSpace, fits: Callable[[Candidate], bool], budget: float = math.inf
+) -> Candidate | None:
+    """Returns the fastest candidate by estimate that `fits`, listing as few variants as it can.
+
+    Nothing `fits` that is known to need more than `budget`.
+    """
     best: Candidate | None = None
 
     def weigh(candidates: Sequence[Candidate]) -> bool:
@@ -138,7 +149,7 @@ def fastest_of(space: SearchSpace, fits: Callable[[Candidate], bool]) -> Candida
             break  # Smaller microbatches are slower still.
         if not weigh(candidates) and not weigh(_smallest_variant(variants)):
             continue
-        for variant in variants:
+        for variant in (variant for variant in variants if variant.least <= budget):
             if best and variant.seconds < best.seconds * (1 - _WORTH_A_COMPILE):
                 weigh(variant.candidates())
     return best
@@ -296,7 +307,7 @@ class Search(Generic[Result]):
             if best is None and len(self.trials) == _MAX_GUESSES:
                 break
             self._report("Weighing recomputation against microbatches")
-            choice = fastest_of(self.space, self._promising(best))
+            choice = fastest_of(self.space, self._promising(best), self.budget)
             if choice is None or (best and choice.seconds > best.seconds * (1 - _WORTH_A_COMPILE)):
                 break
             if self.fits(self.compile(choice)):
@@ -328,7 +339,7 @@ class Search(Generic[Result]):
                 return c not in listed and c.fixed + c.temporaries * GAPS < aim
 
             unsplit = [] if descent else smallest_at(space, space.sizes[0])
-            choice = next(filter(is_below, unsplit), None) or fastest_of(space, is_below)
+            choice = next(filter(is_below, unsplit), None) or fastest_of(space, is_below, aim)
             if choice is None:
                 return
             yield choice

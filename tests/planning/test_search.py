@@ -137,6 +137,17 @@ def test_tiles_are_taken_where_they_are_needed_or_faster(factors, budget, varian
     assert fastest(search(budget, options=WithTiles(*factors))).candidate.variant == variant
 
 
+def test_a_tiling_whose_tiles_alone_pass_the_budget_is_not_estimated():
+    class Bounded(WithTiles):
+        def variants(self, size):
+            large, small = super().variants(size)
+            return [large._replace(least=1101), small]
+
+    options = Bounded(1.1, 1.2)
+    assert fastest(search(1100, options=options)).candidate.variant == 2
+    assert options.priced == {2}
+
+
 def test_offloading_that_saves_nothing_does_not_raise_the_floor():
     class Offloading(Options):
         def of_size(self, size):

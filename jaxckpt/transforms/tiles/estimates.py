@@ -120,6 +120,15 @@ def repeated_flops(region: TileableRegion, choice: TileChoice, hardware: Hardwar
     return region.repeats * share * _forward_cost(method.region, hardware)[1]
 
 
+def stored_bytes(region: TileableRegion, choice: TileChoice) -> int:
+    """Returns the bytes of one tile's largest value if a matmul makes it. Others may be fused."""
+    graph, largest = region.region.graph, region.region.largest
+    if not (region.needs_grad and choice.sizes and graph.makers[largest].is_a(Op.MATMUL)):
+        return 0
+    lengths = region.method(choice.form, choice.dim).lengths
+    return graph.program.sizes[largest] * math.prod(choice.sizes) // math.prod(lengths)
+
+
 def _indexed_ends(method: TilingMethod) -> set[int]:
     """Returns the tables and the sums of which a tile touches only the rows that it indexes."""
     nodes = method.region.all_nodes

@@ -17,7 +17,7 @@ from jaxckpt.recompute.report import folded
 from jaxckpt.rewrites.tiling.sites import TileChoice, Tiling
 from jaxckpt.transforms.remat import Remat
 from jaxckpt.transforms.tiles.described import Tiled, described, untiled_notes
-from jaxckpt.transforms.tiles.estimates import repeated_flops
+from jaxckpt.transforms.tiles.estimates import repeated_flops, stored_bytes
 from jaxckpt.transforms.tiles.offers import TileOffers, offers_for
 from jaxckpt.transforms.tiles.unfused import unfused_notes
 
@@ -82,6 +82,13 @@ class Tiles(Decision):
             if {*offers.declined(tiling)} - {*map(stored_int, entry["declined"])}:
                 raise StalePlan("plan was made without a fused attention kernel that works here.")
         return cls(tilings)
+
+    def least_bytes(self, plan: Plan) -> int:
+        """Returns bytes that these tiles need under any remat schedule."""
+        choices = self.tilings[0] if self.tilings else ()
+        return max(
+            (stored_bytes(self._offers(plan).regions[x.site], x) for x in choices), default=0
+        )
 
     def regions(self, plan: Plan) -> list[Tiled]:
         """Describes each region of a full microbatch that runs in tiles."""
