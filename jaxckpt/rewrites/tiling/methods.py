@@ -30,6 +30,7 @@ from jaxckpt.rewrites.tiling.regions import Region
 from jaxckpt.rewrites.tiling.sharded_loops import ShardedLoop
 from jaxckpt.rewrites.tiling.shards import ShardedAxis, shards_of
 from jaxckpt.rewrites.tiling.stages import TileStage, stages_of
+from jaxckpt.rewrites.tiling.transposes import without_transposes
 from jaxckpt.types import Value
 
 # The blocks that run are listed in a table, on the host and then on the device.
@@ -156,13 +157,18 @@ def in_stages(region: Region) -> TilingMethod:
         raise NotTileable("it takes several passes, and is sharded")
     if not dims or not (stages := stages_of(region)):
         raise NotTileable("it has no long axis")
+    operands = tuple(dict.fromkeys(region.excerpt().operands))
+    edited, stages = without_transposes(region, stages)
     loops = [
         _across(x) if x.counts_ties else loop_along(x.region, "recomputed", x.dim, is_stage=True)
         for x in stages
     ]
-    operands = tuple(dict.fromkeys(region.excerpt().operands))
     program = dataclasses.replace(
-        whole, inputs=operands, outputs=(*region.outputs,), nodes=(*region.all_nodes,), calls={}
+        edited.graph.program,
+        inputs=operands,
+        outputs=(*region.outputs,),
+        nodes=(*edited.all_nodes,),
+        calls={},
     )
 
     def build(sizes: Sequence[int]) -> Function:

@@ -80,6 +80,7 @@ def regions_of(graph: Graph, smallest: int, can_tile: Callable[[Region], bool]) 
     """Returns disjoint regions around values of `smallest` bytes or more, the largest first.
 
     Regions that wait for each other, as two heads that learn each other's labels do, become one.
+    Sums over the regions' masks come last.
 
     Args:
         can_tile: Says whether a region can be cut along a long axis. One that is larger than usual
@@ -123,7 +124,8 @@ def regions_of(graph: Graph, smallest: int, can_tile: Callable[[Region], bool]) 
             regions = [*(x for x in regions if x.nodes[0] not in own), region]
             taken |= own
             seen.update(w for node in region.all_nodes for w in node.outputs)
-    return sorted(regions, key=lambda region: -graph.width(region.largest))
+    regions.sort(key=lambda region: -graph.width(region.largest))
+    return [*regions, *filter(can_tile, _counts(graph, regions, smallest))]
 
 
 def routed_region(graph: Graph, stretch: Stretch) -> Region | None:
@@ -244,6 +246,22 @@ def _past_pairs(region: Region, taken: set[Node]) -> Region | None:
     if table is None or given > SMALL_SHARE * graph.width(table):
         return None
     return _grown(graph, table, set(region.nodes), taken, set())
+
+
+def _counts(graph: Graph, regions: Sequence[Region], smallest: int) -> Iterator[Region]:
+    """Yields a region for each sum over a mask that `regions` generate, such as a count of pairs.
+
+    XLA:CPU would store that mask whole, in the type of the sum.
+    """
+    taken = {node for region in regions for node in region.nodes}
+    masks = {v for region in regions for v in region.wide & graph.generated}
+    for node in graph.program.nodes if masks else ():
+        if node.is_a(Op.SUM) and node not in taken and (v := node.inputs[0]) in graph.generated:
+            made = {w for x in graph.generators([v]) for w in x.outputs}
+            is_large = graph.nbytes(v) >= smallest and v not in graph.needs_grad
+            is_reduced = graph.width(node.outputs[0]) <= SMALL_SHARE * graph.width(v)
+            if is_large and is_reduced and made & masks:
+                yield Region(graph, v, [node], node.outputs, frozenset([v]))
 
 
 def _lookups(graph: Graph, smallest: int) -> list[int]:

@@ -98,8 +98,11 @@ class TileableRegion:
     def nbytes(self) -> int:
         """The bytes of the region's largest value or `ragged_dot`'s scratch, on one device."""
         program, nodes = self.region.graph.program, self.region.nodes
-        made = (program.sizes[v] for node in nodes for v in node.outputs)
-        return max(*made, *(ragged.dense_bytes(node, program) for node in nodes))
+        made = {self.region.largest, *(v for node in nodes for v in node.outputs)}
+        return max(
+            *(program.sizes[v] for v in made),
+            *(ragged.dense_bytes(node, program) for node in nodes),
+        )
 
     @property
     def kernel_methods(self) -> list[tuple[int, TilingMethod, StandardAttention]]:
@@ -109,6 +112,11 @@ class TileableRegion:
             for n, x in enumerate(self.methods)
             if isinstance(x.source, StandardAttention)
         ]
+
+    @property
+    def is_head(self) -> bool:
+        """Whether it ends the loss, so that its tiles can take their gradient at once."""
+        return any(method.form == "summed" for method in self.methods)
 
     @property
     def repeats(self) -> int:
@@ -313,12 +321,12 @@ def _with_enlarged(
     barred = {
         node
         for site, nodes in zip(sites, units, strict=True)
-        if matmuls_in(nodes) or any(x.form == "summed" for x in site.methods)
+        if matmuls_in(nodes) or site.is_head
         for node in nodes
     }
 
     def with_loop(site: TileableRegion) -> TileableRegion:
-        if site.region.indices or not matmuls_in(site.region.nodes):
+        if site.is_head or site.region.indices or not matmuls_in(site.region.nodes):
             return site
         for method in (x for x in site.methods if x.form == "recomputed"):
             if enlarges(*method.lengths) and (region := enlarged(method, barred)):

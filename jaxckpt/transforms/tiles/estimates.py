@@ -59,10 +59,8 @@ def tiled_seconds(
             tiled_seconds(region, stage, method.sizes_for(stage, sizes), forward, hardware)
             for stage in method.stages
         )
-    graph, attention = (
-        region.region.graph,
-        method.source if isinstance(method.source, Attention) else None,
-    )
+    graph = method.region.graph
+    attention = method.source if isinstance(method.source, Attention) else None
     shares = [size / length for size, length in zip(sizes, method.lengths, strict=True)]
     visited = share_visited(attention, sizes) if attention else 1.0
     count = visited * math.prod(math.ceil(1 / share) for share in shares)

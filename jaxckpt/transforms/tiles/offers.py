@@ -129,9 +129,7 @@ class TileOffers:
         for i, region in enumerate(self.regions):
             whole, *tiles = self._options_of(i)
             # A head's tile holds its logits and their gradient, and a layer's several such arrays.
-            is_head = cap > self._least_cap and any(
-                method.form == "summed" for method in region.methods
-            )
+            is_head = cap > self._least_cap and region.is_head
             room = max(2 * cap if is_head else cap, _pointless_below(region))
             allowed = [x for x in tiles if x.nbytes <= room]
             allowed = allowed or sorted(tiles, key=lambda x: x.nbytes)[:1]

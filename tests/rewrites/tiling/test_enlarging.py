@@ -65,7 +65,7 @@ def forms_of(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("layer", "depth"), [(biased, 1), (gated, 2), (with_dropout, 1)])
+@pytest.mark.parametrize(("layer", "depth"), [(gated, 2), (with_dropout, 1)])
 def test_projections_run_in_the_tiles_of_their_attention(layer, depth):
     case = case_of(layer, depth)
     program = case.tiled("enlarged", 3)

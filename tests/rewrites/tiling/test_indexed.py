@@ -8,6 +8,7 @@ import pytest
 from jax.ops import segment_max, segment_min, segment_sum
 
 import jaxckpt
+from jaxckpt.ir.primitives import Op
 from jaxckpt.rewrites.tiling.sites import TileChoice
 from tests.rewrites.tiling.support import Case, integers, normal, shapes_in
 
@@ -139,6 +140,11 @@ def both_ways(a, b):
     return entropy(scores, labels).mean() + entropy(scores.T, labels[:COLUMNS]).mean()
 
 
+def with_temperature(a, b):
+    scores = jnp.tanh(jnp.einsum("id,jd->ij", a, b) / a[0, 0])
+    return jax.nn.logsumexp(scores, 1).mean() + jnp.sin(jax.nn.logsumexp(scores.T, 1)).mean()
+
+
 def diagonal(a, b):
     scores = a[:COLUMNS] @ b.T
     return -sum(jnp.diag(jax.nn.log_softmax(scores, axis)).mean() for axis in (0, 1))
@@ -156,6 +162,7 @@ def dual_softmax(a, b):
 
 PAIRWISE = {
     "contrastive": both_ways,
+    "with a temperature": with_temperature,
     "diagonal": diagonal,
     "chamfer": chamfer,
     "dual softmax": dual_softmax,
@@ -173,6 +180,24 @@ def pairs_case(loss):
 @pytest.mark.parametrize("name", PAIRWISE)
 def test_pairs_that_are_reduced_both_ways(name):
     case = pairs_case(PAIRWISE[name])
+    program = in_tiles(case, 5)
+    case.check(program)
+    assert case.widest(program) <= 5 * ROWS * 3
+
+
+@pytest.mark.parametrize("loss", [both_ways, with_temperature])
+def test_a_stage_swaps_a_matmul_instead_of_transposing_its_tiles(loss):
+    (method,) = pairs_case(loss).sites[0].methods
+    assert not any(x.is_a(Op.TRANSPOSE) for stage in method.stages for x in stage.region.nodes)
+
+
+@pytest.mark.slow
+def test_a_count_of_pairs_is_taken_in_tiles_too():
+    def supervised(_, points, labels):
+        is_alike = labels[:, None] == labels
+        return jnp.where(is_alike, jnp.sin(points @ points.T), 0).sum() / is_alike.sum()
+
+    case = Case(supervised, (), normal(0, ROWS, 3), integers(0, 3, ROWS))
     program = in_tiles(case, 5)
     case.check(program)
     assert case.widest(program) <= 5 * ROWS * 3
