@@ -13,8 +13,8 @@ SOURCES = {
     for path in sorted(PACKAGE.rglob("*.py"))
 }
 PIPELINE = (
-    "ir devices models numerics rewrites cost recompute accumulation problem transforms report "
-    "planning jitting"
+    "ir devices models buffers numerics rewrites cost recompute accumulation problem transforms "
+    "report planning jitting"
 )
 MAY_IMPORT = {name: PIPELINE.split()[:i] for i, name in enumerate(PIPELINE.split())}
 MAY_IMPORT["training"] = MAY_IMPORT["jitting"]  # Neither way in uses the other.

@@ -138,7 +138,19 @@ class Node:
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """Returns a context that gives new operations this node's scopes and source line."""
         stack = source_info_util.current_name_stack() + self.name_stack
-        return source_info_util.user_context(self.eqn.source_info.traceback, name_stack=stack)
+        return source_info_util.user_context(self._traceback, name_stack=stack)
+
+    @functools.cached_property
+    def _traceback(self) -> Any:
+        """Returns the node's Python stack, or an inlined call's if only that reaches the user.
+
+        JAX cuts a stack off at the innermost `jit`, and most of `jax.numpy` and `jax.nn` has one.
+        """
+        stacks: Any = [eqn.source_info.traceback for eqn in (self.eqn, *self.callers)]
+        for stack in filter(None, stacks if self.callers else ()):
+            if not all(code.co_filename.startswith(LIBRARIES) for code in stack.raw_frames()[0]):
+                return stack
+        return stacks[-1]
 
     def with_bodies(self, bodies: tuple[Program, ...]) -> Node:
         """Returns a copy of this node in which `bodies` describe the programs that it calls."""
