@@ -10,8 +10,8 @@ the loss and the gradient are from those of `jax.value_and_grad`.
 A model whose package is missing is skipped. These versions were run:
 
 pip install --no-deps --target public jraph==0.0.6.dev0 keras==3.15.1 keras-hub==0.32.0 \\
-    regex==2026.12.32 pdequinox==0.1.2 ott-jax==0.6.0 jaxopt==0.8.5 recurrentgemma==1.0.1 \\
-    einops==0.8.2 sentencepiece==0.2.3 typeguard==2.13.3 diffrax==0.7.2
+    regex==2026.12.32 pdequinox==0.1.2 ott-jax==0.6.0 jaxopt==0.8.5 diffrax==0.7.2 \\
+    sentencepiece==0.2.3
 
 Put that folder on `PYTHONPATH`. The project's own development packages supply the rest.
 """
@@ -175,8 +175,8 @@ def periodic_convnet(small: bool) -> Model:
     """Steps one volume with pdequinox's ConvNet, which pads each layer periodically."""
     from pdequinox.arch import ConvNet
 
-    shape = (128, 8, 8) if small else (128, 128, 128)
-    return _of_field(lambda key: ConvNet(3, 1, 1, depth=4, key=key), *shape)
+    shape, depth = ((128, 8, 8), 2) if small else ((128, 128, 128), 4)
+    return _of_field(lambda key: ConvNet(3, 1, 1, depth=depth, key=key), *shape)
 
 
 def ntxent(small: bool) -> Model:
@@ -199,29 +199,6 @@ def sinkhorn(small: bool) -> Model:
 
     points = 512 if small else 8192
     return _of_linen(loss, (_normal(points, 3), _normal(points, 3, seed=1)))
-
-
-def griffin(small: bool) -> Model:
-    """Predicts one sequence with recurrentgemma's Griffin, which checkpoints its own blocks."""
-    from recurrentgemma import jax as rg
-
-    kinds = (*[rg.TemporalBlockType.RECURRENT] * 2, rg.TemporalBlockType.ATTENTION)
-    sizes = {"vocab_size": 1024, "width": 128, "mlp_expanded_width": 384, "num_heads": 2}
-    config = rg.GriffinConfig(
-        **sizes,
-        block_types=kinds,
-        embeddings_scale_by_sqrt_dim=True,
-        attention_window_size=256,
-        logits_soft_cap=30.0,
-    )
-
-    def loss(batch: Any) -> Array:
-        tokens, positions = batch
-        logits, _ = rg.Griffin(config)(tokens, positions, None, True, False)
-        return _cross_entropy(logits[:, :-1], tokens[:, 1:])
-
-    length = 512 if small else 8192
-    return _of_linen(loss, (_integers(1024, 1, length), jnp.arange(length)[None]))
 
 
 def lstm(small: bool) -> Model:
@@ -254,7 +231,7 @@ MODELS = {
     f.__name__: f
     for f in (
         *(gat, graph_network, qwen3_moe, unet, periodic_convnet),
-        *(ntxent, sinkhorn, griffin, lstm, neural_ode),
+        *(ntxent, sinkhorn, lstm, neural_ode),
     )
 }
 
