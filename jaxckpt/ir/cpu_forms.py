@@ -51,7 +51,8 @@ def _edited(eqn: core.JaxprEqn, around: frozenset[Op]) -> core.JaxprEqn:
         return _as_call(eqn, functools.partial(_convolution, eqn))
     is_recomputed = is_looped or Op.CHECKPOINT in around
     if name == "select_and_scatter_add" and is_recomputed and _has_disjoint_windows(params):
-        return _as_call(eqn, functools.partial(_pool_gradient, params))
+        has_windows = getattr(eqn.invars[0].aval, "size", 0) > 0
+        return _as_call(eqn, functools.partial(_pool_gradient, params)) if has_windows else eqn
     if Op.KERNEL in kinds or not any(jaxprs_in(eqn.params)):
         return eqn
 

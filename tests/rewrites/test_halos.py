@@ -182,6 +182,20 @@ def test_a_series_leaves_sums_without_a_cotangent_out_of_the_gradient():
     zoo.assert_close(both_passes(tiled(loss, 4), W, X), both_passes(loss, W, X), 1e-4)
 
 
+def test_a_sweep_makes_both_sides_of_a_comparison_itself():
+    """Two sweeps may round apart, and an unpooling would then miss its maxima."""
+
+    def unpooling(h, w):
+        pooled = lax.reduce_window(h, -np.inf, lax.max, (1, 4, 3, 1), (1, 4, 3, 1), "VALID")
+        spread, low = (x.repeat(4, 1).repeat(3, 2) for x in (pooled, conv(pooled, w)))
+        return jnp.where(h == spread, low, 0)
+
+    program = trace(lambda *xs: [around(unpooling)(xs[:-1], xs[-1])], *W, X[:, :44])
+    *earlier, last = sweeps_of(next(networks_of(Graph(program, range(3), range(3), [0]))))
+    assert earlier
+    assert "reduce_window_max" in [x.node.name for x in last.reaches]
+
+
 IMAGE = zoo.normal(3, 1, 256, 64, 1)
 
 

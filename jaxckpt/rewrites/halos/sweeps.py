@@ -16,7 +16,10 @@ from collections.abc import Mapping, Sequence
 
 from jaxckpt.ir.axes.states import Mapped
 from jaxckpt.ir.axes.tiles import Tile
-from jaxckpt.ir.program import Node
+from jaxckpt.ir.combining import is_extreme
+from jaxckpt.ir.flow import upstream
+from jaxckpt.ir.primitives import Op
+from jaxckpt.ir.program import Node, is_float
 from jaxckpt.ir.spans import Span
 from jaxckpt.ir.windows import Reach
 from jaxckpt.rewrites.halos.network import Network
@@ -132,9 +135,9 @@ def sweeps_of(network: Network) -> list[Sweep]:
     groups = defaultdict[tuple[int, int], list[int]](list)
     for v in network.ends:
         groups[waits[v], v if v in network.edges else -1].append(v)
-    sweeps = []
+    sweeps, reusable = [], ends - _compared(network)
     for (turn, _), own in sorted(groups.items()):
-        whole = {v for v in ends if waits[v] < turn} | apart.difference(own)
+        whole = {v for v in reusable if waits[v] < turn} | apart.difference(own)
         wanted, reaches = set(own), []
         for node, reach in reversed(network.reaches.items()):
             if wanted.intersection(node.outputs) and not whole.issuperset(node.outputs):
@@ -142,3 +145,18 @@ def sweeps_of(network: Network) -> list[Sweep]:
                 wanted.update(node.inputs[i] for i in reach.link.operands)
         sweeps.append(Sweep(network, reaches[::-1], own))
     return sweeps
+
+
+def _compared(network: Network) -> set[int]:
+    """Returns the values whose very elements are compared, as a pool's are in an unpooling.
+
+    Two sweeps may round differently, so the one that compares such a value makes it again.
+    """
+
+    def operands(node: Node, found: set[int]) -> list[int]:
+        copies = node.is_a(Op.SELECTION, Op.CAST) or is_extreme(node)
+        if node.is_a(Op.COMPARISON) or (copies and found.intersection(node.outputs)):
+            return [v for v in node.inputs if is_float(network.graph.program.avals[v])]
+        return []
+
+    return upstream(list(network.reaches), (), operands)
