@@ -1,7 +1,8 @@
 """Fine-tunes pretrained GPT-2 on padded documents, in about a third of its plain step's memory.
 
 The step is an ordinary NNX one, with `jaxckpt.jit` and `jaxckpt.value_and_grad` in place of NNX's.
-It uses AdamW with 8-bit state. Kill it and start it again, and it goes on.
+It uses AdamW with 8-bit state. Kill it and start it again, and it goes on. With --lora it trains
+and saves only adapters, and with --export it writes a model that Transformers opens.
 """
 
 import argparse
@@ -40,13 +41,19 @@ def loss_fn(model: gpt2.GPT2, batch: Batch) -> jax.Array:
     return losses.mean(where=batch["mask"])
 
 
+def trained_in(model: gpt2.GPT2) -> type[nnx.Variable]:
+    """Returns the kind of variable to train: the adapters if there are any, or else all weights."""
+    return nnx.LoRAParam if nnx.state(model, nnx.LoRAParam) else nnx.Param
+
+
 def weights_of(model: gpt2.GPT2) -> nnx.State:
-    return nnx.as_pure(nnx.state(model, nnx.Param))
+    return nnx.as_pure(nnx.state(model, trained_in(model)))
 
 
 def step_with(optimizer: optax.GradientTransformation) -> Callable[..., Any]:
     def train_step(model: gpt2.GPT2, opt_state: Any, batch: Batch) -> tuple[Any, jax.Array]:
-        loss, grads = jaxckpt.value_and_grad(loss_fn)(model, batch)
+        trained = nnx.DiffState(0, trained_in(model))
+        loss, grads = jaxckpt.value_and_grad(loss_fn, argnums=trained)(model, batch)
         weights = weights_of(model)
         updates, opt_state = optimizer.update(nnx.as_pure(grads), opt_state, weights)
         nnx.update(model, optax.apply_updates(weights, updates))
@@ -97,14 +104,18 @@ def make_step(
     precision = None if device.platform == "cpu" else "bfloat16"
     options = {"target": args.target, "precision": precision, "donate_argnums": (0, 1)}
     warmup = args.steps // 10 + 1
-    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(2e-5, 1e-4, warmup, args.steps + 1))
+    rate = 1e-3 if args.lora else 1e-4
+    optimizer = optax.adamw(
+        optax.warmup_cosine_decay_schedule(rate / 5, rate, warmup, args.steps + 1)
+    )
     step = jaxckpt.jit(step_with(optimizer), memory=0, **options)
     opt_state = jax.eval_shape(optimizer.init, weights_of(model))
     plain = step.plan_for(model, opt_state, batch).plain_peak_bytes
     console.print(f"The plain step needs {plain / 2**20:.0f} MiB, by the compiler.\n")
     if args.plain:
         return step, optimizer
-    optimizer = jaxckpt.compress_state(optimizer)
+    if not args.lora:  # Adapters have too little state to be worth compressing.
+        optimizer = jaxckpt.compress_state(optimizer)
     step = jaxckpt.jit(step_with(optimizer), memory=args.budget or int(SHARE * plain), **options)
     opt_state = jax.eval_shape(optimizer.init, weights_of(model))
     console.print(step.plan_for(model, opt_state, batch))
@@ -118,6 +129,8 @@ def train(args: argparse.Namespace, console: Console) -> None:
     if not text.strip():
         raise TextError(f"{args.text} is empty. Give a file with some text.")
     model, tokenizer = gpt2.load(args.model)
+    if args.lora:
+        gpt2.add_adapters(model, args.lora)
     longest = model.wpe.num_embeddings
     length = args.length or (min(256, longest) if device.platform == "cpu" else longest)
     if length > longest:
@@ -134,10 +147,14 @@ def train(args: argparse.Namespace, console: Console) -> None:
     del model  # So that resuming can free it.
 
     run = {name: getattr(args, name) for name in ("model", "steps", "batch_size", "plain")}
+    if args.lora:
+        run["lora"] = args.lora
     run["rows"] = f"{rows.shape} {hashlib.sha256(rows.tobytes()).hexdigest()}"
     config = jaxckpt.CheckpointConfig(args.checkpoint_dir, 2, args.every, compress=False)
     speeds = []
-    with jaxckpt.Checkpointer(config) as checkpointer:
+    # The frozen weights can be imported again, so a step with adapters leaves them out.
+    base = {"model": nnx.state(state["model"], nnx.Not(nnx.LoRAParam))} if args.lora else None
+    with jaxckpt.Checkpointer(config, base=base) as checkpointer:
         restored = checkpointer.resume(state, donate=True)
         state, first = restored.state, restored.step + 1
         if restored.step and restored.extra != run:
@@ -161,6 +178,9 @@ def train(args: argparse.Namespace, console: Console) -> None:
     if speeds:
         console.print(f"Speed: {statistics.median(speeds):.0f} real tokens a second")
     console.print(f"Weights: sha256 {digest(state['model'])}")
+    if args.export:
+        gpt2.export(gpt2.merge_adapters(state["model"]), args.export, like=args.model)
+        console.print(f"Exported to {args.export}, for Transformers' from_pretrained.")
 
 
 def real_peak() -> str:
@@ -196,11 +216,15 @@ def main() -> None:
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--budget", help="such as 2GiB; default: 35%% of the plain step's")
     how.add_argument("--plain", action="store_true", help="train with the plain step, to compare")
+    parser.add_argument("--lora", type=positive, metavar="RANK", help="train only adapters")
+    parser.add_argument("--export", type=pathlib.Path, help="a folder for the tuned model")
     parser.add_argument("--checkpoint-dir", type=pathlib.Path, default="runs/finetune")
     parser.add_argument("--every", type=positive, default=5, help="steps between checkpoints")
     args = parser.parse_args()
     if args.plain and args.target:  # A target always brings a budget, and so a plan.
         parser.error("--plain trains on the attached device, and takes no --target")
+    if args.export and not args.export.expanduser().parent.is_dir():
+        parser.error(f"--export needs the folder {args.export.parent} to exist")
     try:
         train(args, Console(markup=False, highlight=False, emoji=False))
     except (TextError, gpt2.ModelError, jaxckpt.JaxckptError) as error:

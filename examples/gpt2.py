@@ -7,11 +7,20 @@ from typing import Any
 import huggingface_hub
 import jax
 import jax.numpy as jnp
-import safetensors
 import tokenizers
 from flax import nnx
 
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
+import jaxckpt
+
+# Our names to those of Transformers, which has GPT-2's matrices in Flax's layout. The files of some
+# GPT-2s have the prefix, and others do not.
+RENAME = {
+    "h.{i}.c_*.kernel": "[transformer.]h.{i}.mlp.c_*.weight",
+    "h.{i}.c_*.bias": "[transformer.]h.{i}.mlp.c_*.bias",
+    "*.{kernel,scale,embedding}": "[transformer.]*.weight",
+    "*": "[transformer.]*",
+}
+MASKS = ["attn.bias", "attn.masked_bias"]  # Constants that older files hold beside the weights.
 
 
 class ModelError(Exception):
@@ -62,36 +71,49 @@ class GPT2(nnx.Module):
         return self.ln_f(x)
 
 
-def stored_name(path: tuple[Any, ...]) -> str:
-    """A parameter's name in Hugging Face's files, whose matrices have Flax's layout."""
-    *modules, leaf = map(str, path)
-    if len(modules) == 3 and modules[2].startswith("c_"):
-        modules.insert(2, "mlp")
-    return ".".join([*modules, "bias" if leaf == "bias" else "weight"])
-
-
 def load(name: str) -> tuple[GPT2, tokenizers.CompiledTokenizer]:
-    """The model and tokenizer in a folder, or under that name on the Hugging Face Hub."""
-    config_file, tokenizer_file, weights_file = (_fetch(name, file) for file in FILES)
-    config = json.loads(config_file.read_bytes())
+    """Loads the model and tokenizer in a folder, or under that name on the Hugging Face Hub."""
+    config = json.loads(_fetch(name, "config.json").read_bytes())
     if config.get("model_type") != "gpt2":
         raise ModelError(f"{name} is a {config.get('model_type')!r} model, not a GPT-2.")
-    graphdef, state = nnx.split(nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0))))
-    with safetensors.safe_open(weights_file, "np") as file:
-        keys = {key.removeprefix("transformer."): key for key in file.keys()}  # noqa: SIM118
-        for path, variable in nnx.to_flat_state(state):
-            key = keys.get(stored_name(path))
-            if key is None or tuple(file.get_slice(key).get_shape()) != variable.shape:
-                raise ModelError(f"{name} has no {stored_name(path)} of shape {variable.shape}.")
-            variable.set_value(jnp.asarray(file.get_tensor(key), jnp.float32))
-    return nnx.merge(graphdef, state), tokenizers.Tokenizer.from_file(str(tokenizer_file)).compile()
+    tokenizer = tokenizers.Tokenizer.from_file(str(_fetch(name, "tokenizer.json"))).compile()
+    folder = pathlib.Path(name).expanduser()
+    weights = folder if folder.is_dir() else _fetch(name, "model.safetensors")
+    abstract = nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0)))
+    return jaxckpt.import_weights(weights, abstract, rename=RENAME, ignore=MASKS), tokenizer
+
+
+def export(model: GPT2, folder: pathlib.Path, *, like: str) -> None:
+    """Writes a folder that Transformers opens, with the settings of the model named `like`."""
+    jaxckpt.export_weights(model, folder, rename=RENAME, overwrite=True)
+    for file in ("config.json", "tokenizer.json"):
+        (folder.expanduser() / file).write_bytes(_fetch(like, file).read_bytes())
+
+
+def add_adapters(model: GPT2, rank: int) -> None:
+    """Puts a LoRA adapter (Hu et al., 2021) on each block's queries, keys and values."""
+    rngs = nnx.Rngs(0)
+    for block in model.h:
+        frozen = block.attn.c_attn
+        inputs, outputs = frozen.kernel.shape
+        block.attn.c_attn = nnx.LoRA(inputs, rank, outputs, base_module=frozen, rngs=rngs)
+
+
+def merge_adapters(model: GPT2) -> GPT2:
+    """Returns a plain GPT-2 that computes what `model` does with its adapters."""
+    merged = nnx.clone(model)
+    for block in merged.h:
+        if isinstance(adapter := block.attn.c_attn, nnx.LoRA):
+            block.attn.c_attn = linear = adapter.base_module
+            linear.kernel = nnx.Param(linear.kernel + adapter.lora_a[...] @ adapter.lora_b[...])
+    return merged
 
 
 def _fetch(name: str, file: str) -> pathlib.Path:
     folder = pathlib.Path(name).expanduser()
     if folder.is_dir():
         if not (folder / file).is_file():
-            raise ModelError(f"{folder} has no {file}. It needs {', '.join(FILES)}.")
+            raise ModelError(f"{folder} has no {file}. Download it with the model.")
         return folder / file
     try:
         return pathlib.Path(huggingface_hub.hf_hub_download(name, file))
