@@ -25,10 +25,11 @@ class CheckpointConfig(Settings):
         max_checkpoints: How many of the newest steps to keep. 0 keeps all.
         checkpoint_frequency: `maybe_save` saves the steps that are multiples of this.
         save_optimizer_state: False leaves out whatever lies under a field or key `opt_state`.
+            Restoring then keeps the target's, and warns.
         save_gradients: True saves the `gradients` given to `save`, and requires them.
         compress: Compress the arrays, losslessly.
         async_save: True blocks only to copy the state to host memory, and writes in the background.
-        keep_best: Also keep this many steps with the best `best_metric`.
+        keep_best: Also keep this many steps with the best `best_metric`. NaN is never best.
         best_metric: The name, among the `metrics` given to `save`, that ranks the steps. That of a
             nested metric has slashes, as in "eval/loss".
         best_mode: Whether the best is the "min" or the "max".

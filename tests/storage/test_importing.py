@@ -77,6 +77,26 @@ def test_shardings_come_from_the_target(stored, spec):
         np.testing.assert_array_equal(found, values.T)
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_an_abstract_module_is_sharded_over_the_current_mesh(stored, kind):
+    values = normal(4, 8)
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType[kind],))
+    init = nnx.with_partitioning(nnx.initializers.zeros, (None, "x"))
+    with jax.set_mesh(mesh):
+        target = nnx.eval_shape(lambda: nnx.Linear(4, 8, kernel_init=init, rngs=nnx.Rngs(0)))
+        model = import_weights(stored({"kernel": values, "bias": values[0]}), target)
+        np.testing.assert_allclose(model(jnp.eye(4)), values + values[0])
+    assert model.kernel.get_value().sharding == jax.NamedSharding(mesh, jax.P(None, "x"))
+
+
+def test_a_target_in_host_memory(stored):
+    sharding = spread((4, 8), "x").sharding.with_memory_kind("pinned_host")
+    target = {"w": jax.ShapeDtypeStruct((4, 8), "float32", sharding=sharding)}
+    found = import_weights(stored({"w": normal(4, 8)}), target)["w"]
+    assert found.sharding == sharding
+    np.testing.assert_array_equal(found, normal(4, 8))
+
+
 @on_linux
 @pytest.mark.parametrize("spec", [("x",), (None, "x"), ()])
 def test_a_large_tensor_is_read_once_whatever_its_shards_and_replicas(stored, spec):

@@ -26,6 +26,7 @@ def training(seed, **heads):
     return {"model": model, "opt_state": optax.trace(0.9).init(nnx.as_pure(nnx.state(model)))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["restore", "resume"])
 def test_a_new_head_keeps_its_values_only_when_asked(tmp_path, method):
     old, new = training(0, head=5), training(1, head=3, value_head=1)

@@ -113,7 +113,7 @@ class _InMemory:
                 raise ConfigError(
                     f"{name} is spread over several processes. Save a step, and export that on one."
                 )
-            yield {blocks.whole(array.shape): np.asarray(array, order="C")}
+            yield {blocks.whole(array.shape): np.asarray(array, dtype_of(request.entry), order="C")}
 
 
 class _Weight(NamedTuple):

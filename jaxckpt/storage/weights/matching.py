@@ -87,7 +87,7 @@ def match(
             problems[_MISSHAPEN] += misshapen
         else:
             absent[name] = [tensor for tensor in spelt[0].tensors if tensor not in tensors]
-    extra = [name for name in tensors if name not in claimed and not ignore.match(name)]
+    extra = sorted(name for name in tensors if name not in claimed and not ignore.match(name))
     problems[_EXTRA] = extra
     problems[_MISSING] = [
         name if tensor == name else f"{name}, looked for as {tensor}"
@@ -101,7 +101,7 @@ def match(
                 lines += [f"{heading}:", *(f"  {line}" for line in _fold_layers(found))]
         raise CheckpointError("\n".join(lines + _suggestion(absent, extra)))
     read = {tensor for found in sources.values() for one in found for tensor in one.tensors}
-    return WeightMatch(sources, tuple(missing), tuple(name for name in tensors if name not in read))
+    return WeightMatch(sources, tuple(missing), tuple(sorted(tensors.keys() - read)))
 
 
 def _as_in_file(wanted: Counterpart, tensors: Mapping[str, StoredTensor]) -> Counterpart:
