@@ -29,6 +29,7 @@ from rich.console import Console
 import jaxckpt
 
 SHARE = 0.35
+SHARE_WITH_ADAPTERS = 0.5  # Their plain step is smaller, and the frozen weights are more of it.
 MAX_HELD_OUT = 16
 PADDING = -1
 
@@ -116,7 +117,8 @@ def make_step(
         return step, optimizer
     if not args.lora:  # Adapters have too little state to be worth compressing.
         optimizer = jaxckpt.compress_state(optimizer)
-    step = jaxckpt.jit(step_with(optimizer), memory=args.budget or int(SHARE * plain), **options)
+    budget = args.budget or int((SHARE_WITH_ADAPTERS if args.lora else SHARE) * plain)
+    step = jaxckpt.jit(step_with(optimizer), memory=budget, **options)
     opt_state = jax.eval_shape(optimizer.init, weights_of(model))
     console.print(step.plan_for(model, opt_state, batch))
     return step, optimizer
@@ -214,7 +216,9 @@ def main() -> None:
         "--target", help="such as h100; if it is not attached, only the plan is printed"
     )
     how = parser.add_mutually_exclusive_group()
-    how.add_argument("--budget", help="such as 2GiB; default: 35%% of the plain step's")
+    how.add_argument(
+        "--budget", help="such as 2GiB; default: 35%% of the plain step's, 50%% with --lora"
+    )
     how.add_argument("--plain", action="store_true", help="train with the plain step, to compare")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train only adapters")
     parser.add_argument("--export", type=pathlib.Path, help="a folder for the tuned model")
