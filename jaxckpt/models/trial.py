@@ -9,6 +9,7 @@ import copy
 import jax
 
 from jaxckpt.frameworks import is_nnx, nnx
+from jaxckpt.models.paths import is_array
 from jaxckpt.types import PyTree
 
 
@@ -35,7 +36,7 @@ class Watch:
         now = _attributes(self._objects)
         added = (now[path] for path in now.keys() - self._attributes.keys())
         return (
-            any(now.get(path, self) is not x for path, x in self._attributes.items())
+            not all(_is_kept(x, now.get(path, self)) for path, x in self._attributes.items())
             or not all(map(is_nnx, added))
             or any(_items(x) != _items(before) for x, before in self._containers)
         )
@@ -56,6 +57,21 @@ def _graph(objects: list[object]) -> list[tuple[tuple[object, ...], object]]:
 def _attributes(objects: list[object]) -> dict[tuple[object, ...], object]:
     is_leaf = jax.tree_util.all_leaves
     return {path: x for path, x in _graph(objects) if x is None or is_nnx(x) or is_leaf([x])}
+
+
+def _is_kept(before: object, now: object) -> bool:
+    """Tells whether an attribute is unchanged.
+
+    An inner `nnx.jit` sets each static attribute anew, to the equal one from its cached trace.
+    """
+    if before is now:
+        return True
+    if type(before) is not type(now) or is_nnx(now) or is_array(now):
+        return False
+    try:
+        return (before == now) is True
+    except (TypeError, ValueError):  # It holds arrays, whose comparison has no one answer.
+        return False
 
 
 def _items(container: PyTree) -> list[int]:
