@@ -34,6 +34,7 @@ class JitSettings(NamedTuple):
     batch_axis: PyTree
     precision: str | None
     tune: float
+    capture_grads: bool
 
 
 def requests_for(
@@ -53,7 +54,8 @@ def requests_for(
 
     def on(mesh: Mesh | None) -> Request:
         abstract, context = _described(arguments, settings._replace(mesh=mesh), options)
-        return Request(fn, abstract, options, compiler_options, context, is_nnx, hides)
+        captures = settings.capture_grads
+        return Request(fn, abstract, options, compiler_options, context, is_nnx, hides, captures)
 
     static = ArgumentSet(options["static_argnums"], options["static_argnames"])
     meshes = meshes_to_try(settings.mesh, parts.arrays_in(static.blanked(arguments)))

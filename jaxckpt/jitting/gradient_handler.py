@@ -1,14 +1,16 @@
 """Receives each of jaxckpt's gradients while a user's step is traced, and says how it runs."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
+from jaxckpt.accumulation.rows import describe_node
 from jaxckpt.errors import ConfigError
 from jaxckpt.ir import versions
 from jaxckpt.ir.derivatives import zeros_of
 from jaxckpt.ir.evaluate import run
+from jaxckpt.ir.gradient_sites import gradient_site
 from jaxckpt.ir.identity import is_same
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.jitting import tracing
@@ -81,16 +83,41 @@ class StandInHandler(GradientHandler):
         return jax.lax.optimization_barrier(((results, [args[i] for i in loss.trained]), args))[0]
 
 
-def plain_gradient(program: Program) -> Node | None:
-    """Returns a matmul in a backward pass that was not planned, if the program has one."""
+def plain_gradients(program: Program) -> Iterator[Node]:
+    """Yields the matmuls of each backward pass that was not planned."""
     for node in program.nodes:
         if any(frame.name == tracing.SCOPE for frame in node.frames):
             continue
         if versions.is_transposed(node.name_stack) and matmuls_in([node]):
-            return node
-        if found := next(filter(None, map(plain_gradient, node.bodies)), None):
-            return found
-    return None
+            yield node
+        else:
+            for body in node.bodies:
+                yield from plain_gradients(body)
+
+
+def notes_on_plain_gradients(program: Program, *, captures: bool) -> list[str]:
+    """Names each gradient that was not planned by its line, and says how to have it planned."""
+    sites: dict[str | None, Node] = {}
+    for node in plain_gradients(program):
+        sites.setdefault(gradient_site(node), node)
+    if captures:
+        cause = (
+            "capture_grads=True cannot reach the call{}. It reaches the grad and value_and_grad of "
+            "JAX, NNX and Equinox if they are looked up while the step runs, but not a name from "
+            "`from jax import grad`, a gradient function that was made earlier, or jax.vjp. Call "
+            "jax.grad inside the step, or use jaxckpt.grad."
+        )
+    else:
+        cause = (
+            "a plain grad or value_and_grad takes it{}. Change that name to jaxckpt.grad or "
+            "jaxckpt.value_and_grad, or give jaxckpt.jit capture_grads=True. If an optimizer takes "
+            "it, give it value_fn=jaxckpt.value_and_grad(loss).value."
+        )
+    return [
+        f"The gradient through {describe_node(node)} is not planned, as "
+        + cause.format(f" at {site}" if site else "")
+        for site, node in sites.items()
+    ]
 
 
 def is_differentiated_again(program: Program, outer: int = 0) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from jaxckpt.frameworks import is_nnx, nnx
-from jaxckpt.ir.versions import is_being_differentiated
 from jaxckpt.jitting.arguments import holds_equinox
-from jaxckpt.jitting.tracing import current, holds_nnx, name_of, planned
+from jaxckpt.jitting.capture import plannable, suspended
+from jaxckpt.jitting.tracing import holds_nnx, planned
 
 
 def value_and_grad(fun: Callable[..., Any] | None = None, *args: Any, **options: Any) -> Any:
@@ -58,21 +58,16 @@ def _transformed(
 
     @functools.wraps(fun, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        loss = fun
-        # A plain gradient around this one keeps all that it computes, whatever is planned.
-        if (handler := current()) and not is_being_differentiated():
-            if options.get("with_logs"):
-                handler.decline(f"{name_of(fun)} runs unplanned, since with_logs= is given.")
-            else:
-                loss = planned(fun)
+        with suspended():
+            return for_library(plannable(fun, options), args, kwargs)(*args, **kwargs)
+
+    def for_library(loss: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if is_for_nnx or holds_nnx((args, kwargs)):
-            transformed = getattr(nnx(), name)(loss, **options, **for_nnx)
-        elif argnums == 0 and holds_equinox(args[:1]):
+            return getattr(nnx(), name)(loss, **options, **for_nnx)
+        if argnums == 0 and holds_equinox(args[:1]):
             rest = {key: x for key, x in options.items() if key != "argnums"}
-            transformed = getattr(sys.modules["equinox"], f"filter_{name}")(loss, **rest)
-        else:
-            transformed = getattr(jax, name)(loss, **options)
-        return transformed(*args, **kwargs)
+            return getattr(sys.modules["equinox"], f"filter_{name}")(loss, **rest)
+        return getattr(jax, name)(loss, **options)
 
     def value(*args: Any, **kwargs: Any) -> Any:
         result = planned(fun)(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxckpt import checks
 from jaxckpt.config import MemoryConfig
 from jaxckpt.devices.placement import checked_mesh
 from jaxckpt.errors import ConfigError
@@ -41,6 +42,7 @@ def jit(
     precision: str | None = None,
     plan: TrainPlan | str | os.PathLike[str] | None = None,
     tune: bool | float = False,
+    capture_grads: bool = False,
     **options: Any,
 ) -> Any:
     """Stands in for `jax.jit` and `nnx.jit`, and makes the whole function fit a memory budget.
@@ -73,6 +75,9 @@ def jit(
         precision: "bfloat16" runs the matmuls of what is planned in that type.
         plan: An earlier plan, its JSON or a file, to apply to the first shapes without a search.
         tune: As for `make_train_step`, for each shape. Donated arguments are copied for it.
+        capture_grads: Whether to plan the plain `grad` and `value_and_grad` of JAX, NNX and
+            Equinox too, in a function that you cannot edit. A gradient is out of reach if those
+            names were looked up before the function ran, and the plan's notes then give its line.
         **options: The arguments of `jax.jit`, such as `static_argnums` and `donate_argnums`.
 
     Returns:
@@ -93,6 +98,7 @@ def jit(
             'precision="float16" needs a loss scale that lasts from step to step, which '
             'jaxckpt.jit has no place for. Use "bfloat16", or make_train_step.'
         )
+    checks.flag("capture_grads", capture_grads)
     known = [*list(inspect.signature(jax.jit).parameters)[1:], "graph", "graph_updates"]
     if unknown := sorted(options.keys() - known):
         raise ConfigError(
@@ -111,6 +117,7 @@ def jit(
         batch_axis=batch_axis,
         precision=precision,
         tune=tuning_seconds(tune, plan),
+        capture_grads=capture_grads,
     )
     wrap = functools.partial(Jitted, settings=settings, given=stored.read(plan), options=options)
     return wrap if fn is None else wrap(fn)

@@ -17,7 +17,7 @@ from jaxckpt.devices.targets import find_target
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.fallbacks import first_that_works
 from jaxckpt.jitting import arguments as parts
-from jaxckpt.jitting import tracing
+from jaxckpt.jitting import capture, tracing
 from jaxckpt.jitting.arguments import Arguments, ArgumentSet
 from jaxckpt.jitting.calls import JitSettings, requests_for, step_for
 from jaxckpt.jitting.dispatch import TraceKey, TraceKeys, UnplannedCall, permitting
@@ -118,7 +118,10 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_in_step.get():  # It is a part of another's plan.
-            return self._fn(*args, **kwargs)
+            if not self._settings.capture_grads:
+                return self._fn(*args, **kwargs)
+            with capture.handling(tracing.current(), captures=True):
+                return self._fn(*args, **kwargs)
         entry = self._latest
         if self._shapes.varying:
             arguments = args, kwargs

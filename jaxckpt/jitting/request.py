@@ -17,7 +17,7 @@ from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import fingerprint, is_same
 from jaxckpt.ir.meshes import typed
 from jaxckpt.ir.program import Program, read
-from jaxckpt.jitting import dispatch, tracing
+from jaxckpt.jitting import capture, dispatch, tracing
 from jaxckpt.jitting.arguments import (
     Arguments,
     ArgumentSet,
@@ -51,6 +51,7 @@ class Request:
     Attributes:
         options: The caller's arguments for `jax.jit`, other than `compiler_options`.
         hides: Whether Equinox's settings are hidden in the arguments and results.
+        captures: Whether the function's plain gradients are planned too.
         is_plain: Whether nothing in the function may be planned.
         reach: What is planned besides the losses: the work that reads their "aux", or the "whole"
             function with its gradients as they are written.
@@ -66,6 +67,7 @@ class Request:
     context: StepContext
     is_nnx: bool
     hides: bool
+    captures: bool
     is_plain: bool = False
     reach: Literal["", "aux", "whole"] = ""
     given: Sequence[jax.ShapeDtypeStruct] = ()
@@ -99,7 +101,7 @@ class Request:
 
         @functools.wraps(step, updated=())
         def counted(*args: Any, **kwargs: Any) -> Any:
-            with tracing.handling(census):
+            with capture.handling(census, captures=self.captures):
                 return step(*args, **kwargs)
 
         return (nnx().jit if self.is_nnx else jax.jit)(counted, **self.options | options)
@@ -298,7 +300,7 @@ class Request:
             inner = {"": handler, "aux": (outlining := PlaceholderHandler()), "whole": None}[
                 self.reach
             ]
-            with tracing.handling(inner):
+            with capture.handling(inner, captures=self.captures):
                 call = tracing.traced(fn, args, kwargs, handler) if whole or self.reach else None
                 if call is None and self.reach:  # Placeholders must never run.
                     raise has_changed(self.name)

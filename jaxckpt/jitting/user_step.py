@@ -14,7 +14,6 @@ from typing import Any, Literal
 import jax
 from jax.sharding import PartitionSpec
 
-from jaxckpt.accumulation.rows import describe_node
 from jaxckpt.devices import agreement
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.errors import ConfigError
@@ -29,7 +28,8 @@ from jaxckpt.jitting.gradient_handler import (
     GradientHandler,
     has_changed,
     is_differentiated_again,
-    plain_gradient,
+    notes_on_plain_gradients,
+    plain_gradients,
 )
 from jaxckpt.jitting.losses import FlatLoss
 from jaxckpt.jitting.outside import Outline, PlaceholderHandler, has_large_aux
@@ -81,13 +81,8 @@ class UserStep(Step):
         # A Python number in the first call's state is an array in the second's.
         self.key = fingerprint(program), *(place_of(x) for x in context.arrays if x.shape)
         self._constants, self._traced = constant_bytes(program, self.placement), traced
-        if not (handler.notes or reach) and (node := plain_gradient(program)):
-            handler.decline(
-                f"The gradient through {describe_node(node)} is not planned, as a plain grad or "
-                "value_and_grad takes it. Change that name to jaxckpt.grad or "
-                "jaxckpt.value_and_grad. If an optimizer takes it, give it "
-                "value_fn=jaxckpt.value_and_grad(loss).value."
-            )
+        if not (handler.notes or reach):
+            handler.notes += notes_on_plain_gradients(program, captures=request.captures)
         whole = None if losses or handler.notes else _whole_function(request, handler)
         self._is_evaluated, self.is_rewritable = bool(whole), bool(losses or whole)
         if context.precision and not self.is_rewritable:
@@ -226,7 +221,7 @@ def _reach(
     is_mapped = any("vmap(" in str(node.name_stack) for node in in_scope)
     if handler.notes or not (is_mapped or any(map(has_large_aux, handler.losses))):
         return ""
-    if plain_gradient(program) or is_differentiated_again(program):
+    if any(plain_gradients(program)) or is_differentiated_again(program):
         return ""
     found = request.whole_program(outlining := PlaceholderHandler())
     if found is None or tracing.open_values(found):
