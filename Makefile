@@ -20,7 +20,12 @@ CUDA_PYTHON ?= $(shell bash -c 'source .ci/pythons; find_python 3.12 || find_pyt
 CUDA_VENV ?= .venvcuda
 IN_CUDA := .ci/with-libcuda $(CUDA_VENV) $(CUDA_VENV)/bin/python
 
-.PHONY: demo finetune test test-slow test-cuda test-tpu lint bench card pins clean
+# KerasHub and Tunix are large and hold Keras back, so they have an environment of their own too.
+TRAINERS_VENV ?= .venvtrainers
+# What they ask for and the tests never import: TensorFlow, Transformers and the loaders of data sets.
+UNUSED := tensorflow-text tensorflow-datasets transformers datasets
+
+.PHONY: demo finetune test test-slow test-cuda test-trainers test-tpu lint bench card pins pins-trainers clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -44,6 +49,10 @@ test-slow: $(READY)
 
 test-cuda: $(CUDA_VENV)/.cuda
 	$(IN_CUDA) $(PYTEST) -m cuda --require-cudnn $(ARGS)
+
+# With each file named, a library that is missing is an error. Otherwise its tests are left out.
+test-trainers: $(TRAINERS_VENV)/.trainers
+	$(TRAINERS_VENV)/bin/python $(PYTEST) tests/trainers/test_keras_hub.py tests/trainers/test_tunix.py $(ARGS)
 
 # Give it an environment of its own with VENV=, so that the other tests run without the compiler.
 test-tpu: export TPU_SKIP_MDS_QUERY = 1
@@ -73,9 +82,20 @@ pins:
 		--extra dev --extra cuda-deviceless --extra kernels \
 		--no-emit-package jaxckpt pyproject.toml >> constraints.new
 	mv constraints.new constraints.txt
+	$(MAKE) pins-trainers
+
+# Lists what the trainers add to the environment of `dev`, in which they may change Keras alone.
+pins-trainers:
+	grep -v '^keras==' constraints.txt > constraints.new
+	head -n 1 .ci/trainers.txt > trainers.new
+	printf '%s\n' $(UNUSED) | uv pip compile --quiet --python-version 3.12 --no-header --no-annotate \
+		--group trainers --excludes /dev/stdin -c constraints.new > trainers.all
+	awk -F== 'NR == FNR { pinned[$$1]; next } !($$1 in pinned)' constraints.new trainers.all >> trainers.new
+	mv trainers.new .ci/trainers.txt
+	rm constraints.new trainers.all
 
 clean:
-	rm -rf $(VENV) $(CUDA_VENV) runs
+	rm -rf $(VENV) $(CUDA_VENV) $(TRAINERS_VENV) runs
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxckpt needs Python 3.11 or newer. Name one with PYTHON=.")'
@@ -87,4 +107,11 @@ $(CUDA_VENV)/.cuda: pyproject.toml constraints.txt
 	@$(CUDA_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "Fused kernels for an absent GPU need Python 3.12 or newer. Name one with CUDA_PYTHON=.")'
 	$(CUDA_PYTHON) -m venv $(CUDA_VENV)
 	$(call install,$(CUDA_VENV),dev$(COMMA)cuda-deviceless$(COMMA)kernels)
+	touch $@
+
+$(TRAINERS_VENV)/.trainers: pyproject.toml constraints.txt .ci/trainers.txt
+	@$(CUDA_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "The pins of the trainers need Python 3.12 or newer. Name one with CUDA_PYTHON=.")'
+	$(CUDA_PYTHON) -m venv $(TRAINERS_VENV)
+	$(call install,$(TRAINERS_VENV),dev)
+	$(call installer,$(TRAINERS_VENV)) --quiet --no-deps -r .ci/trainers.txt
 	touch $@

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from jaxckpt.storage.config import CheckpointConfig as CheckpointConfig
     from jaxckpt.storage.weights.exporting import export_weights as export_weights
     from jaxckpt.storage.weights.importing import import_weights as import_weights
+    from jaxckpt.trainers.attach import attach as attach
     from jaxckpt.training.make import make_train_step as make_train_step
     from jaxckpt.training.recommend import recommend_settings as recommend_settings
     from jaxckpt.training.state import TrainState as TrainState
@@ -59,6 +60,7 @@ _HOMES = {
     "jitting.jit": "jit",
     "numerics.compression": "compress_state",
     "config": "MemoryConfig MemorySettings",
+    "trainers.attach": "attach",
     "training.make": "make_train_step",
     "training.recommend": "recommend_settings",
     "report.train_plan": "TrainPlan",

@@ -14,7 +14,7 @@ SOURCES = {
 }
 PIPELINE = (
     "ir devices models buffers numerics rewrites cost recompute accumulation problem transforms "
-    "report planning jitting"
+    "report planning jitting trainers"
 )
 MAY_IMPORT = {name: PIPELINE.split()[:i] for i, name in enumerate(PIPELINE.split())}
 MAY_IMPORT["training"] = MAY_IMPORT["jitting"]  # Neither way in uses the other.

@@ -27,7 +27,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stages: [slow-3.11, slow-3.12, cuda, tpu, card ship]
+        stages: [slow-3.11, slow-3.12, cuda, trainers, tpu, card ship]
     uses: ./.github/workflows/stages.yml
     with:
       stages: ${{ matrix.stages }}

@@ -1,0 +1,1 @@
+"""Puts the steps of other libraries' trainers under `jaxckpt.jit`."""
