@@ -331,6 +331,11 @@ class Search(Generic[Result]):
             listed += [c for c in alike if not c.host_bytes][:1]
         yield from list(listed)
         yield from self._guaranteed_below(listed)
+        # A rewrite can make XLA copy a weight, which spoils all of its candidates' estimates alike.
+        for plain in space.of_size(smallest.size)[:1] if smallest.variant else ():
+            if plain.fixed + plain.temporaries * GAPS < min(map(self._peak, listed)):
+                yield plain
+                listed.append(plain)
         aim = float("inf")
         for descent in range(_MAX_DESCENTS):
             aim = min(aim, *map(self._peak, listed))

@@ -137,6 +137,14 @@ def test_tiles_are_taken_where_they_are_needed_or_faster(factors, budget, varian
     assert fastest(search(budget, options=WithTiles(*factors))).candidate.variant == variant
 
 
+def test_tiles_that_all_compile_too_large_do_not_set_the_minimum():
+    def error(c):
+        return 50.0 if c.variant else 1.0
+
+    options = WithTiles(0.5, 0.6, 0.7)
+    assert fastest(search(1, error, options)).peak == options.of_size(1)[0].estimate
+
+
 def test_a_tiling_whose_tiles_alone_pass_the_budget_is_not_estimated():
     class Bounded(WithTiles):
         def variants(self, size):
