@@ -147,7 +147,7 @@ def measure(job: Job) -> Result:
         peak=plan.peak_bytes,
         estimate=plan.estimated_peak_bytes,
         budget=plan.max_memory_bytes,
-        activations=plan.breakdown["activations"] + plan.breakdown["gradients"],
+        activations=sum(plan.breakdown[use] for use in ("activations", "gradients", "padding")),
         flops=plan.recompute_flops,
         microbatches=count,
         compiles=plan.compiles,

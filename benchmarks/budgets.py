@@ -144,7 +144,8 @@ def measure(name: str, rounds: int) -> Result:
 
 
 def estimate_ratio(plan: jaxckpt.TrainPlan) -> float:
-    temporaries = sum(plan.breakdown[use] for use in ("activations", "gradients", "accumulator"))
+    uses = "activations", "gradients", "accumulator", "padding"
+    temporaries = sum(plan.breakdown[use] for use in uses)
     return (plan.estimated_peak_bytes - plan.peak_bytes + temporaries) / temporaries
 
 

@@ -19,6 +19,7 @@ from benchmarks.models import CASES, loss_of
 FILE = pathlib.Path(__file__).with_name("plans") / f"jax-{jax.__version__}.json"
 # Budgets, as shares of the plain step's temporaries. Nothing fits 0, which gives the floor.
 SHARES = (0.7, 0.35, 0.0)
+TEMPORARIES = ("activations", "gradients", "padding")
 
 
 def plans_of(name: str) -> list[dict[str, Any]]:
@@ -36,7 +37,7 @@ def plans_of(name: str) -> list[dict[str, Any]]:
         return {
             "budget": budget,
             "peak": plan.peak_bytes,
-            "temporaries": plan.breakdown["activations"] + plan.breakdown["gradients"],
+            "temporaries": sum(plan.breakdown[use] for use in TEMPORARIES),
             "microbatch": plan.settings.max_batch_size,
             "decisions": hashlib.sha256(decisions.encode()).hexdigest()[:12],
             "extra_time": round(plan.extra_time, 4),

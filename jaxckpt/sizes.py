@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from decimal import Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 
 from jaxckpt.errors import ConfigError
 
@@ -85,3 +85,14 @@ def format_size(size: float) -> str:
         if abs(size) < 1024 or unit == "TiB":
             break
     return f"{size:.{2 if abs(size) < 10 else 1}f} {unit}"
+
+
+def size_literal(size: int, *, round_up: bool = True) -> str:
+    """Writes a byte count as Python code for a setting, such as `"1.5GiB"` with its quotes."""
+    power = min((size.bit_length() - 1) // 10, 4)
+    if power < 1:
+        return str(size)
+    number = Decimal(size) / 1024**power
+    rounding = ROUND_CEILING if round_up else ROUND_FLOOR
+    number = number.quantize(Decimal("0.01" if number < 10 else "0.1"), rounding)
+    return f'"{float(number):g}{"KMGT"[power - 1]}iB"'

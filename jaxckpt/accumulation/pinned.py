@@ -66,8 +66,8 @@ def reason_for_change(
     is_even = mode._averages and not takes_weight(mode)  # The caller vouches for even weights.
     if agrees(_HALVES[:1] * 2) and (is_even or agrees(_HALVES)):
         return ""
-    if rows.mixing:
-        return f"{describe_node(rows.mixing)} mixes rows"
+    if rows.mixer:
+        return f"{describe_node(rows.mixer)} mixes rows"
     if not mode._averages:
         return "the loss is not a sum over rows"
     over = "its weight" if weighted else "the rows, and declares no weight"

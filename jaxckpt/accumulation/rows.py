@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from jaxckpt.cost.operations import is_matmul
 from jaxckpt.ir import params
 from jaxckpt.ir.axes.analysis import Axes, analyse
+from jaxckpt.ir.axes.blame import mixer_behind
 from jaxckpt.ir.axes.states import Mapped, Mixed
 from jaxckpt.ir.flow import downstream, needed
 from jaxckpt.ir.program import Node, Program
@@ -65,9 +66,14 @@ class BatchAnalysis:
 
     @property
     def mixing(self) -> Node | None:
-        """The first operation behind the loss that puts the model's rows together, if any."""
+        """The first operation behind the loss that cannot run on some rows alone, if any."""
         state = self.axes.states.get(self.program.outputs[0])
         return state.node if isinstance(state, Mixed) else None
+
+    @property
+    def mixer(self) -> Node | None:
+        """The operation to name as the one that mixes rows, if any does."""
+        return self.mixing and mixer_behind(self.mixing, self.axes)
 
     def in_groups(self, *, of_data: bool = False) -> tuple["BatchAnalysis", Node | None]:
         """Groups the rows so that no reshape, such as `reshape(-1, 2)`, mixes two groups.

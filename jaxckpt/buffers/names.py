@@ -5,6 +5,7 @@ transformations and control flow, the named scopes, and then the primitive.
 """
 
 import functools
+import itertools
 import re
 from typing import Literal, NamedTuple
 
@@ -12,6 +13,8 @@ from jaxckpt.models.marks import parse_mark
 
 Phase = Literal["argument", "result", "constant", "forward", "recomputed", "backward", "update"]
 
+# The scope of a planned gradient. Both of its passes run in the forward rule of a `custom_vjp`.
+_PLANNED = "jaxckpt.gradient"
 _CALL = re.compile(r"\b(?:p?jit|xla_pmap)\([^()]*\)")
 _TOKEN = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat|custom_[a-z_]+)\(|[()/]|[^()/]+")
 # The scopes that JAX adds for control flow and for each `einsum`, and our own.
@@ -58,7 +61,9 @@ def _words(scopes: str) -> list[str]:
 def _phase(words: list[str]) -> Phase | None:
     phase: Phase | None = None
     is_linearized_again = False
-    for word in words:
+    for word, following in itertools.pairwise([*words, ""]):
+        if word == "jvp(" and following == _PLANNED:
+            continue
         if word == "transpose(":
             phase, is_linearized_again = "backward", False
         elif word == "rematted_computation":

@@ -82,7 +82,7 @@ class FlatLoss:
 
     def __init__(self, loss: TracedLoss, context: StepContext, index: int) -> None:
         self.loss, program = loss, loss.program
-        axes = _batch_axes(program, loss.trained, context)
+        axes = batch_axes_of(program, loss.trained, context)
         model = [*dict.fromkeys([*loss.trained, *range(len(program.inputs))])]
         model = [i for i in model if i not in axes]
         self._order, self._axes = [*model, *axes], axes
@@ -150,10 +150,10 @@ class FlatLoss:
         return results if self.loss.trained else [jnp.zeros(()), *results]
 
 
-def _batch_axes(program: Program, trained: Sequence[int], context: StepContext) -> dict[int, int]:
+def batch_axes_of(program: Program, trained: Sequence[int], context: StepContext) -> dict[int, int]:
     """Maps the position of each input that looks like a part of the batch to its batch axis."""
     nodes = leading_to(program.nodes, program.outputs[:1] if trained else program.outputs)
-    readers = collections.defaultdict(list)
+    readers, weights = collections.defaultdict(list), {program.inputs[i] for i in trained}
     for node in nodes:
         for position, v in enumerate(node.inputs):
             readers[v].append((node, position))
@@ -170,6 +170,9 @@ def _batch_axes(program: Program, trained: Sequence[int], context: StepContext) 
                 sides := rules.forward(node, program, given, program.shape(v)[axis]), tuple
             ):
                 kept = [s.dim for s in sides[1] if isinstance(s, Mapped) and s.dim <= axis]
+                # Under `vmap`, a layer's `weight @ x` has the rows second.
+                if node.is_a(Op.MATMUL) and not weights.isdisjoint(node.inputs):
+                    kept = [s.dim for s in sides[1] if isinstance(s, Mapped)]
                 is_view = kept and node.is_a(Op.VIEW, Op.CAST)
                 yield from keeps_rows(node.outputs[0], kept[0]) if is_view else [bool(kept)]
 

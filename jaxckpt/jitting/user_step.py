@@ -22,8 +22,8 @@ from jaxckpt.ir.derivatives import open_rule_in
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import digest, fingerprint
 from jaxckpt.ir.program import Program, read
-from jaxckpt.jitting import tracing
-from jaxckpt.jitting.arguments import mapped, place_of, shown
+from jaxckpt.jitting import advice, tracing
+from jaxckpt.jitting.arguments import flat_leaves, mapped, place_of, shown
 from jaxckpt.jitting.gradient_handler import (
     GradientHandler,
     has_changed,
@@ -34,12 +34,15 @@ from jaxckpt.jitting.gradient_handler import (
 from jaxckpt.jitting.losses import FlatLoss
 from jaxckpt.jitting.outside import Outline, PlaceholderHandler, has_large_aux
 from jaxckpt.jitting.request import Request, RunWhole
+from jaxckpt.jitting.roles import ArgumentRole, roles_in
 from jaxckpt.jitting.tracing import TracedLoss
+from jaxckpt.models.paths import is_array
 from jaxckpt.problem.gradient import Gradient
+from jaxckpt.problem.options import Shortfall
 from jaxckpt.problem.runner import Runner
 from jaxckpt.problem.step import FixedMemory, Staged, Step, StepEdit, constant_bytes
+from jaxckpt.problem.uses import HeldArray, Use
 from jaxckpt.rewrites.step.marks import MarkedStep, infer_aliases, optimizer_state_in
-from jaxckpt.sizes import format_size
 from jaxckpt.types import PyTree, Value
 
 
@@ -49,6 +52,8 @@ class UserStep(Step):
     Attributes:
         key: A value that is equal for calls which can share a plan.
     """
+
+    half_types = ("bfloat16",)
 
     def __init__(self, request: Request) -> None:
         super().__init__()
@@ -93,7 +98,9 @@ class UserStep(Step):
             self.is_rewritable = False
             handler.decline(
                 "Nothing is tiled or recomputed, since a plain derivative is taken of a planned "
-                "gradient. Take the outer one with jaxckpt.grad too."
+                "gradient. Take the outer one with jaxckpt.grad too. In place of jax.jvp, write a "
+                "Hessian-vector product as jaxckpt.grad(lambda p: "
+                "optax.tree.vdot(jaxckpt.grad(loss)(p), v))."
             )
         self._has_gradients = bool(losses)
         losses = losses or [TracedLoss(request.name, whole or program, ())]
@@ -132,11 +139,39 @@ class UserStep(Step):
     def optimizer_state(self, gradient: Gradient) -> Mapping[int, jax.ShapeDtypeStruct]:
         return self._state(gradient)
 
-    def remedies(self, uses: Mapping[str, int], excess: int) -> list[str]:
-        if not self.gradients[0].trained or uses["results"] < uses["parameters"]:
-            return []
-        size = format_size(uses["results"])
-        return [f"donate_argnums= for the state that the step replaces: up to {size} less."]
+    def held_arrays(self, on_host: Sequence[int]) -> list[HeldArray]:
+        return [HeldArray(role.path, role.use, x) for role, x in self._placed(on_host)]
+
+    def remedies(self, shortfall: Shortfall, on_host: Sequence[int]) -> list[str]:
+        given = self.request, self._placed(on_host), shortfall
+        return [advice.donation(*given), *advice.compression(*given)]
+
+    def memory_setting(self, shortfall: Shortfall, name: str, value: str) -> str:
+        return advice.memory_argument(self.request, shortfall, name, value)
+
+    def mesh_setting(self, mesh: str) -> str:
+        rival = " in place of in_shardings=" if "in_shardings" in self.request.options else ""
+        return f"mesh={mesh}{rival}"
+
+    @functools.cached_property
+    def _roles(self) -> list[ArgumentRole]:
+        axes = self._losses[0].in_own_order(self.gradients[0].batch_axes)
+        batch = [] if self._has_gradients else [i for i, x in enumerate(axes) if x is not None]
+        return roles_in(self.request, batch)
+
+    def _placed(self, on_host: Sequence[int]) -> advice.Placed:
+        """Pairs each argument in the device's memory with its role."""
+        request, roles = self.request, list(enumerate(self._roles))
+        if len(roles) != len(request.context.arrays):  # Those leave out Python numbers.
+            leaves = flat_leaves(request.chosen("static").blanked(request.arguments))
+            roles = [(i, role) for i, role in roles if is_array(leaves[i])]
+        pairs = zip(roles, request.context.arrays, strict=True)
+        return [
+            (role, y)
+            for (i, role), x in pairs
+            if i not in on_host
+            for y in self.placement.resident([x])
+        ]
 
     def _reset_caches(self) -> None:
         super()._reset_caches()
@@ -155,17 +190,12 @@ class UserStep(Step):
         return self.request.whole_program(handler)
 
     def _count_fixed_memory(self, gradient: Gradient, on_host: tuple[int, ...]) -> FixedMemory:
-        others = tree_bytes(self.placement.resident(self.request.context.arrays))
-        others -= tree_bytes([self._state(gradient)[i] for i in on_host])
-        # A loss's inputs may be computed in the step, and then exceed its arguments.
-        parameters = min(tree_bytes(gradient.params), others)
-        batch = min(tree_bytes(gradient.inputs[gradient.weights :]), others - parameters)
-        uses = {
-            "parameters": parameters,
-            "other arguments": others - parameters - batch,
-            "results": self._results(),
-            "closed-over arrays": self._constants,
-            "batch": batch,
+        arguments = tree_bytes(self.placement.resident(self.request.context.arrays))
+        arguments -= tree_bytes([self._state(gradient)[i] for i in on_host])
+        uses: dict[str, int] = {
+            Use.OTHER_ARGUMENTS: arguments,
+            Use.RESULTS: self._results(),
+            Use.CONSTANTS: self._constants,
         }
         return FixedMemory(uses)
 

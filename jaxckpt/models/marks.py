@@ -7,7 +7,9 @@ layers. A scope such as `blocks/0<Block>` lets them find the layers again in the
 import contextlib
 import dataclasses
 import functools
+import inspect
 import re
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,8 +24,7 @@ from jaxckpt.models.paths import is_unsortable
 from jaxckpt.types import PyTree
 
 _MARK = re.compile(r"(?P<path>.*)<(?P<kind>[^<>]+)>")
-# The paths of the modules in the call being traced, by `id`.
-_paths: ContextVar[dict[int, str] | None] = ContextVar("paths", default=None)
+_paths: ContextVar["_ModulePaths | None"] = ContextVar("paths", default=None)
 # The identity of the innermost module that is being called.
 _running: ContextVar[Any] = ContextVar("running", default=None)
 # For each patched class, how many traces need the patch, and its own `__call__`.
@@ -40,11 +41,16 @@ def parse_mark(name: str) -> tuple[str, str] | None:
 
 @contextlib.contextmanager
 def marking(arguments: PyTree) -> Iterator[None]:
-    """Marks calls of all linen modules, and of the NNX and Equinox modules among `arguments`."""
+    """Marks calls of all linen modules, and of the NNX and Equinox modules among `arguments`.
+
+    If `arguments` hold no module, the function may merge or close over an NNX model, so the calls
+    of all NNX modules are marked.
+    """
     modules = list(_modules_in(arguments))
     owners = {next(c for c in type(m).__mro__ if "__call__" in vars(c)) for _, m in modules}
-    # Of several paths to a shared module, the first wins.
-    token = _paths.set({id(module): path for path, module in reversed(modules)})
+    if not modules and "flax.nnx" in sys.modules:
+        owners = set(_callable_subclasses(nnx().Module))
+    token = _paths.set(_ModulePaths(modules))
     with contextlib.ExitStack() as stack:
         stack.callback(_paths.reset, token)
         stack.enter_context(linen.override_named_call(False))  # Linen would add its own scopes.
@@ -52,6 +58,39 @@ def marking(arguments: PyTree) -> Iterator[None]:
         for owner in owners:
             stack.enter_context(_patched(owner))
         yield
+
+
+class _ModulePaths:
+    """The paths of the modules in the call that is being traced."""
+
+    def __init__(self, given: list[tuple[str, Any]]) -> None:
+        self._given = given
+        # Of several paths to a shared module, the first wins. Holding a module keeps its id unique.
+        self._known = {id(module): (path, module) for path, module in reversed(given)}
+
+    def of(self, module: Any, *, is_outermost: bool) -> str:
+        """Returns a module's path, or "?" for a copy that an inner transform has made."""
+        if is_outermost and id(module) not in self._known:
+            self._adopt(module)
+        return self._known.get(id(module), ("?",))[0]
+
+    def _adopt(self, model: Any) -> None:
+        """Names the parts of a model that the function has made, as by `merge` or `combine`."""
+        alike = [path for path, module in self._given if type(module) is type(model)]
+        if self._given and len(alike) != 1:
+            return
+        root = alike[0] if alike else type(model).__name__
+        for path, module in _modules_in(((model,), {})):
+            if path or alike:
+                self._known.setdefault(id(module), ("/".join(filter(None, (root, path))), module))
+
+
+def _callable_subclasses(cls: type[Any]) -> Iterator[type]:
+    """Yields the classes below `cls` that define `__call__` as a plain method."""
+    for subclass in cls.__subclasses__():
+        if inspect.isfunction(vars(subclass).get("__call__")):
+            yield subclass
+        yield from _callable_subclasses(subclass)
 
 
 @contextlib.contextmanager
@@ -125,8 +164,7 @@ def _marked(original: Any) -> Callable[..., Any]:
         paths = _paths.get()
         if paths is None:
             return method(*args, **kwargs)
-        # A copy made by an inner transform has no known path, so it goes by its class.
-        with _scope(id(self), paths.get(id(self), "?"), self):
+        with _scope(id(self), paths.of(self, is_outermost=_running.get() is None), self):
             return method(*args, **kwargs)
 
     call.unmarked = original  # type: ignore[attr-defined]

@@ -131,9 +131,13 @@ def compressed(state: PyTree, bits: int) -> CompressedState:
 
 def saved_bytes(optimizer: optax.GradientTransformation, params: PyTree, bits: int) -> int:
     """Returns the bytes that `compress_state` saves for `params`, which may be abstract."""
-    plain = jax.eval_shape(with_extra_args(optimizer).init, params)
-    if any(map(_is_compressed, jax.tree.leaves(plain, _is_compressed))):
-        return 0
+    return saved_bytes_in(jax.eval_shape(with_extra_args(optimizer).init, params), bits)
+
+
+def saved_bytes_in(tree: PyTree, bits: int) -> int:
+    """Returns the bytes that `compress_state` would save of the optimizer states in any tree."""
+    nodes = jax.tree.leaves(tree, lambda x: type(x) in _MOMENTS or _is_compressed(x))
+    plain = [node for node in nodes if type(node) in _MOMENTS]
     small = jax.eval_shape(lambda x: _compress(x, bits), plain)
     before, after = (sum(map(byte_size, jax.tree.leaves(state))) for state in (plain, small))
     return before - after

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxckpt.buffers.sources import keeping_sources
 from jaxckpt.devices import agreement
 from jaxckpt.devices.exhaustion import is_out_of_memory, needed_bytes
 from jaxckpt.devices.shardings import axes_of
@@ -142,7 +143,8 @@ def _then_cpu_forms(edit: StepEdit | None, step: MarkedStep) -> Program:
 
 def _measured(executable: Executable, staged: Staged, *notes: str) -> Executable:
     """Compiles the step, and fills the compiler's figures into `executable`."""
-    compiled, lasting = staged.compile(), dict(executable.lasting)
+    with keeping_sources():  # The report names the user's line for each buffer.
+        compiled, lasting = staged.compile(), dict(executable.lasting)
     memory: Any = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     peak = peak_of(compiled)

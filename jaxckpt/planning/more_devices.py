@@ -6,13 +6,16 @@ largest weight whole, with its gradient, while that is in use, and more devices 
 
 import itertools
 import math
+import re
 
+from jaxckpt.devices.datasheets import GPUS
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.ir.program import byte_size
-from jaxckpt.ir.sharding import scanned_dims
 from jaxckpt.problem.executable import Executable
 from jaxckpt.problem.gradient import Gradient
 from jaxckpt.problem.spreading import token_axes
+from jaxckpt.problem.step import Step
+from jaxckpt.problem.uses import Use
 
 _MOST = 4096
 # Communication takes buffers of its own.
@@ -22,11 +25,13 @@ _MARGIN = 1.1
 def more_devices(smallest: Executable, budget: int) -> str:
     """Says how many devices would bring the `smallest` step within `budget`, or returns ""."""
     plan, gradient = smallest.plan, smallest.plan.gradient
+    if not plan.step.is_rewritable:
+        return ""
     placement, weights = gradient.placement, list(gradient.inputs[: gradient.weights])
     count, fixed = placement.size(placement.axes), plan.fixed_memory
     # How many devices share each weight today.
     shards = sum(map(byte_size, weights)) / max(tree_bytes(weights), 1)
-    constants, gathered = fixed.uses["closed-over arrays"], _largest_weight(gradient)
+    constants, gathered = fixed.uses[Use.CONSTANTS], gradient.largest_weight_bytes
     lasting = fixed.total + plan.accumulator_bytes - constants
     passing = max(smallest.peak - constants - lasting - gathered, 0)
 
@@ -38,21 +43,27 @@ def more_devices(smallest: Executable, budget: int) -> str:
     counts = itertools.takewhile(lambda n: n <= _MOST, (first << i for i in itertools.count()))
     if (enough := next((n for n in counts if peak_on(n) <= budget), None)) is None:
         return ""
+    return _advice(plan.step, enough)
+
+
+def _advice(step: Step, devices: int) -> str:
+    """Words the argument with which the caller gets a step on so many `devices`."""
+    placement = step.placement
+    count, target = placement.size(placement.axes), placement.target
+    model = re.sub(r"-\d+$", "", target.name) if target else ""
+    mesh = step.mesh_setting(f'jax.make_mesh(({devices},), ("data",))')
+    if target and (model.lower() not in GPUS or not (placement.may_shard or count == 1)):
+        return f"Have the planner shard the step on a target= of about {devices} devices."
+    setting = f'target="{model}-{devices}"' if target else mesh
     if placement.may_shard:
-        return f"More devices: about {enough} in place of {count}, by estimate."
-    return f"mesh=, for the planner to shard the step: about {enough} devices, by estimate."
-
-
-def _largest_weight(gradient: Gradient) -> int:
-    """Returns the bytes of the largest weight that is used at once, with its gradient."""
-    scanned = scanned_dims(gradient.program)
-    sizes = (
-        byte_size(x)
-        // max(math.prod(x.shape[dim] for dim in scanned[i]), 1)
-        * (2 if i < gradient.trained else 1)
-        for i, x in enumerate(gradient.inputs[: gradient.weights])
-    )
-    return max(sizes, default=0)
+        return f"Use more devices, by estimate about {devices} in place of {count}, with {setting}."
+    if count > 1:  # The arrays are on a mesh of the user's own.
+        mesh = step.mesh_setting("mesh")
+        return (
+            f"Pass your mesh as {mesh}, for the planner to shard more on about {devices} devices."
+        )
+    needs = f"By estimate it needs about {devices} devices."
+    return f"Have the planner shard the step, with {setting}. {needs}"
 
 
 def _share_of_data(gradient: Gradient, size: int, devices: int) -> float:

@@ -6,8 +6,6 @@ from typing import Any
 
 import jax
 
-from jaxckpt.cost.estimates import estimate_cost
-from jaxckpt.problem.options import Options, Outcome
 from jaxckpt.problem.plan import Plan
 
 
@@ -21,7 +19,8 @@ class Executable:
         traced: Its trace under `jax.jit`.
         compiled: None if the compiler ran out of memory. `peak` may then be only a lower bound.
         peak: The arguments, results, constants and temporaries on one device, less what is aliased.
-        lasting: The bytes of `peak` that are held from start to end, by use.
+        lasting: The bytes of `peak` that are held from start to end, by use, with all of the
+            arguments under "other arguments".
         has_effects: Whether a run does more than give its results, as a print does.
         needs_real_data: Whether made-up values could keep it from ending, or reach the user's code.
         host_bytes: All that it keeps in the host's memory.
@@ -50,19 +49,3 @@ class Executable:
     def offloaded_bytes(self) -> int:
         """The host's memory that counts against `max_host_bytes`."""
         return self.host_bytes - self.given_host_bytes
-
-    def outcome(self, options: Options, *, is_tight: bool) -> Outcome:
-        """Returns its figures for the decisions to comment on, with the peak divided by use."""
-        # The compiler gives one figure for gradients and activations, which estimates divide.
-        passing = self.peak - sum(self.lasting.values())
-        analysis, schedule = self.plan.analysis(), self.plan.schedules[self.plan.size]
-        with_gradients, without = (
-            estimate_cost(x.chain(schedule), schedule).peak
-            for x in (analysis, dataclasses.replace(analysis, gradients="results"))
-        )
-        activations = passing * without // with_gradients if without < with_gradients else passing
-        gradients = self.lasting.get("gradients", 0) + passing - activations
-        uses = {**self.lasting, "gradients": gradients, "activations": activations}
-        return Outcome(
-            options, self.peak, uses, self.offloaded_bytes, self.given_host_bytes, is_tight
-        )

@@ -6,6 +6,7 @@ function of flat arrays, so that nothing downstream knows of models, optimizers 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -15,7 +16,8 @@ from jax.sharding import PartitionSpec
 from jaxckpt.accumulation.rows import BatchAnalysis
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import axes_in
-from jaxckpt.ir.program import Program
+from jaxckpt.ir.program import Program, byte_size
+from jaxckpt.ir.sharding import scanned_dims
 from jaxckpt.problem.layout import MeshLayout
 from jaxckpt.problem.reduction import Reduction
 from jaxckpt.problem.replicas import Replicas
@@ -89,6 +91,18 @@ class Gradient:
         """The number of devices among which the batch is divided, by rows or by tokens."""
         names = axes_in([x for x, _ in self.batched]).union(self.layout.rows, self.layout.tokens)
         return self.placement.size(names)
+
+    @functools.cached_property
+    def largest_weight_bytes(self) -> int:
+        """The whole size of the largest weight that is used at once, with its gradient."""
+        scanned = scanned_dims(self.program)
+        sizes = (
+            byte_size(x)
+            // max(math.prod(x.shape[dim] for dim in scanned[i]), 1)
+            * (2 if i < self.trained else 1)
+            for i, x in enumerate(self.inputs[: self.weights])
+        )
+        return max(sizes, default=0)
 
     @functools.cached_property
     def vendors(self) -> Vendors:

@@ -61,21 +61,40 @@ class Estimate(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What the compiler made of a plan, for the notes and remedies of its decisions.
+    """What the compiler made of a plan, for the notes of its decisions.
 
     Attributes:
-        uses: The bytes of `peak` by use.
         offloaded_bytes: The host memory that the plan uses.
         given_host_bytes: The host memory of arguments and results that the user put there.
         is_tight: Whether the step would exceed its budget with nothing done to it.
     """
 
     options: Options
-    peak: int
-    uses: Mapping[str, int]
     offloaded_bytes: int
     given_host_bytes: int
     is_tight: bool
+
+
+class Shortfall(NamedTuple):
+    """The `peak` of the leanest plan, which is over the `budget`, and its bytes by `uses`."""
+
+    options: Options
+    peak: int
+    budget: int
+    uses: Mapping[str, int]
+
+    @property
+    def excess(self) -> int:
+        return self.peak - self.budget
+
+    def is_helped_by(self, saving: float) -> bool:
+        """Tells whether a saving of so many bytes is worth a line in the error."""
+        return saving > 0 and saving >= min(self.excess, NOTICEABLE * self.peak)
+
+    def saving(self, amount: float) -> str:
+        """Returns the sentence that ends a remedy which saves `amount` bytes."""
+        enough = ", which is enough" if amount >= self.excess else ""
+        return f"That saves about {format_size(int(amount))}{enough}."
 
 
 def pinned_strategy(
@@ -92,11 +111,6 @@ def require_one(subject: str, **arguments: object) -> None:
     given = [name for name, value in arguments.items() if value is not None]
     if len(given) > 1:
         raise ConfigError(f"{given[0]} and {given[1]} both set {subject}. Pass one of them.")
-
-
-def saving(amount: float, excess: int) -> str:
-    """Words a remedy's saving of `amount` bytes, for a step that is `excess` over its budget."""
-    return f"about {format_size(int(amount))} less{', which is enough' if amount >= excess else ''}"
 
 
 class MalformedPlan(Exception):

@@ -17,7 +17,7 @@ from jaxckpt.ir.program import Program, Split
 from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.ir.sharding import split_of, with_shardings
 from jaxckpt.problem.gradient import Gradient, per_gradient
-from jaxckpt.problem.options import Estimate, Options, Outcome, require
+from jaxckpt.problem.options import Estimate, Options, Outcome, Shortfall, require
 from jaxckpt.problem.runner import Runner
 from jaxckpt.problem.splits import BatchSplit
 from jaxckpt.problem.step import FixedMemory, Step
@@ -134,8 +134,12 @@ class Decision:
         """Returns sentences for the end of a report. It is asked even if it is not active."""
         return []
 
-    def remedies(self, plan: Plan, outcome: Outcome) -> list[str]:
-        """Returns advice for a `BudgetError`. It is asked even if it is not active."""
+    def remedies(self, plan: Plan, shortfall: Shortfall) -> list[str]:
+        """Tells the reader of a `BudgetError` what to change. It is asked even if not active."""
+        return []
+
+    def obstacles(self, plan: Plan, shortfall: Shortfall) -> list[str]:
+        """Says in a `BudgetError` why it saves no more, where no argument would change that."""
         return []
 
 

@@ -20,6 +20,7 @@ from jaxckpt.ir.axes.analysis import UnfitRule
 from jaxckpt.ir.axes.states import Mixed, Reduced, Unknown
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.program import Node, Program
+from jaxckpt.ir.scans import split_operands
 from jaxckpt.problem.gradient import Gradient, per_gradient
 from jaxckpt.problem.replicas import Replicas
 from jaxckpt.problem.splits import BatchSplit
@@ -73,24 +74,26 @@ class RowTiles(BatchSplit):
         groups = f", with groups of {rows.group} kept whole" if rows.group > 1 else ""
         if self.phases.takes_two_passes and (rows.mixing or not rows.unknown):
             sums = (n for n in nodes if any(isinstance(states.get(v), Reduced) for v in n.outputs))
-            cause = describe_node(rows.mixing or next(sums, nodes[-1]))
-            return f"Rows depend on each other through {cause}, so tiles run in two passes{groups}."
+            cause = describe_node(rows.mixer or next(sums, nodes[-1]))
+            return (
+                f"Rows depend on each other through {cause}, so microbatches run in two "
+                f"passes{groups}."
+            )
         if rows.unknown:
-            cause = describe_node(rows.unknown)
-            return f"All from {cause} on runs on the whole batch, as it could not be checked."
+            return (
+                f"The planner could not check {describe_node(rows.unknown)}, so that and all that "
+                "follows from it run on the whole batch."
+            )
         if self.reshape and groups:
             cause = describe_node(self.reshape)
-            return f"Rows depend on each other through {cause}, so they run in tiles{groups}."
+            return f"Rows depend on each other through {cause}, so the batch is split{groups}."
         before = (n for n in nodes if isinstance(rows.axes.lifted.get(n), Mixed | Unknown))
-        if found := rows.mixing or next(before, None):
+        if found := rows.mixer or next(before, None):
             return (
                 f"Rows can meet only in {describe_node(found)}, which no gradient flows through. "
-                "It runs on the whole batch, and the rest may run in tiles."
+                "It runs on the whole batch, and the rest may run in microbatches."
             )
-        return (
-            "Rows are independent, so the batch may run in tiles, with the whole batch's random "
-            "draws."
-        )
+        return "Rows are independent, so microbatches give the whole batch's result."
 
     def _loop(
         self, size: int, run_tile: RunTile, stacked: Sequence[int], apart: TileReplicas | None
@@ -152,14 +155,52 @@ def why_not_tiled(gradient: Gradient, *, independent: bool) -> str:
     With `independent`, tiles count only if no rows depend on each other.
     """
     with gradient.placement.context():  # Custom derivatives are traced as they are read.
-        unknown, mixing = gradient.batch.unknown, gradient.batch.mixing
-    match = gradient.batch.axes.matches.get(mixing) if mixing and mixing.scan else None
-    if mixing and match and not match.bodies:
-        return f"{describe_node(mixing)} steps along its rows. If they are time, give batch_axis="
-    if not (independent and (mixing or unknown)) and row_tiles(gradient):
+        unknown, mixer = gradient.batch.unknown, gradient.batch.mixer
+    if loop := recurrence_over_rows(gradient):
+        axis = next((axis for _, axis in gradient.batched), 0)
+        return f"{describe_node(loop)} steps along axis {axis}, which was taken for the batch axis"
+    if not (independent and (mixer or unknown)) and row_tiles(gradient):
         return ""
-    if mixing:
-        return f"{describe_node(mixing)} mixes rows"
+    if mixer:
+        return f"{describe_node(mixer)} mixes rows"
     if unknown:
         return f"{describe_node(unknown)} could not be checked"
     return "no part of the model can run on some rows alone"
+
+
+def recurrence_over_rows(gradient: Gradient) -> Node | None:
+    """Returns the scan that carries a state along the batch axis, which is then likely time."""
+    if gradient.length == 1 and gradient.batched:
+        return None
+    if not gradient.batched:  # What is only scanned over is not taken for the batch.
+        return next(
+            (node for node in gradient.program.nodes if _is_time_major(node, gradient)), None
+        )
+    with gradient.placement.context():
+        mixing = gradient.batch.mixing
+    match = gradient.batch.axes.matches.get(mixing) if mixing and mixing.scan else None
+    return mixing if match and not match.bodies else None
+
+
+def other_batch_axis(gradient: Gradient) -> int | None:
+    """Returns the axis that may hold the examples, if the batch axis turns out to be time."""
+    if not recurrence_over_rows(gradient):
+        return None
+    if not gradient.batched:
+        return 1
+    others = {(int(not axis), x.shape[int(not axis) :][:1]) for x, axis in gradient.batched}
+    (axis, length), *rest = others
+    # The last axis holds features, unless the data are tokens.
+    is_inner = any(x.ndim > 2 or x.dtype.kind in "iu" for x, _ in gradient.batched)
+    return axis if is_inner and not rest and length > (1,) else None
+
+
+def _is_time_major(node: Node, gradient: Gradient) -> bool:
+    """Tells whether a node scans over data whose second axis is the first of its carry."""
+    if not node.scan:
+        return False
+    program, (_, carries, scanned) = gradient.program, split_operands(node.scan, node.inputs)
+    rows = {program.shape(v)[0] for v in carries if len(program.shape(v)) > 1} - {1}
+    data = {x.shape[:2] for x in gradient.inputs[gradient.trained :]}
+    is_over_layers = not set(scanned).isdisjoint(program.inputs[: gradient.trained])
+    return not is_over_layers and any((node.scan.length, n) in data for n in rows)

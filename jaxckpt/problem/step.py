@@ -17,12 +17,14 @@ from jaxckpt.ir.program import Program, byte_size
 from jaxckpt.ir.versions import constants_are_arguments
 from jaxckpt.problem.gradient import Gradient
 from jaxckpt.problem.layout import MeshLayout
+from jaxckpt.problem.options import Shortfall
 from jaxckpt.problem.runner import Runner
 from jaxckpt.problem.splits import BatchSplit
+from jaxckpt.problem.uses import HeldArray
 from jaxckpt.recompute.layers import Selector
 from jaxckpt.rewrites.step.marks import MarkedStep
 from jaxckpt.rewrites.step.passes import where_gradients_meet
-from jaxckpt.types import Arrays, PyTree
+from jaxckpt.types import PyTree
 
 # Takes the program of a whole step to one with the same arguments and results.
 StepEdit = Callable[[MarkedStep], Program]
@@ -32,8 +34,9 @@ class FixedMemory(NamedTuple):
     """The bytes that a step holds on each device from start to end, whatever it recomputes.
 
     Attributes:
-        uses: The bytes by use, under the names that reports show.
-        unlisted: Those of small arguments and results, which reports count with the activations.
+        uses: The bytes by `Use`. All arguments are "other arguments" until a report asks the step
+            for its `held_arrays`.
+        unlisted: The bytes of small results, such as `aux`.
     """
 
     uses: Mapping[str, int]
@@ -63,7 +66,7 @@ class Step(abc.ABC):
         returns_gradients: Whether the gradients are among the results, and so exist whole.
         is_rewritable: False if its gradients must run as they are written.
         notes: What every report and every `BudgetError` should say about it.
-        named_params: The trained arrays under the model's own names, if the step knows those.
+        half_types: The values that its `precision=` takes.
         compiler_options: The caller's own options for XLA.
         makes_state: Whether the optimizer's state is the step's own, and not the user's to shard.
         is_restructured: Whether its gradients are other than the ones that the user wrote.
@@ -79,7 +82,7 @@ class Step(abc.ABC):
     returns_gradients: bool = False
     is_rewritable: bool = True
     notes: Sequence[str] = ()
-    named_params: Arrays = None
+    half_types: Sequence[str] = ("bfloat16", "float16")
     compiler_options: Mapping[str, Any] | None = None
     makes_state: bool = False
     is_restructured: bool = False
@@ -132,9 +135,21 @@ class Step(abc.ABC):
         """Returns the split that runs the loss on smaller batches, if the step can do that."""
         return None
 
-    def remedies(self, uses: Mapping[str, int], excess: int) -> list[str]:
-        """Lists the caller's own options that would shed some of `excess` bytes, given `uses`."""
-        return []
+    @abc.abstractmethod
+    def held_arrays(self, on_host: Sequence[int]) -> list[HeldArray]:
+        """Lists the arguments on the device, with their names and uses. It may trace the step."""
+
+    @abc.abstractmethod
+    def remedies(self, shortfall: Shortfall, on_host: Sequence[int]) -> list[str]:
+        """Lists what only the caller of this kind of step can change to save memory."""
+
+    @abc.abstractmethod
+    def memory_setting(self, shortfall: Shortfall, name: str, value: str) -> str:
+        """Spells how the caller sets the field `name` of `MemoryConfig` to the code `value`."""
+
+    def mesh_setting(self, mesh: str) -> str:
+        """Spells how the caller lets the planner shard the step on the code `mesh`."""
+        return f"mesh={mesh}"
 
     def closed_over_bytes(self) -> int:
         """Counts the closed-over arrays that are on the device already and are part of the peak."""

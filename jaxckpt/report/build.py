@@ -1,18 +1,22 @@
 """Works out the figures and notes of a `TrainPlan` from a compiled step and its decisions."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+
+import jax
 
 from jaxckpt.config import MemorySettings
 from jaxckpt.cost.chain import estimate_notes
 from jaxckpt.cost.estimates import timeline
 from jaxckpt.devices.collectives import sent_bytes
 from jaxckpt.problem.executable import Executable
-from jaxckpt.problem.options import Options
+from jaxckpt.problem.options import Options, Outcome
 from jaxckpt.problem.plan import Plan
 from jaxckpt.report.chart import Chart
 from jaxckpt.report.display import display
-from jaxckpt.report.owners import Owner, activation_owners, weight_owners
+from jaxckpt.report.memory import PeakMemory, memory_at_peak
+from jaxckpt.report.regions import TiledRegions
 from jaxckpt.report.timings import Timing
 from jaxckpt.report.train_plan import TrainPlan
 from jaxckpt.rewrites.half.casting import HalfPrecision, half_type
@@ -43,7 +47,7 @@ def build_report(
     gradient, placement = plan.gradient, plan.step.placement
     remat, chain = plan[Remat].summary(plan), plan[Remat].chain(plan)
     schedule, estimate, unplanned = plan.schedules[plan.size], plan.estimate(), plain.estimate()
-    tiled = tuple(
+    tiled = TiledRegions(
         region
         for x in executable.plans
         for region in (*x[HaloTiles].regions(x), *x[Tiles].regions(x))
@@ -51,11 +55,12 @@ def build_report(
     repeating = (plan[HaloTiles], plan[Tiles], plan[FusedUpdate])
     recomputes = bool(remat.segments) or any(x.is_active for x in repeating)
     is_tight = recomputes and plain.fixed_memory.total + unplanned.peak > budget
-    outcome = executable.outcome(options, is_tight=is_tight)
+    outcome = Outcome(options, executable.offloaded_bytes, executable.given_host_bytes, is_tight)
 
     notes = [*notes, *(note for x in plan.decisions for note in x.notes(plan, outcome))]
     if others:
-        notes += [f"The tables are for the gradient of {gradient.name}.", *map(_in_brief, others)]
+        notes.append(f"The decisions above are for the gradient of {gradient.name}.")
+        notes += map(_in_brief, others)
     if gradient.precision:
         notes += HalfPrecision(half_type(gradient.precision)).notes(gradient.program)
     notes += [*executable.notes, *estimate_notes(chain)]
@@ -63,9 +68,10 @@ def build_report(
     if not placement.attached:
         notes.append("Compile-only: this hardware is not attached, so the step cannot run here.")
 
-    def owners() -> dict[str, list[Owner]]:
-        activations = activation_owners(plan.analysis(), chain, schedule)
-        return {"parameters": weight_owners(plan.step.named_params), "activations": activations}
+    @functools.cache
+    def memory() -> PeakMemory:
+        with jax.core.eval_context():
+            return memory_at_peak(executable)
 
     count, half = math.ceil(gradient.length / plan.size), bool(gradient.precision)
     decisions = [
@@ -78,7 +84,6 @@ def build_report(
         max_memory_bytes=budget,
         settings=MemorySettings(plan.size, recomputes, half, count, max_memory_bytes=budget),
         remat=remat,
-        breakdown=outcome.uses,
         estimated_peak_bytes=plan.fixed_memory.total + estimate.peak,
         extra_time=estimate.seconds / unplanned.seconds - 1 if unplanned.seconds else 0.0,
         compiles=compiles,
@@ -92,14 +97,16 @@ def build_report(
         timings=timings,
         sent_bytes=sent_bytes(compiled) if compiled else {},
         in_shardings=plan.step.in_shardings(plan.on_host),
-        _chart=Chart(executable.lasting, *timeline(chain, schedule)),
+        _executable=executable,
+        _chart=Chart(*timeline(chain, schedule)),
+        _memory=memory,
         _measure_plain=measure_plain,
         _encode=encode,
-        _display=lambda shown: display(shown, decisions, owners()),
+        _display=lambda shown: display(shown, decisions, memory()),
     )
 
 
 def _in_brief(plan: Plan) -> str:
-    rows = f"in tiles of {plan.size} rows" if plan.split else "on its whole batch"
-    recomputed = "a part" if plan.schedules[plan.size] else "nothing"
-    return f"That of {plan.gradient.name} runs {rows}, and recomputes {recomputed}."
+    rows = f"in microbatches of {plan.size} rows" if plan.split else "on its whole batch"
+    recomputed = "some activations" if plan.schedules[plan.size] else "nothing"
+    return f"The gradient of {plan.gradient.name} runs {rows}, and recomputes {recomputed}."

@@ -1,39 +1,33 @@
 """Draws a step's memory through its forward and backward pass."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxckpt.cost.estimates import MemoryPoint
 from jaxckpt.errors import ConfigError
+from jaxckpt.report.memory import PeakMemory
 from jaxckpt.sizes import format_size
 
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
-    """The data of a plan's chart.
+    """Estimates of the temporaries through the `forward` and the `backward` pass."""
 
-    Attributes:
-        lasting: The bytes that are in memory throughout, by use.
-        forward: Estimates of all other memory through the forward pass, as `backward` is for that.
-    """
-
-    lasting: Mapping[str, int]
     forward: Sequence[MemoryPoint]
     backward: Sequence[MemoryPoint]
 
-    def draw(self, axes: Any, *, peak: int, budget: int, microbatches: int) -> Any:
+    def draw(self, axes: Any, memory: PeakMemory, *, budget: int, microbatches: int) -> Any:
         """Draws the chart on Matplotlib `axes`, or on new ones, and returns the figure."""
+        peak, lasting = memory.peak, memory.lasting
         axes = _new_axes() if axes is None else axes
         unit, name = (2**30, "GiB") if peak >= 2**31 else (2**20, "MiB")
         seconds, levels = zip(*self.forward, *self.backward, strict=True)
         shares = [s / (seconds[-1] or 1) for s in seconds]
         # The shape is an estimate, but its height is the compiler's.
-        scale = (peak - sum(self.lasting.values())) / max(*levels, 1)
-        bands = {
-            use: [size] * len(shares) for use, size in self.lasting.items() if size > peak / 500
-        }
-        rest = sum(size for use, size in self.lasting.items() if use not in bands)
+        scale = (peak - sum(lasting.values())) / max(*levels, 1)
+        bands = {use: [size] * len(shares) for use, size in lasting.items() if size > peak / 500}
+        rest = sum(size for use, size in lasting.items() if use not in bands)
         bands["activations and passing gradients"] = [rest + scale * level for level in levels]
         heights = ([size / unit for size in band] for band in bands.values())
         axes.stackplot(shares, *heights, labels=list(bands), alpha=0.8)

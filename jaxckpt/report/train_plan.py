@@ -9,8 +9,10 @@ from rich.console import Group
 from rich.jupyter import JupyterMixin
 
 from jaxckpt.config import MemorySettings
+from jaxckpt.problem.executable import Executable
 from jaxckpt.recompute.report import RematPlan
 from jaxckpt.report.chart import Chart
+from jaxckpt.report.memory import PeakMemory
 from jaxckpt.report.timings import Timing
 from jaxckpt.text import render
 from jaxckpt.transforms.tiles.described import Tiled
@@ -20,6 +22,11 @@ class _OnDemand(JupyterMixin):
     """Fills a field of the subclass when it is first read."""
 
     _measure_plain: Callable[[], int]
+    _memory: Callable[[], PeakMemory]
+
+    @functools.cached_property
+    def breakdown(self) -> Mapping[str, int]:
+        return dict(self._memory().uses)
 
     @functools.cached_property
     def plain_peak_bytes(self) -> int:
@@ -34,9 +41,13 @@ class TrainPlan(_OnDemand):
         peak_bytes: The step's peak on each device, from the compiler.
         max_memory_bytes: The budget, or 0 for none.
         settings: The microbatch size and the other main decisions.
-        remat: What is recomputed in each microbatch.
-        breakdown: Bytes by use. They add up to `peak_bytes`. The compiler gives one figure for
-            gradients and activations, which is divided by estimate.
+        remat: What is recomputed in each microbatch. It prints as tables.
+        breakdown: The bytes at the peak by use, which add up to `peak_bytes`. The arguments are
+            "parameters", "optimizer state", "other model state", "batch" and "other arguments".
+            Also held throughout are "results", "second copy of the state" and "closed-over arrays".
+            The compiler's temporaries are "accumulator", "gradients" (of the weights, with the
+            optimizer's work on them), "activations" (with their gradients) and the "padding"
+            between buffers. They are read when this is first used, or the plan is first printed.
         estimated_peak_bytes: The estimate of `peak_bytes`, made without the compiler.
         plain_peak_bytes: The compiler's peak with no recomputation and no microbatches. That step
             is compiled when this is first read, or the plan is first printed.
@@ -46,7 +57,8 @@ class TrainPlan(_OnDemand):
         mesh: The size of each mesh axis. It is empty for one device.
         host_bytes: The host memory that each device uses besides, for what is offloaded.
         notes: Why the plan is as it is.
-        tiled: The regions that run in tiles, such as attention and the loss's head.
+        tiled: The regions that run in tiles, such as attention and the loss's head. They print as
+            a table.
         update_passes: 1 if each layer is updated inside the backward pass, 2 if inside a second
             one, and 0 if the update follows it.
         recompute_flops: The FLOPs that a step computes more than once on each device, in all its
@@ -61,7 +73,7 @@ class TrainPlan(_OnDemand):
     max_memory_bytes: int
     settings: MemorySettings
     remat: RematPlan
-    breakdown: Mapping[str, int]
+    breakdown: Mapping[str, int] = dataclasses.field(init=False, repr=False, compare=False)
     plain_peak_bytes: int = dataclasses.field(init=False, repr=False, compare=False)
     estimated_peak_bytes: int
     extra_time: float
@@ -70,8 +82,10 @@ class TrainPlan(_OnDemand):
     mesh: Mapping[str, int]
     host_bytes: int
     notes: tuple[str, ...]
+    _executable: Executable = dataclasses.field(repr=False, compare=False)
     _chart: Chart = dataclasses.field(repr=False, compare=False)
     _measure_plain: Callable[[], int] = dataclasses.field(repr=False, compare=False)
+    _memory: Callable[[], PeakMemory] = dataclasses.field(repr=False, compare=False)
     _encode: Callable[[], str] = dataclasses.field(repr=False, compare=False)
     _display: Callable[["TrainPlan"], Group] = dataclasses.field(repr=False, compare=False)
     tiled: tuple[Tiled, ...] = ()
@@ -91,7 +105,7 @@ class TrainPlan(_OnDemand):
         It needs Matplotlib, the extra `[plot]`. `axes` is where to draw; by default a new figure.
         """
         count, budget = self.settings.gradient_accumulation, self.max_memory_bytes
-        return self._chart.draw(axes, peak=self.peak_bytes, budget=budget, microbatches=count)
+        return self._chart.draw(axes, self._memory(), budget=budget, microbatches=count)
 
     def __rich__(self) -> Group:
         return self._display(self)

@@ -18,14 +18,17 @@ from jaxckpt.ir.meshes import without_types
 from jaxckpt.ir.program import Program, byte_size, read, trace
 from jaxckpt.models.calls import Call, trace_call
 from jaxckpt.models.marks import marking
+from jaxckpt.models.paths import named_leaves
 from jaxckpt.numerics.compression import saved_bytes
 from jaxckpt.problem.gradient import Gradient
 from jaxckpt.problem.layout import MeshLayout
-from jaxckpt.problem.options import saving
+from jaxckpt.problem.options import Shortfall
 from jaxckpt.problem.runner import Runner
 from jaxckpt.problem.spreading import laid_out, sharded_weights
 from jaxckpt.problem.step import FixedMemory, Staged, Step, StepEdit, constant_bytes
+from jaxckpt.problem.uses import HeldArray, Use
 from jaxckpt.rewrites.step.marks import MarkedStep
+from jaxckpt.sizes import format_size
 from jaxckpt.training.function import on_user_mesh, step_function
 from jaxckpt.training.microbatches import PinnedMicrobatches
 from jaxckpt.training.spec import StepSpec
@@ -48,7 +51,7 @@ class WrittenStep(Step):
         self.spec, self.placement, self.layers = spec, spec.placement, spec.layers
         self.given_bytes, self.held_bytes = spec.given_bytes, spec.held_bytes
         self.donates_state, self.returns_gradients = spec.donate, spec.return_gradients
-        self.named_params, self._microbatches = spec.params, functools.cache(self._pinned)
+        self._microbatches = functools.cache(self._pinned)
         trained, rest = (len(jax.tree.leaves(part)) for part in spec.args[:2])
         self.gradient = Gradient(
             name="the loss",
@@ -163,18 +166,44 @@ class WrittenStep(Step):
     def microbatches(self, gradient: Gradient) -> PinnedMicrobatches:
         return self._microbatches(gradient)
 
-    def remedies(self, uses: Mapping[str, int], excess: int) -> list[str]:
-        spec, remedies = self.spec, []
-        copies = 1 if spec.donate else 2
-        for bits, option in ((8, "True"), (4, "4")):
-            if (gain := copies * min(self._compressible_bytes(bits), uses["optimizer state"])) > 0:
-                remedies.append(f"MemoryConfig(compress_state={option}): {saving(gain, excess)}.")
+    def held_arrays(self, on_host: Sequence[int]) -> list[HeldArray]:
+        spec, first = self.spec, 1 + self.gradient.weights
+        parts = {
+            Use.PARAMETERS: named_leaves(spec.params),
+            Use.MODEL_STATE: named_leaves(spec.rest),
+            Use.OPTIMIZER_STATE: [
+                x
+                for i, x in enumerate(named_leaves(spec.state.opt_state), first)
+                if i not in on_host
+            ],
+            Use.BATCH: named_leaves({"batch": spec.batch}),
+        }
+        return [HeldArray(path, use, x) for use, leaves in parts.items() for path, x, _ in leaves]
+
+    def remedies(self, shortfall: Shortfall, on_host: Sequence[int]) -> list[str]:
+        spec, uses, remedies = self.spec, shortfall.uses, []
         if not spec.donate:
-            gain = uses["second copy of the state"]
-            remedies.append(f"use_memory_pool=True: {saving(gain, excess)}.")
+            remedies.append(
+                "Let the new state overwrite the old, with use_memory_pool=True in MemoryConfig. "
+                f"That saves up to {format_size(uses[Use.SECOND_COPY])}."
+            )
         if spec.return_gradients:
-            remedies.append(f"return_gradients=False: {saving(uses['parameters'], excess)}.")
+            size = format_size(uses[Use.PARAMETERS])
+            remedies.append(f"Pass return_gradients=False. That saves up to {size}.")
+        for bits, option in ((8, "True"), (4, "4")):
+            gain = min(self._compressible_bytes(bits), uses[Use.OPTIMIZER_STATE])
+            gain *= 1 if spec.donate else 2
+            if shortfall.is_helped_by(gain):
+                remedies.append(
+                    f"Keep the optimizer's moments in {bits} bits, with compress_state={option} in "
+                    f"MemoryConfig. {shortfall.saving(gain)}"
+                )
+            if gain >= shortfall.excess:
+                break
         return remedies
+
+    def memory_setting(self, shortfall: Shortfall, name: str, value: str) -> str:
+        return f"{name}={value} in MemoryConfig"
 
     def _lay_out(self, layout: MeshLayout) -> "WrittenStep":
         given = self.given
@@ -202,17 +231,14 @@ class WrittenStep(Step):
             byte_size(x) // (gradient.reduction.shards if x.shape[:1] == (gradient.length,) else 1)
             for x in jax.tree.leaves(self.summary.aux)
         )
-        uses = {
-            "parameters": tree_bytes(spec.params),
-            "other model state": tree_bytes(spec.rest),
-            "optimizer state": tree_bytes(spec.state.opt_state) - moved,
-            "second copy of the state": 0 if spec.donate else tree_bytes(spec.state) - moved,
-            "closed-over arrays": constant_bytes(gradient.program, spec.placement),
-            "batch": tree_bytes(spec.batch),
-            "accumulator": 0,
-            "gradients": tree_bytes(spec.params) if spec.return_gradients else 0,
+        arguments = tree_bytes((spec.params, spec.rest, spec.state.opt_state, spec.batch)) - moved
+        uses: dict[str, int] = {
+            Use.OTHER_ARGUMENTS: arguments + tree_bytes((spec.state.step, spec.key)),
+            Use.SECOND_COPY: 0 if spec.donate else tree_bytes(spec.state) - moved,
+            Use.CONSTANTS: constant_bytes(gradient.program, spec.placement),
+            Use.GRADIENTS: tree_bytes(spec.params) if spec.return_gradients else 0,
         }
-        return FixedMemory(uses, unlisted=tree_bytes((spec.state.step, spec.key)) + aux)
+        return FixedMemory(uses, unlisted=aux)
 
     def _trace_marked(self, gradient: Gradient) -> MarkedStep:
         fn = self._function(Runner.plain(gradient, marked=True))

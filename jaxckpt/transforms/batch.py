@@ -18,9 +18,15 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.ir.identity import fingerprint
 from jaxckpt.ir.program import Program
 from jaxckpt.problem.gradient import Gradient, per_gradient
-from jaxckpt.problem.options import Estimate, Options, Outcome, require, stored_int
+from jaxckpt.problem.options import Estimate, Options, Outcome, Shortfall, require, stored_int
 from jaxckpt.problem.plan import Decision, Plan
-from jaxckpt.problem.row_tiles import RowTiles, row_tiles, why_not_tiled
+from jaxckpt.problem.row_tiles import (
+    RowTiles,
+    other_batch_axis,
+    recurrence_over_rows,
+    row_tiles,
+    why_not_tiled,
+)
 from jaxckpt.problem.runner import stacked_params
 from jaxckpt.problem.splits import BatchSplit
 from jaxckpt.problem.xla_options import compiler_options
@@ -146,7 +152,7 @@ class Batch(Decision):
         if size < gradient.length:
             split = row_tiles(gradient) if data["tiled"] else plan.step.microbatches(gradient)
             if split is None:
-                how = "tiles" if data["tiled"] else "pinned microbatches"
+                how = "microbatches" if data["tiled"] else "pinned microbatches"
                 raise ConfigError(f"plan runs the batch in {how}, and this loss cannot. {again}")
             shards = gradient.reduction.shards
             require(size % (split.unit // shards) == 0)
@@ -164,9 +170,12 @@ class Batch(Decision):
         return batch if split is None or data["tiled"] else cls(size, split, split.note(size))
 
     def describe(self, plan: Plan) -> str:
-        count = math.ceil(plan.gradient.length / self.size)
-        examples = "1 example" if self.size == 1 else f"{self.size} examples"
-        return f"{count} of {examples}" if count > 1 else f"none; {examples} at once"
+        # A row may be an example, a token or a time step.
+        count, rows = (
+            math.ceil(plan.gradient.length / self.size),
+            "rows" if self.size > 1 else "row",
+        )
+        return f"{count} of {self.size} {rows}" if count > 1 else ""
 
     def notes(self, plan: Plan, outcome: Outcome) -> list[str]:
         reduction = plan.gradient.reduction
@@ -178,12 +187,13 @@ class Batch(Decision):
             notes.append(reduction.timing_note(plan.split.why_replicas_cannot_wait))
         return notes
 
-    def remedies(self, plan: Plan, outcome: Outcome) -> list[str]:
-        remedies = [self._smaller_parts(plan, is_pinned=bool(outcome.options.microbatch_size))]
-        if replicas := plan.split and plan.split.replicas:
-            gain = outcome.uses["gradients"] - outcome.uses["gradients"] // replicas.count
-            remedies.append(f"MemoryConfig(lazy_gradients=False): up to {format_size(gain)} less.")
-        return remedies
+    def remedies(self, plan: Plan, shortfall: Shortfall) -> list[str]:
+        is_pinned = bool(shortfall.options.microbatch_size)
+        return [self._smaller_parts(plan, is_pinned=is_pinned), _eager_reduction(plan, shortfall)]
+
+    def obstacles(self, plan: Plan, shortfall: Shortfall) -> list[str]:
+        is_whole = not (self.split or shortfall.options.microbatch_size)
+        return [self.note] if is_whole and not self._smaller_parts(plan, is_pinned=False) else []
 
     def _smaller_parts(self, plan: Plan, *, is_pinned: bool) -> str:
         """Says how the caller could split the batch further, or returns "" if they cannot."""
@@ -191,19 +201,45 @@ class Batch(Decision):
         can_pin = plan.step.microbatches(gradient) is not None
         is_divisible = self.size > (self.split.unit if self.split else gradient.reduction.shards)
         if is_pinned:
-            return f"A microbatch size below {self.size}." if is_divisible else ""
+            return f"Choose a microbatch size below {self.size}." if is_divisible else ""
+        if not plan.step.is_rewritable:
+            return ""
         with gradient.placement.context():
             unknown = gradient.batch.unknown if gradient.length > 1 else None
+        pin = f"microbatch_size={gradient.reduction.shards}"
         if unknown:
-            where = "" if can_pin else " with microbatch_value_and_grad"
+            how = f"pass {pin}" if can_pin else f"use jaxckpt.microbatch_value_and_grad with {pin}"
             return (
-                f"If rows are independent, pin a microbatch_size={where}. The planner cannot "
-                f"tell, as {describe_node(unknown)} could not be checked."
+                f"If the rows of the batch are independent, {how}, or a multiple of that. The "
+                f"planner cannot tell, as {describe_node(unknown)} could not be checked."
             )
-        if self.split or not (is_divisible and self.note):
+        if other_batch_axis(gradient) is not None:
+            return self.note
+        if (
+            self.split
+            or not (can_pin and is_divisible and self.note)
+            or recurrence_over_rows(gradient)
+        ):
             return ""
-        anyway = " microbatch_size= splits it anyway, and runs the loss on each part alone."
-        return f"Splitting the batch. {self.note}{anyway if can_pin else ''}"
+        return (
+            f"{self.note} To split it anyway, pass {pin}, or a multiple of that. The loss then "
+            "runs on each microbatch alone, which changes its result."
+        )
+
+
+def _eager_reduction(plan: Plan, shortfall: Shortfall) -> str:
+    """Advises to shard the accumulator among the replicas, if that is likely to save memory."""
+    if not (replicas := plan.split and plan.split.replicas):
+        return ""
+    gain = plan.accumulator_bytes - plan.accumulator_bytes // replicas.count
+    # Each weight's gradient is then whole for a moment, and so is a buffer to reduce it in.
+    if not shortfall.is_helped_by(gain - plan.gradient.largest_weight_bytes):
+        return ""
+    setting = plan.step.memory_setting(shortfall, "lazy_gradients", "False")
+    return (
+        f"Reduce the gradients after each microbatch, with {setting}. That saves up to "
+        f"{format_size(gain)}."
+    )
 
 
 def plain_peak(plan: Plan) -> int:
@@ -233,13 +269,15 @@ def falling_sizes(length: int, unit: int) -> list[int]:
 def _tiles_or_note(plan: Plan, *, independent: bool) -> tuple[RowTiles | None, str]:
     """Returns the batch's tiles if they are possible and save memory, with a note either way."""
     gradient = plan.gradient
-    if gradient.length == gradient.reduction.shards:
+    if gradient.length == gradient.reduction.shards and not recurrence_over_rows(gradient):
         return None, ""
     if reason := why_not_tiled(gradient, independent=independent):
-        return None, f"The batch is not split, as {reason}."
+        axis = other_batch_axis(gradient)
+        remedy = "" if axis is None else f" If that axis is time, pass batch_axis={axis}."
+        return None, f"The batch is not split, as {reason}.{remedy}"
     tiles, batch = row_tiles(gradient), gradient.batch
     assert tiles is not None
-    if node := batch.mixing or batch.unknown:
+    if node := batch.mixer or batch.unknown:
         # Most of the memory may lie after rows are mixed, as it does with batch statistics.
         between, after = _outside_tiles(gradient, tiles)
         if between + after.peak > max(plain_peak(plan) / 2, plan.analysis().front.peaks[0]):

@@ -21,7 +21,7 @@ from jaxckpt.ir.axes.loop import vjp_at
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Program, is_float
-from jaxckpt.problem.options import Options, Outcome, StalePlan, stored_int
+from jaxckpt.problem.options import Options, Shortfall, StalePlan, stored_int
 from jaxckpt.problem.plan import Decision, Plan
 from jaxckpt.problem.row_tiles import RowTiles
 from jaxckpt.recompute.analysis import Analysis
@@ -104,12 +104,12 @@ class HaloTiles(Decision):
         passes = f", in {number} passes" if number > 1 else ""
         return f"{self.count} along an axis of {offers.length}{passes}"
 
-    def remedies(self, plan: Plan, outcome: Outcome) -> list[str]:
+    def obstacles(self, plan: Plan, shortfall: Shortfall) -> list[str]:
         before = plan.before(self)
-        if self.count or not (outcome.options.planner_recomputes and _has_large_examples(before)):
+        if self.count or not (shortfall.options.planner_recomputes and _has_large_examples(before)):
             return []
         reason = _offers(before, plan.size).reason
-        return [reason and f"Tiles that overlap, ruled out as {reason}."]
+        return [reason and f"The network cannot run in overlapping tiles, as {reason}."]
 
 
 class _HaloOffers:

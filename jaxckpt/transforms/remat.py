@@ -15,7 +15,7 @@ from jaxckpt.errors import ConfigError
 from jaxckpt.ir.identity import fingerprint
 from jaxckpt.ir.schedule import RematSchedule
 from jaxckpt.problem.gradient import Gradient, per_gradient
-from jaxckpt.problem.options import Estimate, Options, Outcome, StalePlan, require
+from jaxckpt.problem.options import Estimate, Options, Shortfall, StalePlan, require
 from jaxckpt.problem.plan import Decision, Plan
 from jaxckpt.problem.row_tiles import RowTiles
 from jaxckpt.recompute.analysis import Analysis
@@ -132,7 +132,7 @@ class Remat(Decision):
         return cls(schedules)
 
     def describe(self, plan: Plan) -> str:
-        summary, flops = self.summary(plan), round(plan.recomputed_flops())
+        summary = self.summary(plan)
         touched = {path for segment in summary.segments for path in segment.layers}
         parts = []
         if layers := folded([path for path in summary.layers if path in touched]):
@@ -140,14 +140,17 @@ class Remat(Decision):
             parts.append(f"parts of {layers}" if is_partial else layers)
         if any(not segment.layers for segment in summary.segments):
             parts.append("some work outside the layers" if summary.layers else "parts of the loss")
-        if not (parts or flops):
-            return "nothing"
-        return f"{', and '.join(parts) or 'no layer'}; {flops:.2g} FLOPs a step in all"
+        if not summary.segments:
+            return "" if plan.recomputed_flops() else "nothing"
+        return ", and ".join(parts)
 
-    def remedies(self, plan: Plan, outcome: Outcome) -> list[str]:
-        if outcome.options.planner_recomputes or not plan.step.is_rewritable:
+    def remedies(self, plan: Plan, shortfall: Shortfall) -> list[str]:
+        options = shortfall.options
+        if options.planner_recomputes or not plan.step.is_rewritable:
             return []
-        return ["Letting the planner choose what to recompute and to tile."]
+        # Only `MemorySettings` ask for independent rows.
+        pins = "settings=" if options.independent_rows else "strategy= and checkpoint_interval="
+        return [f"Leave out {pins}, so that the planner can choose what to recompute and to tile."]
 
 
 def front_points(plan: Plan, options: Options, rows: int) -> list[Point]:

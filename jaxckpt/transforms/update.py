@@ -15,9 +15,10 @@ from jaxckpt.devices.shardings import axes_of, tree_bytes
 from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.program import Program, byte_size
 from jaxckpt.problem.gradient import Gradient, per_gradient
-from jaxckpt.problem.options import NOTICEABLE, Estimate, Options, Outcome, stored_int
+from jaxckpt.problem.options import NOTICEABLE, Estimate, Options, Outcome, Shortfall, stored_int
 from jaxckpt.problem.plan import Decision, Plan
 from jaxckpt.problem.step import Step
+from jaxckpt.problem.uses import Use
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.rewrites.step import passes
 from jaxckpt.rewrites.step.layers import FusedScans, fuse_into_scans
@@ -93,10 +94,11 @@ class FusedUpdate(Decision):
         reason = fusion_of(plan.gradient, plan.step).reason if self.passes else ""
         return [reason and f"Some gradients are held whole, as {reason}."]
 
-    def remedies(self, plan: Plan, outcome: Outcome) -> list[str]:
-        matters = outcome.uses["gradients"] > NOTICEABLE * outcome.peak and _holds_gradients(plan)
+    def obstacles(self, plan: Plan, shortfall: Shortfall) -> list[str]:
+        gradients = shortfall.uses[Use.GRADIENTS]
+        matters = gradients > NOTICEABLE * shortfall.peak and _holds_gradients(plan)
         reason = fusion_of(plan.gradient, plan.step).reason if matters else ""
-        return [reason and f"An update inside the backward pass, ruled out as {reason}."]
+        return [reason and f"The update cannot run inside the backward pass, as {reason}."]
 
 
 class UpdateFusion(NamedTuple):

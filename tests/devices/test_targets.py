@@ -196,7 +196,7 @@ def test_a_users_own_description_of_a_card(tmp_path):
 def test_the_compilers_out_of_memory_error_is_a_data_point():
     args = mlp(rows=2**20, layers=32)  # Each layer keeps some gigabytes.
     pinned = {"strategy": Uniform(policy="everything_saveable"), "microbatch_size": 2**20}
-    with pytest.raises(BudgetError, match="Larger devices") as refusal:
+    with pytest.raises(BudgetError, match="Use devices with more than") as refusal:
         make_train_step(*args, target="v5e", **pinned)
     assert refusal.value.minimum_bytes > 64 * GIB
     assert make_train_step(*args, target="v5e").plan.peak_bytes < 15 * GIB

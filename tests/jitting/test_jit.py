@@ -117,7 +117,7 @@ def test_a_plain_gradient_that_does_not_fit_names_what_to_change():
 
 @pytest.mark.slow
 def test_the_least_budget_works():
-    with pytest.raises(BudgetError, match="donate_argnums=") as caught:
+    with pytest.raises(BudgetError, match="Raise the budget to memory=") as caught:
         jaxckpt.jit(descend, memory=1)(W, X)
     step = jaxckpt.jit(descend, memory=caught.value.minimum_bytes)
     zoo.assert_close(step(W, X), gradient(W, X))

@@ -113,7 +113,7 @@ def loss_fn(w, x, key):
 
 def test_a_step_has_it_only_if_asked_and_its_checkpoint_restores(tmp_path):
     problem = loss_fn, optax.adam(0.1), normal(0, 256, 256), normal(1, 2, 256)
-    with pytest.raises(BudgetError, match=r"compress_state=4\): about 4\d\d.* KiB less"):
+    with pytest.raises(BudgetError, match=r"compress_state=4 .* about 4\d\d.* KiB"):
         make_train_step(*problem, memory=MemoryConfig("500kB"))
     step = make_train_step(*problem, memory=MemoryConfig(compress_state=4))
     assert step.plan.breakdown["optimizer state"] <= 0.14 * 2 * problem[2].nbytes

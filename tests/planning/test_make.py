@@ -73,7 +73,7 @@ def test_a_planned_step_fits_and_gives_the_plain_result(plain, loss_fn, share):
     assert step.plan.peak_bytes == compiled_peak(step) <= budget
     assert step.plan.compiles <= 4
     zoo.assert_close(one_step(step), one_step(plain))
-    assert "in tiles" in step.plan.notes[0]
+    assert "microbatches" in step.plan.notes[0]
 
 
 @pytest.mark.parametrize("loss_fn", [weighted, unweighted])
@@ -250,7 +250,7 @@ def test_bad_configuration_is_refused_by_name(call, message):
 
 def test_the_plain_peak_is_the_compilers(plain, planned):
     assert planned.plan.plain_peak_bytes == compiled_peak(plain)
-    assert format_size(compiled_peak(plain)) + ", from the compiler" in str(planned.plan)
+    assert format_size(compiled_peak(plain)) + " without a plan" in str(planned.plan)
 
 
 @pytest.mark.parametrize("convert", [jnp.asarray, np.asarray])

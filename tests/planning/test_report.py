@@ -8,7 +8,6 @@ import pytest
 from matplotlib import pyplot
 
 from jaxckpt import ConfigError, Loss, MemoryConfig, explain, make_train_step
-from jaxckpt.sizes import format_size
 from tests import zoo
 
 matplotlib.use("Agg")
@@ -29,25 +28,20 @@ def plan():
     return plan_of(zoo.scoped_mlp, memory=MemoryConfig("2MiB"), **options)
 
 
-def test_the_report_folds_layers_and_names_the_largest_tensors(plan):
-    lines = [" ".join(line.split()) for line in str(plan).splitlines()]
-    assert "layer_0 matmul float32[512, 64] 128.0 KiB 6" in lines
-    assert "layer_0-3 4 nothing" in lines and "Nothing is recomputed in layer_4-5." in lines
+def lines_of(shown):
+    return [" ".join(line.split()) for line in str(shown).splitlines()]
+
+
+def test_the_report_is_short_and_folds_layers(plan):
+    lines = lines_of(plan)
     time = f"Time: not measured; estimated at {1 + plan.extra_time:.2f} times the plain step's"
     assert lines[0] == "The step fits its budget of 2.00 MiB." and time in lines
-    assert "Microbatches: 2 of 512 examples" in lines
-    assert f"Recomputed: layer_0-3; {plan.recompute_flops:.2g} FLOPs a step in all" in lines
-    assert plan.extra_time > 0 and str(plan).isascii()
-
-
-def test_the_report_says_which_modules_hold_the_memory():
-    model, x = zoo.NnxNet(depth=3, width=64, norm=False, dropout=0.0), zoo.normal(0, 256, 64)
-    plan = make_train_step(lambda m, x, key: m(x).var(), optax.sgd(0.1), model, x).plan
-    lines = [" ".join(line.split()) for line in str(plan).splitlines()]
-    assert lines[0] == "The step has no budget." and "Recomputed: nothing" in lines
-    blocks = format_size(4 * 3 * (2 * 64 * 256 + 256 + 64))
-    assert any(line.startswith(f"blocks/0-2 {blocks}") for line in lines)
-    assert any(line.startswith("kept by blocks/0-2, estimated") for line in lines)
+    assert "Microbatches: 2 of 512 rows" in lines and "Recomputed: layer_0-3" in lines
+    assert plan.extra_time > 0 and len(lines) <= 25 and " 0%" not in str(plan)
+    assert max(map(len, str(plan).splitlines())) <= 80
+    lines = lines_of(plan.remat)
+    assert "layer_0 matmul float32[512, 64] 128.0 KiB 6" in lines
+    assert "layer_0-3 4 nothing" in lines and "Nothing is recomputed in layer_4-5." in lines
 
 
 def test_the_flops_are_those_of_the_products_that_run_again():

@@ -101,7 +101,7 @@ def tiled_head(w, x):
 
 
 # Each is a part of the plan's note. Only a mean of independent rows may also run in microbatches.
-MEAN, TILES, GROUPS = "Rows are independent", "independent, so the batch may", "kept whole"
+MEAN, TILES, GROUPS = "Rows are independent", "independent, so microbatches", "kept whole"
 TWO, DATA = "two passes", "Rows can meet only in"
 LOSSES = {
     "mean and penalty": (lambda w, x: jnp.mean(net(w, x) ** 2) + jnp.sum(w["b"] ** 2), MEAN),
@@ -350,7 +350,7 @@ def test_a_callback_sees_the_whole_batch_or_the_error_says_to_pin_a_size():
         checked(weighted(lambda w, x: net(w, centred(x)).var(1).mean()))
     )
     loss_fn = weighted(lambda w, x: net(w, centred(x @ np.eye(8, dtype="f"))).mean())
-    with pytest.raises(BudgetError, match=r"pin a microbatch_size=.*pure_callback at .* checked"):
+    with pytest.raises(BudgetError, match=r"pass microbatch_size=.*pure_callback at .* checked"):
         checked(loss_fn, memory=MemoryConfig("100kB"))
     with pytest.warns(UserWarning, match="pure_callback at .* could not be checked"):
         make_train_step(loss_fn, SGD, W, X, microbatch_size=8)

@@ -218,5 +218,5 @@ def test_the_planner_tiles_one_large_image_and_stores_that():
 @pytest.mark.slow
 def test_a_rule_that_clips_the_cotangent_is_named_as_the_obstacle():
     step = jaxckpt.jit(jaxckpt.grad(around(with_cotangent(jnp.tanh))), memory=1)
-    with pytest.raises(jaxckpt.BudgetError, match="overlap, ruled out as the custom_vjp"):
+    with pytest.raises(jaxckpt.BudgetError, match="overlapping tiles, as the custom_vjp"):
         step.plan_for(W, IMAGE)

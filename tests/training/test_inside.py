@@ -226,7 +226,7 @@ def test_the_planner_moves_the_update_only_where_it_must(clips):
 @pytest.mark.slow
 def test_the_error_says_what_keeps_the_gradients_whole():
     optimizer = optax.chain(CLIP, optax.lamb(1e-2))
-    with pytest.raises(BudgetError, match=r"inside the backward pass, ruled out as .* all layers"):
+    with pytest.raises(BudgetError, match=r"inside the backward pass, as .* all layers"):
         make_train_step(scanned, optimizer, W, X, memory=MemoryConfig(int(3.4 * BYTES)))
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from jaxckpt.ir import params
 from jaxckpt.ir.axes import rules
 from jaxckpt.ir.axes.analysis import Axes, analyse
+from jaxckpt.ir.axes.blame import mixer_behind
 from jaxckpt.ir.axes.states import SUM, Mapped, Mixed, Reduced, State, Unknown
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
@@ -70,7 +71,7 @@ def follow(program: Program, v: int, dim: int, *, may_be_sharded: bool = False) 
     axes = analyse(program, seeds, length) if any(seeds) else _from_counters(program, v, dim)
     for state in (*axes.wanted, *([Unknown(axes.unknown)] if axes.unknown else ())):
         if isinstance(state, Mixed):
-            raise NotTileable.at(state.node, "mixes its slices")
+            raise NotTileable.at(mixer_behind(state.node, axes), "mixes its slices")
         if isinstance(state, Unknown):
             raise NotTileable.at(state.node, "could not be checked")
     if axes.states.get(v) != Mapped(dim) or None in axes.wanted:

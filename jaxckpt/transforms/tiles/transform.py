@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from jaxckpt.ir.program import Program
-from jaxckpt.problem.options import Options, Outcome, StalePlan, require, stored_int
+from jaxckpt.problem.options import Options, Outcome, Shortfall, StalePlan, require, stored_int
 from jaxckpt.problem.plan import Decision, Plan
+from jaxckpt.problem.uses import Use
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import ScopeTree
 from jaxckpt.recompute.report import folded
@@ -96,22 +97,27 @@ class Tiles(Decision):
         return [described(self._offers(plan).regions[x.site], x) for x in choices]
 
     def describe(self, plan: Plan) -> str:
-        return folded(list(dict.fromkeys(region.path for region in self.regions(plan))))
+        paths: dict[str, dict[str, None]] = {}
+        for region in self.regions(plan):
+            paths.setdefault(region.method, {})[region.path] = None
+        return "; ".join(f"{folded(list(names))} ({method})" for method, names in paths.items())
 
     def notes(self, plan: Plan, outcome: Outcome) -> list[str]:
         # With room for the plain step, what was done is for speed, and memory is of no concern.
         notes = []
         if outcome.is_tight:
-            notes += self._untiled_notes(plan, outcome, plan[Remat].summary(plan).peak_bytes)
+            notes += self._untiled_notes(
+                plan, outcome.options, plan[Remat].summary(plan).peak_bytes
+            )
         if outcome.options.planner_recomputes and plan.gradient.vendors.kernels:
             notes += unfused_notes(self._offers(plan), self.tilings[0] if self.tilings else ())
         return notes
 
-    def remedies(self, plan: Plan, outcome: Outcome) -> list[str]:
-        return self._untiled_notes(plan, outcome, outcome.uses["activations"])
+    def obstacles(self, plan: Plan, shortfall: Shortfall) -> list[str]:
+        return self._untiled_notes(plan, shortfall.options, shortfall.uses[Use.ACTIVATIONS])
 
-    def _untiled_notes(self, plan: Plan, outcome: Outcome, activations: int) -> list[str]:
-        regions = self._offers(plan).regions if outcome.options.planner_recomputes else ()
+    def _untiled_notes(self, plan: Plan, options: Options, activations: int) -> list[str]:
+        regions = self._offers(plan).regions if options.planner_recomputes else ()
         return untiled_notes(plan.analysis(), regions, activations)
 
     def _offers(self, plan: Plan, rows: int | None = None) -> TileOffers:
