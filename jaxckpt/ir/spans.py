@@ -5,7 +5,7 @@ own. Strides, uneven lengths and the borders then need no arithmetic in the comp
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,12 @@ class Span:
         return cls(np.minimum(low, length - size), size)
 
     @classmethod
+    def around(cls, spans: Sequence["Span"]) -> "Span":
+        """Returns the shortest span that holds all of `spans`, even past the borders."""
+        low = np.min([x.starts for x in spans], 0)
+        return cls(low, int((np.max([x.starts + x.size for x in spans], 0) - low).max()))
+
+    @classmethod
     def shares(cls, length: int, count: int) -> "Span":
         """Returns a span that holds each tile's own share of an axis. See `only_own`."""
         size = -(-length // count)
@@ -42,6 +48,10 @@ class Span:
         """Returns the shortest span around this one whose starts are multiples of `step`."""
         extra = self.starts % step
         return Span(self.starts - extra, self.size + int(extra.max()))
+
+    def is_within(self, length: int) -> bool:
+        """Tells whether all tiles lie inside an axis of this `length`."""
+        return bool(self.starts.min() >= 0 and self.starts.max() + self.size <= length)
 
     def start(self, index: Value) -> Value:
         """Returns the start in the tile with this traced `index`."""
@@ -63,6 +73,28 @@ class Span:
         start = int(offsets[0]) + low
         is_all = jnp.shape(x)[dim] == wanted.size
         return x if is_all else lax.slice_in_dim(x, start, start + wanted.size, axis=dim)
+
+    def laps(self, period: int) -> list[tuple["Span", "Span"]]:
+        """Winds this span around a ring of `period` positions, and cuts it where the ring closes.
+
+        Returns:
+            For each piece, where it lies on the ring, and where it lies before it is wound. The
+            pieces follow each other, and may hold more than this span.
+        """
+        size, starts = min(self.size, period), self.starts % period
+        first = np.minimum(starts, period - size)
+        origin, excess = self.starts - starts + first, int(starts.max()) + self.size - period
+        rest = [(n, min(period, excess - n)) for n in range(0, excess, period)]
+        return [
+            (Span(first, size), Span(origin, size)),
+            *((Span(0 * first, length), Span(origin + size + n, length)) for n, length in rest),
+        ]
+
+    def wound(self, piece: Callable[["Span"], Value], period: int, dim: int, index: Value) -> Value:
+        """Returns this span of a periodic value, of which `piece` gives any span in one period."""
+        laps = self.laps(period)
+        joined = lax.concatenate([piece(on_ring) for on_ring, _ in laps], dim)
+        return Span(laps[0][1].starts, joined.shape[dim]).take(joined, dim, self, index)
 
     def positions(self, shape: Sequence[int], dim: int, index: Value) -> jax.Array:
         """Returns an array of `shape` with each element's position along the whole axis."""

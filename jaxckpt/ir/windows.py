@@ -18,11 +18,12 @@ from jax import lax
 from jaxckpt.ir.ahead import outside_any_trace, without_mesh
 from jaxckpt.ir.axes.analysis import Axes, analyse, has_linear_rule
 from jaxckpt.ir.axes.links import links_of
+from jaxckpt.ir.axes.loop import vjp_at
 from jaxckpt.ir.axes.states import SUM, Link, Mapped
 from jaxckpt.ir.axes.tiles import Tile, run_tile
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.primitives import Op
-from jaxckpt.ir.program import Node, Program, is_float
+from jaxckpt.ir.program import Node, Program, is_float, trace
 from jaxckpt.ir.spans import Span, only_own
 from jaxckpt.ir.splice import excerpt
 from jaxckpt.types import Value
@@ -63,6 +64,13 @@ class Reach:
         """Returns what it reads past an operand's borders."""
         return 0
 
+    def period(self, operands: int, program: Program) -> int:
+        """Returns the period of its results, given that of its operands.
+
+        It is 0 if the node cannot run on a span that goes on past a border.
+        """
+        return 0
+
     def run(self, args: Sequence[Value], made: Span, index: Value) -> list[Value]:
         """Runs the node in tile `index`, on operands that hold the spans which it reads."""
         raise NotImplementedError
@@ -74,14 +82,49 @@ class _Apart(Reach):
 
     axes: Axes
 
+    def period(self, operands: int, program: Program) -> int:
+        if not self.link.operands and not self.node.is_a(Op.BROADCAST):
+            return self.length if len(self.node.outputs) == 1 else 0
+        return 0 if self._may_be_placed and self._reads_its_place() else operands
+
     def run(self, args: Sequence[Value], made: Span, index: Value) -> list[Value]:
         args = list(args)
         for i, dim in self.link.operands.items() if self.link.reduced else ():
             args[i] = only_own(args[i], dim, self.length, len(made.starts), index)
-        # Only positions, draws, groups of rows and custom rules depend on the tile's place.
-        is_placed = self.node.bodies or not self.link.operands or self.node.is_a(Op.RAGGED_DOT)
-        tile = Tile(self.length, made.size, 1, made.start(index) if is_placed else 0)
-        return run_tile(self.axes, tile, args)
+
+        def on(span: Span) -> list[Value]:
+            start = span.start(index) if self._may_be_placed else 0
+            return run_tile(self.axes, Tile(self.length, span.size, 1, start), args)
+
+        if self.link.operands or not self._may_be_placed or made.is_within(self.length):
+            return on(made)
+        return [made.wound(lambda span: on(span)[0], self.length, self.link.results[0], index)]
+
+    @property
+    def _may_be_placed(self) -> bool:
+        """Only positions, draws, groups of rows and custom rules depend on the tile's place."""
+        is_source = not (self.link.operands or self.node.is_a(Op.BROADCAST))
+        return bool(self.node.bodies) or is_source or self.node.is_a(Op.RAGGED_DOT)
+
+    def _reads_its_place(self) -> bool:
+        """Traces the node and its gradient on a tile, and tells whether they use its start."""
+        program = self.axes.program
+        avals = [program.avals[v] for v in program.inputs]
+        for i, dim in self.link.operands.items():
+            avals[i] = avals[i].update(shape=_with(avals[i].shape, dim, 1))
+
+        def both_passes(start: Value, *args: Value) -> list[Value]:
+            tile = Tile(self.length, 1, 1, start)
+            floats = [i for i, v in enumerate(program.outputs) if is_float(program.avals[v])]
+            wrt = [i for i, aval in enumerate(avals) if is_float(aval)]
+            results, pullback = vjp_at(lambda xs: run_tile(self.axes, tile, xs), args, wrt, floats)
+            return [*results, *pullback([results[i] for i in floats]).values()]
+
+        try:
+            traced = trace(both_passes, np.int32(0), *avals, expand=True)
+        except Exception:  # The user's rule may refuse operands that the loss holds constant.
+            return True
+        return traced.inputs[0] in traced.last_use
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,6 +167,14 @@ class _Sliding(Reach):
             return np.array(np.iinfo(dtype).min if is_max else np.iinfo(dtype).max, dtype)
         return not is_max if dtype == np.bool_ else -np.inf if is_max else np.inf
 
+    def period(self, operands: int, program: Program) -> int:
+        # The first and the last window may reach into holes, but to no element past a border.
+        last = (self.length - 1) * self.stride + self.extent - 1 - self.low
+        length = program.shape(self.node.inputs[0])[self.link.operands[0]]
+        if self.low >= self.dilation or last >= length * self.dilation:
+            return 0
+        return math.lcm(operands * self.dilation, self.stride) // self.stride
+
     def run(self, args: Sequence[Value], made: Span, index: Value) -> list[Value]:
         edits: dict[str, object] = {"padding": self._padding(made)}
         if self.node.name == "pad":
@@ -156,6 +207,9 @@ class _Regrouping(Reach):
     def read(self, made: Span, position: int) -> Span:
         return Span(made.starts // self.merged * self.split, made.size // self.merged * self.split)
 
+    def period(self, operands: int, program: Program) -> int:
+        return math.lcm(operands, self.split) // self.split * self.merged
+
     def run(self, args: Sequence[Value], made: Span, index: Value) -> list[Value]:
         shape = _with(self.node.params["new_sizes"], self.link.results[0], made.size)
         return self.node.with_changed(new_sizes=shape).apply(args)
@@ -177,6 +231,27 @@ class _Joining(Reach):
             for offset, x in zip(self.offsets[1:], args[1:], strict=True):
                 result = lax.select(places >= offset, x, result)
         return [result]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wrapping(_Joining):
+    """A concatenation of slices of `source` that go round it, as in a roll or periodic padding.
+
+    It runs on operands that go on past their borders, and so any one of them holds its result.
+    """
+
+    source: int
+
+    @property
+    def slices(self) -> set[int]:
+        """The operands other than `source` itself."""
+        return set(self.node.inputs) - {self.source}
+
+    def period(self, operands: int, program: Program) -> int:
+        return 0 if program.shape(self.source)[self.link.results[0]] % operands else operands
+
+    def run(self, args: Sequence[Value], made: Span, index: Value) -> list[Value]:
+        return [args[0]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -235,6 +310,32 @@ def takes_edge(reach: Reach, program: Program) -> bool:
         return False
     whole = program.shape(reach.node.inputs[0])[reach.link.operands[0]]
     return reach.length <= (1 - _SHIFT) * whole
+
+
+def wrapping(reach: Reach, program: Program) -> Wrapping | None:
+    """Returns the reach of a concatenation as a `Wrapping`, if it is one."""
+    if not isinstance(reach, _Joining):
+        return None
+    dim, operands = reach.link.results[0], reach.node.inputs
+
+    def origin(v: int) -> tuple[int, int]:
+        """Returns the value that `v` is a plain slice of, or else `v`, and where it starts."""
+        node = program.makers.get(v)
+        if not node or node.name != "slice" or any(x != 1 for x in node.params["strides"] or ()):
+            return v, 0
+        is_plain = _with(program.shape(v), dim, 0) == _with(program.shape(node.inputs[0]), dim, 0)
+        return (node.inputs[0], int(node.params["start_indices"][dim])) if is_plain else (v, 0)
+
+    source = origin(min(operands, key=lambda v: program.shape(v)[dim]))[0]
+    origins = [(v, 0) if v == source else origin(v) for v in operands]
+    length = program.shape(source)[dim]
+    # Of all shifts that are equal on the ring, the shortest keeps a tile's reads together.
+    shift = (origins[0][1] + length // 2) % length - length // 2
+    for (v, start), offset in zip(origins, reach.offsets, strict=True):
+        if v != source or (start - offset - shift) % length:
+            return None
+    offsets = [start - shift for _, start in origins]
+    return Wrapping(reach.node, reach.link, reach.length, offsets, source)
 
 
 def reach_along(node: Node, program: Program, v: int, dim: int) -> Reach | None:

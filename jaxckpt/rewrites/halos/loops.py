@@ -145,7 +145,7 @@ class _SweepLoop:
         """Adds one tile to the totals."""
         sweep, count, index = self.halos.sweep, self.halos.count, tile.start
         network = sweep.network
-        cuts = {i: self.halos.place(v, index) for i, (v, cut) in enumerate(sweep.inputs) if cut}
+        cuts = {i: v for i, (v, cut) in enumerate(sweep.inputs) if cut}
 
         def placed(v: int, span: Span) -> tuple[Tile, Mapped]:
             return Tile(network.length(v), span.size, 1, span.start(index)), Mapped(network.dims[v])
@@ -160,7 +160,7 @@ class _SweepLoop:
             share, state = shares[i]
             return only_own(share.cut(cotangent, state), state.dim, share.length, count, index)
 
-        parts = [cuts[i][0].cut(x, cuts[i][1]) if i in cuts else x for i, x in enumerate(args)]
+        parts = [self.halos.cut(cuts[i], x, index) if i in cuts else x for i, x in enumerate(args)]
         grads = {}
         if totals[1]:
             results, pullback = loop.vjp_at(
@@ -168,10 +168,10 @@ class _SweepLoop:
             )
             found = pullback([own(i, g) if i in shares else g for i, g in cotangents.items()])
             for i, total in totals[1].items():
-                place, state = cuts.get(i, (tile, SUM))
-                part = found[i].astype(total.dtype)
-                part = part + place.cut(total, state) if i in cuts else part
-                grads[i] = loop.joined(place, total, part, state)
+                if i in cuts:
+                    grads[i] = self.halos.added(cuts[i], total, found[i], index)
+                else:
+                    grads[i] = total + found[i].astype(total.dtype)
         else:
             results = self._on_tile(parts, index)
         ends = {}

@@ -16,6 +16,7 @@ from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.ir.splice import Edit, spliced
 from jaxckpt.ir.windows import Overlap, Reach, overlaps, reach_along, takes_edge
+from jaxckpt.rewrites.halos.periods import Ring, ring_of
 from jaxckpt.rewrites.tiling.graph import Graph
 
 # A layer stays whole if it has at most half the resolution and this share of the elements.
@@ -31,11 +32,13 @@ class Network:
     Attributes:
         reaches: How each of those nodes runs, in the program's order.
         dims: The dimension along which each of their values has the axis.
+        ring: The part whose tiles read across periodic borders.
     """
 
     graph: Graph
     reaches: dict[Node, Reach]
     dims: dict[int, int]
+    ring: Ring
 
     def length(self, v: int) -> int:
         """Returns the length of the axis in a value."""
@@ -43,9 +46,10 @@ class Network:
 
     @functools.cached_property
     def edges(self) -> set[int]:
-        """The short slices of the axis. A tile at the other end may read one, as in `jnp.roll`."""
+        """The short slices of the axis outside the ring. A tile at the other end may read one."""
         program = self.graph.program
-        return {n.outputs[0] for n, reach in self.reaches.items() if takes_edge(reach, program)}
+        outside = (x for node, x in self.reaches.items() if node not in self.ring.reaches)
+        return {x.node.outputs[0] for x in outside if takes_edge(x, program)}
 
     @functools.cached_property
     def tiled(self) -> set[int]:
@@ -54,7 +58,7 @@ class Network:
         shifted = {x.value for x in overlaps(self.graph.program)}
         readers = (n for n in self.reaches if shifted.intersection(n.inputs))
         seeds = (v for node in (*costly, *readers) for v in node.outputs if v not in self.edges)
-        return downstream(list(self.reaches), seeds)
+        return downstream(list(self.reaches), seeds) - self.ring.views
 
     @functools.cached_property
     def ends(self) -> list[int]:
@@ -142,7 +146,9 @@ def _spread(graph: Graph, seeds: Sequence[Overlap], axis: int) -> Network:
             v = waiting.pop()
             for node in filter(None, (graph.makers.get(v), *graph.readers[v])):
                 waiting += join(node, v)
-    return Network(graph, {node: reaches[node] for node in graph.ordered(reaches)}, dims)
+    reaches = {node: reaches[node] for node in graph.ordered(reaches)}
+    ring = ring_of(graph, reaches)
+    return Network(graph, reaches | ring.reaches, dims, ring)
 
 
 def _with_checkpointed(program: Program) -> Iterator[Program]:

@@ -101,8 +101,7 @@ class SeriesLoop:
             for (v, is_cut), part in found.items():
                 total = totals[v, is_cut]
                 if is_cut:
-                    tile, state = self.halos.place(v, index)
-                    totals[v, True] = tile.paste(total, _plus(tile.cut(total, state), part), state)
+                    totals[v, True] = self.halos.added(v, total, part, index)
                 else:
                     totals[v, False] = _plus(total, part)
             return totals
@@ -198,8 +197,7 @@ class SeriesLoop:
 
     def _cut(self, whole: _Values, index: Value) -> _Values:
         """Returns what tile `index` holds of each value."""
-        places = {key: self.halos.place(key[0], index) for key in whole if key[1]}
-        return whole | {key: tile.cut(whole[key], state) for key, (tile, state) in places.items()}
+        return whole | {key: self.halos.cut(key[0], x, index) for key, x in whole.items() if key[1]}
 
     def _turn_and_tile(self, number: Value) -> tuple[Value, Value]:
         count = np.int32(self.halos.count)

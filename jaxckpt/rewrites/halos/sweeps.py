@@ -6,7 +6,8 @@ what is whole, and so no large value is stored between two.
 
 A tile at a border moves inward, and holds only positions that exist. Each window pads its own
 operand there. So every layer sees its true padding, and no tile computes a value that the whole
-program does not, such as the logarithm of a padded zero.
+program does not, such as the logarithm of a padded zero. Only in the network's ring does a tile go
+on past a border, to the positions at the other one.
 """
 
 import dataclasses
@@ -14,8 +15,8 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from jaxckpt.ir.axes.states import Mapped
-from jaxckpt.ir.axes.tiles import Tile
+from jax import lax
+
 from jaxckpt.ir.combining import is_extreme
 from jaxckpt.ir.flow import upstream
 from jaxckpt.ir.primitives import Op
@@ -61,17 +62,25 @@ class Sweep:
             if not network.is_sum(v):
                 reads[v].append(Span.shares(network.length(v), count))
         held, made = dict[int, Span](), dict[Node, Span]()
+        ring_reads = defaultdict[int, list[Span]](list)
+
+        def to_hold(values: Sequence[int]) -> Span:
+            inside = [x for v in values for x in reads[v]]
+            spans = [Span.covering(inside, network.length(values[0]))] if inside else []
+            return Span.around([*spans, *(x for v in values for x in ring_reads[v])])
+
         for reach in reversed(self.reaches):
             node = reach.node
             if reach.link.reduced:
                 made[node] = Span.shares(reach.length, count)
             else:
-                span = Span.covering([x for v in node.outputs for x in reads[v]], reach.length)
+                span = to_hold(node.outputs)
                 held |= dict.fromkeys(node.outputs, span)
                 made[node] = reach.made(span)
+            own_reads = ring_reads if node in network.ring.reaches else reads
             for i in reach.link.operands:
-                reads[node.inputs[i]].append(reach.read(made[node], i))
-        held |= {v: Span.covering(reads[v], network.length(v)) for v, cut in self.inputs if cut}
+                own_reads[node.inputs[i]].append(reach.read(made[node], i))
+        held |= {v: to_hold([v]) for v, cut in self.inputs if cut}
         return Halos(self, count, held, made)
 
 
@@ -80,7 +89,7 @@ class Halos:
     """A sweep in `count` tiles.
 
     Attributes:
-        held: What the tiles hold of each value. It never lies past a border.
+        held: What the tiles hold of each value. It lies past a border only in the ring.
         made: What each node computes or sums over, which a transposed convolution may round up.
     """
 
@@ -94,28 +103,47 @@ class Halos:
         network = self.sweep.network
         return network.graph.width(v) // network.length(v) * self.held[v].size
 
-    def place(self, v: int, index: Value) -> tuple[Tile, Mapped]:
-        """Returns where the stretch that tile `index` holds lies in the whole value."""
-        network, span = self.sweep.network, self.held[v]
-        return Tile(network.length(v), span.size, 1, span.start(index)), Mapped(network.dims[v])
+    def cut(self, v: int, whole: Value, index: Value) -> Value:
+        """Returns the stretch of a whole value that tile `index` holds."""
+        dim = self.sweep.network.dims[v]
+
+        def piece(span: Span) -> Value:
+            return lax.dynamic_slice_in_dim(whole, span.start(index), span.size, dim)
+
+        return self.held[v].wound(piece, self._period(v), dim, index)
+
+    def added(self, v: int, total: Value, part: Value, index: Value) -> Value:
+        """Adds the cotangent of the stretch that tile `index` holds to that of the whole value."""
+        dim, held, part = self.sweep.network.dims[v], self.held[v], part.astype(total.dtype)
+        for span, unwound in held.laps(self._period(v)):
+            start = span.start(index)
+            old = lax.dynamic_slice_in_dim(total, start, span.size, dim)
+            new = old + held.take(part, dim, unwound, index)
+            total = lax.dynamic_update_slice_in_dim(total, new, start, dim)
+        return total
 
     def run(self, reach: Reach, values: Mapping[Held, Value], index: Value) -> dict[Held, Value]:
         """Runs one node on the `values` of tile `index`, and returns its results."""
-        node, link, made, dims = (
-            reach.node,
-            reach.link,
-            self.made[reach.node],
-            self.sweep.network.dims,
-        )
+        node, link, network = reach.node, reach.link, self.sweep.network
+        made, dims = self.made[node], network.dims
         args = [values[v, i in link.operands] for i, v in enumerate(node.inputs)]
         with node.scope():
             for i, dim in link.operands.items():
                 held, wanted = self.held[node.inputs[i]], reach.read(made, i)
+                length = network.length(node.inputs[i])
+                if node not in network.ring.reaches and not held.is_within(length):
+                    # This node must see its own padding, and not the other border.
+                    inside = Span.covering([wanted], length)
+                    args[i], held = held.take(args[i], dim, inside, index), inside
                 args[i] = held.take(args[i], dim, wanted, index, reach.fill(args))
         return {
             (v, True): x if link.reduced else made.take(x, dims[v], self.held[v], index)
             for v, x in zip(node.outputs, reach.run(args, made, index), strict=True)
         }
+
+    def _period(self, v: int) -> int:
+        network = self.sweep.network
+        return network.ring.periods.get(v, network.length(v))
 
 
 def sweeps_of(network: Network) -> list[Sweep]:
