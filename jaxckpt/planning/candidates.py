@@ -25,6 +25,7 @@ from jaxckpt.recompute.strategies import (
 )
 from jaxckpt.transforms import TRANSFORMS
 from jaxckpt.transforms.batch import Batch
+from jaxckpt.transforms.halos import HaloTiles
 from jaxckpt.transforms.remat import Remat, front_points
 from jaxckpt.transforms.tiles.transform import Tiles
 
@@ -94,6 +95,9 @@ class Candidates:
     def every_layer(self, like: Candidate) -> list[Candidate]:
         plan = self._variant(like.size, like.variant)
         if not (self.options.planner_recomputes and plan.analysis().layers):
+            return []
+        # A loop over halo tiles spans many layers, and already keeps nothing but its inputs.
+        if plan[HaloTiles].is_active:
             return []
         options = dataclasses.replace(self.options, strategy=Uniform())
         return self.completions(plan, options, like.variant)[:1]

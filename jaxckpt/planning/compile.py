@@ -36,11 +36,15 @@ def compile_within(plans: Sequence[Plan], budget: int) -> Executable:
     """Works as `compile_step` does, and gives up a CPU's faster forms if only that meets `budget`.
 
     Those transpose a convolution's operands, which can take more memory. A budget of 0 is none.
+    A step that does not fit keeps them, so that the peak of a miss does not depend on the budget.
     """
     fast = compile_step(plans)
-    if not (0 < budget < fast.peak and any(map(_needs_cpu_forms, plans))):
+    # At worst, each temporary has a transposed copy.
+    at_best = (plans[0].fixed_memory.total + fast.peak) // 2
+    if not (0 < budget < fast.peak and budget >= at_best and any(map(_needs_cpu_forms, plans))):
         return fast
-    return min(fast, compile_step(plans, respell=False), key=lambda x: x.peak)
+    slow = compile_step(plans, respell=False)
+    return slow if slow.peak <= budget else fast
 
 
 def compile_step(plans: Sequence[Plan], *, to_run: bool = True, respell: bool = True) -> Executable:
