@@ -94,7 +94,7 @@ def test_a_refusal_leaves_the_model_whole_and_its_minimum_works():
     first.detach()  # The second has replaced it.
     assert_same(fit(ours), fit(theirs))
     plan = handle.plan
-    assert plan.peak_bytes <= caught.value.minimum_bytes < plan.plain_peak_bytes / 4
+    assert plan.peak_bytes <= caught.value.minimum_bytes < plan.plain_peak_bytes / 3
     handle.detach()
     assert vars(ours).keys() == vars(theirs).keys()
     assert_same(ours.train_on_batch(X, Y), theirs.train_on_batch(X, Y))

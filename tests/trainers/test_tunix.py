@@ -98,17 +98,18 @@ def test_attaching_again_a_new_loss_and_detaching_on_a_mesh():
         jaxckpt.attach(ours, memory="10KiB")
         with pytest.raises(ConfigError, match="skip_jit"):
             ours.train([tokens(0)], skip_jit=True)
-        handle = jaxckpt.attach(ours, memory=BUDGET)
+        handle = jaxckpt.attach(ours, memory=BUDGET, donate_argnames=("model", "optimizer"))
         ours.jit_train_and_eval_step()
         for trainer in (ours, theirs):
             trainer.is_managed_externally = True
             trainer.with_loss_fn(loss).train([tokens(0), tokens(1)])
-        plan = handle.plan
+        plan, (args, _) = handle.plan, handle._train.compiled.args_info
         handle.detach()
         for trainer in (ours, theirs):
             trainer.train([tokens(2, rows=4)])
     assert_same(ours, theirs)
     assert plan.peak_bytes <= BUDGET and handle.plan is plan
+    assert all(x.donated for x in jax.tree.leaves(args[:2]))
 
 
 def test_dpo_is_as_before_and_its_reference_model_is_planned_too(monkeypatch):
