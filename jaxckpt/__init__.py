@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from jaxckpt.jitting.gradients import value_and_grad as value_and_grad
     from jaxckpt.jitting.jit import jit as jit
     from jaxckpt.numerics.compression import compress_state as compress_state
+    from jaxckpt.profiling.profile import profile as profile
+    from jaxckpt.profiling.report import Profile as Profile
     from jaxckpt.recompute.report import RematPlan as RematPlan
     from jaxckpt.recompute.strategies import CheckpointStrategy as CheckpointStrategy
     from jaxckpt.recompute.strategies import Custom as Custom
@@ -65,6 +67,8 @@ _HOMES = {
     "training.recommend": "recommend_settings",
     "report.train_plan": "TrainPlan",
     "training.train_step": "TrainStep",
+    "profiling.profile": "profile",
+    "profiling.report": "Profile",
     "recompute.report": "RematPlan",
     "recompute.strategies": "CheckpointStrategy Custom MemoryBased SqrtStrategy Uniform",
     "recompute.tiling": "tiled",

@@ -18,6 +18,7 @@ PIPELINE = (
 )
 MAY_IMPORT = {name: PIPELINE.split()[:i] for i, name in enumerate(PIPELINE.split())}
 MAY_IMPORT["training"] = MAY_IMPORT["jitting"]  # Neither way in uses the other.
+MAY_IMPORT["profiling"] = list(MAY_IMPORT)
 MAY_IMPORT |= {"devices": [], "models": ["ir"], "storage": [], "cli": [*MAY_IMPORT, "storage"]}
 
 

@@ -61,6 +61,10 @@ def test_long_context_and_large_models():
     assert run_page("docs/large-models.md")["step"].plan.peak_bytes <= 2.5 * 2**20
 
 
+def test_profile():
+    assert run_page("docs/profile.md")["report"].at_peak[0].source.function == "loss"
+
+
 def test_rows():
     assert "two passes" in run_page("docs/rows.md")["step"].plan.notes[0]
 

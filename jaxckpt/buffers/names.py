@@ -17,10 +17,10 @@ Phase = Literal["argument", "result", "constant", "forward", "recomputed", "back
 _PLANNED = "jaxckpt.gradient"
 _CALL = re.compile(r"\b(?:p?jit|xla_pmap)\([^()]*\)")
 _TOKEN = re.compile(r"\b(?:jvp|transpose|vmap|pmap|remat|custom_[a-z_]+)\(|[()/]|[^()/]+")
-# The scopes that JAX adds for control flow and for each `einsum`, and our own.
+# The scopes that JAX adds for control flow and for each `einsum`, Equinox's, and our own.
 _INTERNAL = re.compile(
     r"while|body|cond|body_pred|branch_\d+_fun|(closed_|core_)?call|checkpoint|remat\d?|shard_map"
-    r"|rematted_computation|custom_(jvp|vjp)_call\w*|jaxckpt[._].*|[\w.,… ]*->[\w.… ]*"
+    r"|rematted_computation|custom_(jvp|vjp)_call\w*|(jaxckpt|eqx)[._].*|[\w.,… ]*->[\w.… ]*"
 )
 
 
@@ -35,9 +35,12 @@ class OpName(NamedTuple):
 @functools.lru_cache(maxsize=2**14)
 def parse_name(name: str) -> OpName:
     """Splits an operation's name. Of several that XLA has merged, the first counts."""
-    scopes, _, primitive = re.split(r";(?=p?jit\()", name)[0].rpartition("/")
+    # XLA joins names as `a;b`, and those of combined collectives as `prefix/(a:b)`.
+    first = re.sub(r"(^|/)\(([^:]*):.*\)$", r"\1\2", re.split(r";(?=p?jit\()", name)[0])
+    scopes, _, primitive = first.rpartition("/")
     words = _words(_CALL.sub("", scopes))
     own = [word for word in words if not (word.endswith("(") or _INTERNAL.fullmatch(word))]
+    own = _without_repeats(own) if {"transpose(", "jvp("} <= set(words) else own
     return OpName(_module(own), _phase(words), _CALL.sub("call", primitive))
 
 
@@ -60,17 +63,19 @@ def _words(scopes: str) -> list[str]:
 
 def _phase(words: list[str]) -> Phase | None:
     phase: Phase | None = None
-    is_linearized_again = False
+    is_linearized_again = is_in_backward_loop = False
     for word, following in itertools.pairwise([*words, ""]):
         if word == "jvp(" and following == _PLANNED:
             continue
         if word == "transpose(":
-            phase, is_linearized_again = "backward", False
+            phase, is_linearized_again, is_in_backward_loop = "backward", False, False
+        elif word == "body":
+            is_in_backward_loop = phase == "backward"
         elif word == "rematted_computation":
             phase = "recomputed"
         elif word == "jvp(":
-            # A custom backward rule that calls `jax.vjp` repeats its forward pass.
-            phase, is_linearized_again = phase or "forward", phase == "backward"
+            # The backward loop over tiles calls `jax.vjp`, which repeats their forward pass.
+            phase, is_linearized_again = phase or "forward", is_in_backward_loop
         elif word == "checkpoint":  # Its backward pass repeats the forward pass's name.
             is_linearized_again = False
     return "recomputed" if is_linearized_again else phase
@@ -93,11 +98,11 @@ def _module(scopes: list[str]) -> str:
         else:
             path = [*pending, name] if name else [*pending, f"<{kind}>"]
         pending = []
-    return "/".join(_without_repeats([*path, *pending]))
+    return "/".join([*path, *pending])
 
 
 def _without_repeats(path: list[str]) -> list[str]:
-    """Drops the start of a path where it comes again at once, as under a checkpoint's gradient."""
+    """Drops the first scopes where they come again at once, as in a checkpoint's gradient."""
     for length in range(len(path) // 2, 0, -1):
         if path[:length] == path[length : 2 * length]:
             return _without_repeats(path[length:])

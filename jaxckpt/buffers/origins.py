@@ -174,18 +174,19 @@ class Origins:
         carry = self._carries.get(value) or self._initial.get(value)
         if carry and (value is not carry.initial or self._is_blank(value.maker)):
             value = carry.updated
-        op: HloOp | None = value.maker
-        if not self._only_moves(value.maker) and (phase := self._label(value.maker).phase):
-            return phase
-        if not self._label(value.maker).operation and origin.phase:
+        own = self._label(value.maker)
+        if own.phase and not self._only_moves(value.maker):
+            return own.phase
+        if not own.operation and origin.phase:
             return origin.phase
-        while op:
-            if phase := self._label(op).phase:
-                return (
-                    origin.phase if phase == "backward" and origin.phase == "recomputed" else phase
-                )
-            op = op.caller
-        return "update" if value.maker in self._late else "forward"
+        phase = self._enclosing_phase(value.maker)
+        if phase == "backward" and origin.phase == "recomputed":
+            return "recomputed"
+        return phase or ("update" if value.maker in self._late else "forward")
+
+    def _enclosing_phase(self, op: HloOp) -> Phase | None:
+        """Returns the pass that an operation names, or else the nearest loop or call around it."""
+        return self._label(op).phase or (self._enclosing_phase(op.caller) if op.caller else None)
 
     def _after_backward(self) -> set[HloOp]:
         """Returns the operations outside any derivative that follow one, or that only feed such."""
@@ -198,6 +199,6 @@ class Origins:
                 late.add(op)
         for op in reversed(self._graph.schedule):
             readers = [reader for value in op.values.values() for reader in value.readers]
-            if readers and all(x in late and not self._label(x).phase for x in readers):
+            if readers and all(x in late and not self._enclosing_phase(x) for x in readers):
                 late.add(op)
         return late

@@ -8,6 +8,7 @@ only the result is listed.
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxckpt.buffers.origins import Origins, Provenance
 _HOST = 5  # XLA's number for the host's memory space.
 # Constants of up to this many bytes are literals in the code, which no budget counts.
 _TINY = 32
+_IDLE = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "bitcast"})
 
 
 def read_buffers(compiled: jax.stages.Compiled) -> StepMemory | None:
@@ -38,7 +40,8 @@ def buffers_in(assigned: Assigned, compiled: jax.stages.Compiled) -> StepMemory:
     """Works as `read_buffers` does, for a module and an assignment that were found elsewhere."""
     graph = HloGraph(*assigned)
     origins = Origins(graph, assigned.module.stacks)
-    paths = jax.tree_util.tree_flatten_with_path(compiled.out_info)[0]
+    form: Any = compiled.out_tree
+    paths = jax.tree_util.tree_flatten_with_path(form.unflatten(range(form.num_leaves)))[0]
     results = [f"result{jax.tree_util.keystr(path)}" for path, _ in paths]
     positions = _positions(compiled, sum(x.is_parameter for x in assigned.assignment.allocations))
     buffers: list[Buffer] = []
@@ -52,7 +55,11 @@ def buffers_in(assigned: Assigned, compiled: jax.stages.Compiled) -> StepMemory:
             buffers += _lasting(graph, origins, number, allocation, positions, results)
         else:
             buffers += _temporaries(graph, origins, number, allocation)
-    return StepMemory(tuple(buffers), len(graph.schedule), total)
+    # Leave out the times at which nothing runs, which are a third of a schedule.
+    works = [op.opcode not in _IDLE or op is graph.root for op in graph.schedule]
+    times = [0, *itertools.accumulate(works)]
+    timed = (dataclasses.replace(x, start=times[x.start], stop=times[x.stop]) for x in buffers)
+    return StepMemory(tuple(x for x in timed if x.start < x.stop), times[-1], total)
 
 
 def _positions(compiled: jax.stages.Compiled, count: int) -> list[int]:
@@ -61,7 +68,10 @@ def _positions(compiled: jax.stages.Compiled, count: int) -> list[int]:
     JAX drops unused arguments. It puts tokens and closed-over arrays in front, and those get -1.
     """
     form: Any = compiled.in_tree
-    shardings = form.flatten_up_to(compiled.input_shardings)
+    try:
+        shardings = form.flatten_up_to(compiled.input_shardings)
+    except ValueError:  # JAX loses track of the arguments of a function that closes over a `Ref`.
+        return []
     kept = [i for i, sharding in enumerate(shardings) if sharding is not None]
     return [-1] * (count - len(kept)) + kept
 
@@ -78,14 +88,17 @@ def _lasting(
     values = [graph.values[x.value_id] for x in allocation.slices if x.value_id in graph.values]
     if not (values and allocation.size):
         return
-    position = positions[allocation.parameter_number] if allocation.is_parameter else -1
+    position = (
+        positions[allocation.parameter_number] if allocation.is_parameter and positions else -1
+    )
     if allocation.is_parameter or allocation.is_constant:
         value = min(values, key=lambda x: (x.maker.opcode != "parameter", bool(x.maker.caller)))
         origin = origins.first_reader(value)._replace(phase="constant")
         name = ""
-        if position >= 0:
+        if allocation.is_parameter and (position >= 0 or not positions):
             # XLA may have escaped the quotes of a dict's keys.
-            name = value.maker.proto.metadata.op_name.replace("\\'", "'") or f"args[{position}]"
+            name = value.maker.proto.metadata.op_name.replace("\\'", "'")
+            name = name or f"argument {allocation.parameter_number}"
             origin = origin._replace(phase="argument")
     else:
         value = max(values, key=lambda x: (x.stop, x.start))
@@ -101,10 +114,10 @@ def _lasting(
 def _result_name(graph: HloGraph, value: HloValue, results: Sequence[str]) -> str:
     """Returns the pytree path of a result. JAX puts the tokens of effects before the arrays."""
     index = next((i for i, x in graph.root.values.items() if x is value), ())
-    count = len(graph.root.proto.shape.parts)
-    if count and not index:
+    if graph.root.proto.shape.parts and not index:
         return "the tuple of results"
-    position = (index[0] - count if index else -1) + len(results)
+    tokens = sum(protos.dtype_of(x) == "token" for x in graph.root.proto.shape.parts)
+    position = index[0] - tokens if index else 0
     return results[position] if 0 <= position < len(results) else "result"
 
 

@@ -17,6 +17,8 @@ _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 # These count as libraries wherever they lie, as when they are installed from a clone.
 _FRAMEWORKS = re.compile(r"[/\\](?:(jax|optax)[/\\]_src|flax[/\\](linen|nnx|core))[/\\]")
 _JAX = jax.__path__[0] + os.sep
+# Steps are traced from these. A line beyond them asks for a plan or a profile, and is in no step.
+_EDGES = tuple(os.path.join(OURS, *x.split("/")) for x in ("jitting/request.py", "training/"))
 # JAX keeps 10 frames by default, and three nested linen modules take more than that.
 _FRAMES = 64
 _lock = threading.RLock()
@@ -48,6 +50,7 @@ class StackTable:
 
     def __init__(self, stacks: Any) -> None:
         authors = [author_of(file) for file in stacks.files]
+        is_edge = [file.startswith(_EDGES) for file in stacks.files]
         # Ids count from 1, and a frame's parent, which is its caller, comes before it.
         self._best: list[tuple[Author, Source | None]] = [(Author.NOBODY, None)]
         self._innermost = [Author.NOBODY]
@@ -55,7 +58,7 @@ class StackTable:
             place = stacks.places[frame.place_id - 1]
             parent = frame.parent_id if frame.parent_id < len(self._best) else 0
             author, best = authors[place.file_id - 1], self._best[parent]
-            if author and author >= best[0]:
+            if is_edge[place.file_id - 1] or (author and author >= best[0]):
                 names = stacks.files[place.file_id - 1], stacks.functions[place.function_id - 1]
                 best = author, Source(names[0], place.line, names[1])
             self._best.append(best)

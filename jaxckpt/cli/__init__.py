@@ -1,4 +1,4 @@
-"""Implements the `jaxckpt` command, which inspects checkpoints and plans steps from a shell.
+"""Implements the `jaxckpt` command, which profiles and plans steps and inspects checkpoints.
 
 A subcommand is a module in `_COMMANDS`. Its docstring is its help, `add_arguments(parser)` declares
 its arguments, and `run(arguments)` returns a `Report`, which is printed as text or JSON. A
@@ -11,11 +11,11 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from jaxckpt.cli import diff, export, ls, plan, show, verify
+from jaxckpt.cli import diff, export, ls, plan, profile, show, verify
 from jaxckpt.cli.output import Exit, Report, emit
 from jaxckpt.errors import CorruptCheckpointError, JaxckptError
 
-_COMMANDS = (ls, show, verify, diff, export, plan)
+_COMMANDS = (ls, show, verify, diff, export, plan, profile)
 
 _EXIT_CODES = "Exit codes: 0 all is well, 1 the steps differ, 2 it could not be done, 3 damage."
 

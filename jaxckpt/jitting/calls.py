@@ -79,6 +79,10 @@ def _described(
     given = _as_given((positional, abstract[1]), options.get("in_shardings"))
     arrays = parts.arrays_in(given)
     target = None if settings.target is None else find_target(settings.target)
+    if target:  # There each array gets a sharding, which JAX wants to agree with `in_shardings`.
+        sharded = iter(given[0])
+        args = tuple(x if i in statics else next(sharded) for i, x in enumerate(abstract[0]))
+        abstract = args, abstract[1]
     placement = Placement.of(arrays, target=target, mesh=settings.mesh)
     if options.get("in_shardings") is not None:
         placement = dataclasses.replace(placement, may_shard=False)

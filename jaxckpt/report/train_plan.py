@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Group
 from rich.jupyter import JupyterMixin
 
+import jaxckpt
 from jaxckpt.config import MemorySettings
 from jaxckpt.problem.executable import Executable
 from jaxckpt.recompute.report import RematPlan
@@ -106,6 +107,10 @@ class TrainPlan(_OnDemand):
         """
         count, budget = self.settings.gradient_accumulation, self.max_memory_bytes
         return self._chart.draw(axes, self._memory(), budget=budget, microbatches=count)
+
+    def profile(self, *, minimum: bool = False) -> "jaxckpt.Profile":
+        """Returns the step's buffers beside those of the unplanned step, as `profile` does."""
+        return jaxckpt.profile(self, minimum=minimum)
 
     def __rich__(self) -> Group:
         return self._display(self)
