@@ -34,7 +34,7 @@ from tests.storage.support import (
 
 def load(path):
     with safetensors.safe_open(path, "numpy") as file:
-        return file.get_tensors()
+        return {name: file.get_tensor(name) for name in file.offset_keys()}
 
 
 def save(folder, state, **settings):

@@ -210,7 +210,7 @@ def _open_file(path: Path) -> dict[str, StoredTensor]:
         if not has_header and start.startswith((b"PK\x03\x04", b"\x80")):
             raise CheckpointError(f"{path} is a pickle or a zip archive, {_CONVERT}")
         try:
-            with safetensors.safe_open(path, "numpy", backend="pread"):
+            with safetensors.safe_open(path, "numpy"):
                 file.seek(8)
                 header = json.loads(file.read(length))
         except safetensors.SafetensorError as error:
