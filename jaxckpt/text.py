@@ -11,6 +11,8 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
+# A size stays on one line with its unit.
+_WORD = re.compile(r"\s*\S+(?: (?:[KMGT]i)?B\b\S*)?\s*")
 # The ways to part a word that is too long for a line, from the best: at the parts of a path, and
 # then at those of a name.
 _JOINTS = (r"[^/]*/|[^/]+", r"[^._\]]*[._\]]+|[^._\]]+", r".")
@@ -29,7 +31,7 @@ class Paragraph:
         width = options.max_width
         for line in self._text.split(allow_blank=True):
             breaks, start, position = [], 0, 0
-            for word in re.findall(r"\s*\S+\s*", line.plain):
+            for word in _WORD.findall(line.plain):
                 for piece in _pieces(word, width):
                     if position > start and position + len(piece.rstrip()) - start > width:
                         breaks.append(start := position)

@@ -112,8 +112,8 @@ def estimate_notes(chain: Chain) -> list[str]:
     ]
     nodes = list(chain.program.walk())
     findings = {
-        "cannot be analysed, and is left as it is": failed,
-        "has a side effect, and is left as it is": [n for n in nodes if not n.repeatable],
+        "cannot be analysed, and gets no checkpoint of its own": failed,
+        "has a side effect, and is never recomputed": [n for n in nodes if not n.repeatable],
         "is not known to the planner, and is estimated as attention on its operands would be": [
             node for node in nodes if is_unknown(node) and node.repeatable
         ],

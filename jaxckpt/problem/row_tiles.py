@@ -65,7 +65,7 @@ class RowTiles(BatchSplit):
                 jax.make_jaxpr(both_passes)(avals[:trained], avals[trained:])
             return self.phases.cotangents is not None
         except Exception as error:
-            tolerate(error, "The loss cannot run in tiles.", (UnfitRule,))
+            tolerate(error, "The loss cannot run in microbatches.", (UnfitRule,))
             return False
 
     def note(self, size: int) -> str:
@@ -182,17 +182,21 @@ def recurrence_over_rows(gradient: Gradient) -> Node | None:
     return mixing if match and not match.bodies else None
 
 
-def other_batch_axis(gradient: Gradient) -> int | None:
-    """Returns the axis that may hold the examples, if the batch axis turns out to be time."""
+def batch_axis_advice(gradient: Gradient) -> str:
+    """Says which `batch_axis=` to pass if the batch axis turns out to be time, or returns ""."""
     if not recurrence_over_rows(gradient):
-        return None
-    if not gradient.batched:
-        return 1
-    others = {(int(not axis), x.shape[int(not axis) :][:1]) for x, axis in gradient.batched}
-    (axis, length), *rest = others
+        return ""
     # The last axis holds features, unless the data are tokens.
-    is_inner = any(x.ndim > 2 or x.dtype.kind in "iu" for x, _ in gradient.batched)
-    return axis if is_inner and not rest and length > (1,) else None
+    inner = (x.ndim > (1 if x.dtype.kind in "iu" else 2) for x, _ in gradient.batched)
+    if gradient.batched and not any(inner):
+        return ""
+    others = {(int(not axis), x.shape[int(not axis) :][:1]) for x, axis in gradient.batched}
+    if len(others) > 1:
+        return (
+            "If that axis is time, pass batch_axis= with the axis of the examples for each part of "
+            "the batch, and None for a part that has none."
+        )
+    return f"If that axis is time, pass batch_axis={others.pop()[0] if others else 1}."
 
 
 def _is_time_major(node: Node, gradient: Gradient) -> bool:

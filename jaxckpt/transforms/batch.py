@@ -22,7 +22,7 @@ from jaxckpt.problem.options import Estimate, Options, Outcome, Shortfall, requi
 from jaxckpt.problem.plan import Decision, Plan
 from jaxckpt.problem.row_tiles import (
     RowTiles,
-    other_batch_axis,
+    batch_axis_advice,
     recurrence_over_rows,
     row_tiles,
     why_not_tiled,
@@ -213,7 +213,7 @@ class Batch(Decision):
                 f"If the rows of the batch are independent, {how}, or a multiple of that. The "
                 f"planner cannot tell, as {describe_node(unknown)} could not be checked."
             )
-        if other_batch_axis(gradient) is not None:
+        if batch_axis_advice(gradient):
             return self.note
         if (
             self.split
@@ -272,9 +272,7 @@ def _tiles_or_note(plan: Plan, *, independent: bool) -> tuple[RowTiles | None, s
     if gradient.length == gradient.reduction.shards and not recurrence_over_rows(gradient):
         return None, ""
     if reason := why_not_tiled(gradient, independent=independent):
-        axis = other_batch_axis(gradient)
-        remedy = "" if axis is None else f" If that axis is time, pass batch_axis={axis}."
-        return None, f"The batch is not split, as {reason}.{remedy}"
+        return None, f"The batch is not split, as {reason}. {batch_axis_advice(gradient)}".strip()
     tiles, batch = row_tiles(gradient), gradient.batch
     assert tiles is not None
     if node := batch.mixer or batch.unknown:

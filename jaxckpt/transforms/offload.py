@@ -73,7 +73,7 @@ class Offload(Decision):
         peak += state * max(whole, default=0) // max(tree_bytes(gradient.params), 1)
         trips = (1 + max(passes, 1)) * gradient.length / plan.size
         seconds = (trips * moved + 2 * state) / gradient.placement.hardware.host_link
-        host_bytes = sum(_buffers(plan, self.state)) + moved
+        host_bytes = int(sum(_buffers(plan, self.state)) * _host_factor(plan)) + moved
         return inner._replace(peak=peak, transfer_seconds=seconds, host_bytes=host_bytes)
 
     def plan_fields(self, plan: Plan) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class Offload(Decision):
     def notes(self, plan: Plan, outcome: Outcome) -> list[str]:
         notes = [pool_shortage(plan, outcome.offloaded_bytes, outcome.given_host_bytes)]
         if self.is_active and outcome.offloaded_bytes:
-            state = sum(_buffers(plan, self.state))
+            state = sum(_buffers(plan, self.state)) if self.activations else outcome.offloaded_bytes
             uses = {"optimizer state": state, "activations": outcome.offloaded_bytes - state}
             listed = " and ".join(f"{format_size(n)} of {use}" for use, n in uses.items() if n > 0)
             notes.insert(0, f"The host's pinned memory holds {listed}.")
@@ -133,6 +133,16 @@ def _buffers(plan: Plan, state: Sequence[int]) -> list[int]:
     return list(_sizes(plan, state)) * (1 if plan.step.donates_state else 2)
 
 
+def _host_factor(plan: Plan) -> float:
+    """Returns the host memory that a byte of offloaded state takes.
+
+    An update inside a scan writes each layer's new state to a buffer of its own on the host first.
+    """
+    stacked = fusion_of(plan.gradient, plan.step).params if plan[FusedUpdate].passes else ()
+    weights = plan.gradient.params
+    return 1 + max((1 / weights[i].shape[0] for i in stacked), default=0)
+
+
 def _room_in_pool(plan: Plan, state: Sequence[int], limit: int) -> int | None:
     """Returns the largest buffer that fits in XLA's pool beside `state`, or None if it is full."""
     placement = plan.gradient.placement
@@ -153,7 +163,7 @@ def _state_choices(plan: Plan, limit: int) -> list[tuple[int, ...]]:
                 room -= sizes[i]
         return tuple(sorted(taken))
 
-    most = largest_within(limit if plan.step.donates_state else limit // 2)
+    most = largest_within(int(limit / _host_factor(plan) / (1 if plan.step.donates_state else 2)))
     while _room_in_pool(plan, most, limit) is None:
         most = largest_within(int(_SHRINK * sum(sizes[i] for i in most)))
     return list(dict.fromkeys([(), largest_within(sum(sizes[i] for i in most) // 2), most]))

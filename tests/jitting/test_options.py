@@ -1,5 +1,7 @@
 """`strategy=`, `batch_axis=` and offloaded optimizer state, against plain `jax.jit`."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -209,8 +211,9 @@ def test_the_planner_offloads_the_state_that_does_not_fit(target):
         jitted = jaxckpt.jit(step, memory=memory, donate_argnums=(0, 1))
         return jitted.plan_for(moments, w, x)
 
-    with pytest.raises(jaxckpt.BudgetError, match="max_host_bytes="):
+    with pytest.raises(jaxckpt.BudgetError, match="max_host_bytes=") as caught:
         planned(330 * MIB)
-    plan = planned(jaxckpt.MemoryConfig(330 * MIB, max_host_bytes="2GiB"))
+    advised = re.search(r'MemoryConfig\("330MiB", max_host_bytes="(\w+)"\)', str(caught.value))[1]
+    plan = planned(jaxckpt.MemoryConfig("330MiB", max_host_bytes=advised))
     assert plan.peak_bytes <= 330 * MIB and any("of optimizer state" in x for x in plan.notes)
     assert plan.host_bytes <= 420 * MIB  # The new moments overwrite the old ones.

@@ -1,5 +1,6 @@
 """A plan says what each byte at the peak is for, and which module and line it comes from."""
 
+import dataclasses
 import inspect
 import re
 
@@ -13,8 +14,10 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import jaxckpt
+from jaxckpt.planning import planner
+from jaxckpt.planning.compile import compile_step
 from jaxckpt.report import memory
-from jaxckpt.text import render, simple_table
+from jaxckpt.text import Paragraph, render, simple_table
 from tests import zoo
 
 X, ADAM = zoo.normal(0, 48, 16), optax.adam(0.1)
@@ -119,6 +122,17 @@ def test_a_users_arguments_are_told_apart(case, donated):
     assert (plan.breakdown["results"] >= expected["optimizer state"]) == (not donated)
 
 
+@pytest.mark.slow
+def test_the_batch_of_a_vmapped_equinox_model_is_split():
+    def loss(model, x):
+        return jnp.mean(jax.vmap(model)(x) ** 2)
+
+    model, x = eqx.nn.MLP(16, 8, 128, 1, key=jax.random.key(0)), zoo.normal(0, 200, 16)
+    step = jaxckpt.jit(jaxckpt.grad(loss), memory="120KiB")
+    zoo.assert_close(step(model, x), eqx.filter_grad(loss)(model, x))
+    assert step.plan.settings.gradient_accumulation > 1
+
+
 def test_one_long_sequence_is_the_batch():
     def loss(table, tokens):
         return jnp.tanh(table[tokens]).mean()
@@ -153,6 +167,15 @@ def test_without_buffers_the_report_says_so(monkeypatch):
     plan = jaxckpt.jit(step, memory=None).plan_for(*args)
     assert "lists no buffers" in str(plan) and plan.breakdown["batch"] == expected["batch"]
     assert sum(plan.breakdown.values()) == plan.peak_bytes > plan.breakdown["activations"] > 0
+
+
+def test_a_step_that_the_compiler_refuses_is_explained_from_its_arguments(monkeypatch):
+    def refused(plans, budget):  # As when a GPU's compiler runs out of memory.
+        return dataclasses.replace(compile_step(plans), compiled=None)
+
+    monkeypatch.setattr(planner, "compile_within", refused)
+    text = error_of(jaxckpt.grad(lambda w, x: jnp.tanh(x @ w).sum()), jnp.ones((16, 64)), X[:1])
+    assert "It gave no buffers" in text and "parameters (w)" in text and "memory=" not in text
 
 
 class Block(nnx.Module):
@@ -234,6 +257,10 @@ def test_an_error_names_the_tensor_that_sets_the_minimum():
     text = error_of(jaxckpt.grad(loss), jnp.ones((4, 4)), jnp.ones((101, 4)))
     first = text.split("---\n")[1].splitlines()
     assert "float32[101,101]" in first[0] and "test_breakdown.py:" in first[1]
+
+
+def test_a_size_stays_on_one_line_with_its_unit():
+    assert render(Paragraph("word " * 15 + "12.0 MiB")).splitlines()[1] == "12.0 MiB"
 
 
 def test_long_paths_break_after_a_slash_or_an_underscore():

@@ -170,7 +170,7 @@ def test_the_report_names_each_region_and_what_it_saves():
     assert (attention.count, head.count) == (2, 1) and "gradient in tiles" in head.method
     for region in regions.values():
         assert region.saved_bytes == 4 * (np.prod(region.shape) - np.prod(region.tile)) > 0
-    assert "attention in blocks" in " ".join(str(plan).split())
+    assert all("attention in blocks" in " ".join(str(x).split()) for x in (plan, plan.tiled))
     assert plan.settings.use_gradient_checkpointing
 
 

@@ -67,7 +67,9 @@ def with_a_ref(weights, x, key):
 def test_a_local_ref_is_left_as_it_is():
     plain, lean = checked(with_a_ref), checked(with_a_ref, memory=floor_of(with_a_ref))
     assert lean.plan.peak_bytes < plain.plan.peak_bytes
-    assert any("test_programs.py" in note and "left as it is" in note for note in lean.plan.notes)
+    assert any(
+        "test_programs.py" in note and "never recomputed" in note for note in lean.plan.notes
+    )
     checked(with_a_ref, tolerance=0.02, precision="bfloat16")
 
 
