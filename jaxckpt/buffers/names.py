@@ -40,7 +40,7 @@ def parse_name(name: str) -> OpName:
     scopes, _, primitive = first.rpartition("/")
     words = _words(_CALL.sub("", scopes))
     own = [word for word in words if not (word.endswith("(") or _INTERNAL.fullmatch(word))]
-    own = _without_repeats(own) if {"transpose(", "jvp("} <= set(words) else own
+    own = _without_repeats(own) if "transpose(" in words or _PLANNED in words else own
     return OpName(_module(own), _phase(words), _CALL.sub("call", primitive))
 
 
@@ -102,7 +102,7 @@ def _module(scopes: list[str]) -> str:
 
 
 def _without_repeats(path: list[str]) -> list[str]:
-    """Drops the first scopes where they come again at once, as in a checkpoint's gradient."""
+    """Drops the first scopes where they come again at once, as in a checkpoint or a tile loop."""
     for length in range(len(path) // 2, 0, -1):
         if path[:length] == path[length : 2 * length]:
             return _without_repeats(path[length:])

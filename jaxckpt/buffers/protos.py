@@ -15,8 +15,6 @@ from google.protobuf import (  # type: ignore[import-untyped]
 
 # Each field is its number and its type. A type in a list is repeated.
 _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
-    # This has the form of `HloProto`, which XLA dumps.
-    "Dump": {"module": (1, "Module"), "assignment": (3, "Assignment")},
     "GpuExecutable": {"configured": (1, "Configured"), "assignment": (2, "Assignment")},
     "Configured": {"module": (1, "Module")},
     "Module": {

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from jaxckpt.buffers import protos
-from jaxckpt.buffers.assignment import Assigned, assigned_in
+from jaxckpt.buffers.assignment import assigned_in
 from jaxckpt.buffers.graph import HloGraph, HloValue
 from jaxckpt.buffers.memory import Buffer, StepMemory
 from jaxckpt.buffers.origins import Origins, Provenance
@@ -32,12 +32,8 @@ def read_buffers(compiled: jax.stages.Compiled) -> StepMemory | None:
     Lower and compile the step under `sources.keeping_sources`, or some lines may be a library's,
     or another run's.
     """
-    assigned = assigned_in(compiled)
-    return assigned and buffers_in(assigned, compiled)
-
-
-def buffers_in(assigned: Assigned, compiled: jax.stages.Compiled) -> StepMemory:
-    """Works as `read_buffers` does, for a module and an assignment that were found elsewhere."""
+    if (assigned := assigned_in(compiled)) is None:
+        return None
     graph = HloGraph(*assigned)
     origins = Origins(graph, assigned.module.stacks)
     form: Any = compiled.out_tree
