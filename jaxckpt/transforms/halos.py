@@ -39,8 +39,6 @@ from jaxckpt.types import Value
 _MAX_OFFERS = 4
 # Each sweep repeats the layers before it, so the step's time grows with their number squared.
 _MAX_SWEEPS = 24
-# With more loops, a trace is so slow that only the largest and the smallest tiles are offered.
-_FEW_SWEEPS = 4
 # The largest tiles on offer hold at most this share of the network.
 _LARGEST_SHARE = 0.6
 # Twice as many tiles are offered only if each then holds at most this share of what it did.
@@ -221,7 +219,7 @@ class _HaloOffers:
                 limit = _SHRINK * held
             elif found:
                 break
-        return evenly_spaced(found, _MAX_OFFERS if len(sweeps) <= _FEW_SWEEPS else 2)
+        return evenly_spaced(found, _MAX_OFFERS)
 
     def _tiled(self, count: int) -> Program | None:
         try:
