@@ -15,7 +15,7 @@ from jaxckpt.ir.flow import downstream
 from jaxckpt.ir.primitives import Op
 from jaxckpt.ir.program import Node, Program
 from jaxckpt.ir.splice import Edit, spliced
-from jaxckpt.ir.windows import Overlap, Reach, overlaps, reach_along, takes_edge
+from jaxckpt.ir.windows import Overlap, Reach, overlaps, reach_along, takes_edge, wrapping
 from jaxckpt.rewrites.halos.periods import Ring, ring_of
 from jaxckpt.rewrites.tiling.graph import Graph
 
@@ -125,6 +125,11 @@ def _spread(graph: Graph, seeds: Sequence[Overlap], axis: int) -> Network:
     def is_coarse(v: int, dim: int) -> bool:
         return 2 * program.shape(v)[dim] <= length + 1 and graph.width(v) <= _COARSE * width
 
+    def is_wrapped(v: int) -> bool:
+        """Tells whether a periodic join in the network reads this slice, however coarse it is."""
+        joins = (wrapping(reaches[node], program) for node in graph.readers[v] if node in reaches)
+        return any(x and v in x.slices for x in joins)
+
     def join(node: Node, v: int) -> list[int]:
         """Adds a node that makes or reads `v` if it can, and lists its values that are new."""
         if node in reaches or not (reach := reach_along(node, program, v, dims[v])):
@@ -133,7 +138,7 @@ def _spread(graph: Graph, seeds: Sequence[Overlap], axis: int) -> Network:
         pairs = [(values[i], dim) for values, side in sides for i, dim in side.items()]
         own = dict(pairs)
         agrees = all(dims.get(w, own[w]) == dim for w, dim in pairs)
-        if not agrees or all(is_coarse(*pair) for pair in pairs):
+        if not agrees or (all(is_coarse(*pair) for pair in pairs) and not is_wrapped(v)):
             return []
         reaches[node], new = reach, [w for w in own if w not in dims]
         dims.update(own)
