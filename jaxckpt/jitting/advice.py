@@ -11,6 +11,7 @@ from jaxckpt.jitting.arguments import by_key
 from jaxckpt.jitting.request import Request
 from jaxckpt.jitting.roles import ArgumentRole
 from jaxckpt.numerics.compression import saved_bytes_in
+from jaxckpt.problem.gradient import Gradient
 from jaxckpt.problem.options import Shortfall
 from jaxckpt.problem.uses import Use
 from jaxckpt.sizes import format_size, size_literal
@@ -31,6 +32,21 @@ def memory_argument(request: Request, shortfall: Shortfall, name: str, value: st
     budget = fields.pop("max_memory_bytes")
     others = "".join(f", {field}={text}" for field, text in fields.items())
     return f"memory=jaxckpt.MemoryConfig({budget}{others})" if others else f"memory={budget}"
+
+
+def outer_gradient(inner: Gradient) -> str:
+    """Advises to have a second derivative planned, if it could then run in microbatches.
+
+    Nothing else saves much there, as the planner finds no regions to tile in a backward pass.
+    """
+    with inner.placement.context():
+        if inner.length == 1 or inner.batch.mixing or inner.batch.unknown:
+            return ""
+    return (
+        "Take the outer derivative with jaxckpt.grad too, so that the batch can be split. In place "
+        "of jax.jvp, write a Hessian-vector product as "
+        "jaxckpt.grad(lambda p: optax.tree.vdot(jaxckpt.grad(loss)(p), v))."
+    )
 
 
 def donation(request: Request, placed: Placed, shortfall: Shortfall) -> str:

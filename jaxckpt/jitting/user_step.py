@@ -94,13 +94,12 @@ class UserStep(Step):
             raise ConfigError(f"precision= cannot apply. {' '.join(self.notes)}")
         # In a loop over tiles, JAX would drop custom rules from a second derivative, and add up its
         # terms in the weights' own precision.
-        if self.is_rewritable and is_differentiated_again(program):
+        self._is_second_order = self.is_rewritable and is_differentiated_again(program)
+        if self._is_second_order:
             self.is_rewritable = False
             handler.decline(
                 "Nothing is tiled or recomputed, since a plain derivative is taken of a planned "
-                "gradient. Take the outer one with jaxckpt.grad too. In place of jax.jvp, write a "
-                "Hessian-vector product as jaxckpt.grad(lambda p: "
-                "optax.tree.vdot(jaxckpt.grad(loss)(p), v))."
+                "gradient."
             )
         self._has_gradients = bool(losses)
         losses = losses or [TracedLoss(request.name, whole or program, ())]
@@ -144,7 +143,8 @@ class UserStep(Step):
 
     def remedies(self, shortfall: Shortfall, on_host: Sequence[int]) -> list[str]:
         given = self.request, self._placed(on_host), shortfall
-        return [advice.donation(*given), *advice.compression(*given)]
+        outer = advice.outer_gradient(self.gradients[0]) if self._is_second_order else ""
+        return [outer, advice.donation(*given), *advice.compression(*given)]
 
     def memory_setting(self, shortfall: Shortfall, name: str, value: str) -> str:
         return advice.memory_argument(self.request, shortfall, name, value)

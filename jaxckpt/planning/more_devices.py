@@ -31,8 +31,10 @@ def more_devices(smallest: Executable, budget: int) -> str:
     count, fixed = placement.size(placement.axes), plan.fixed_memory
     # How many devices share each weight today.
     shards = sum(map(byte_size, weights)) / max(tree_bytes(weights), 1)
-    constants, gathered = fixed.uses[Use.CONSTANTS], gradient.largest_weight_bytes
+    constants, gathered = fixed.uses[Use.CONSTANTS], _gathered_bytes(gradient)
     lasting = fixed.total + plan.accumulator_bytes - constants
+    if shards > 1:  # The step gathers its weights already, within its temporaries.
+        gathered = min(gathered, smallest.peak - constants - lasting)
     passing = max(smallest.peak - constants - lasting - gathered, 0)
 
     def peak_on(devices: int) -> float:
@@ -64,6 +66,18 @@ def _advice(step: Step, devices: int) -> str:
         )
     needs = f"By estimate it needs about {devices} devices."
     return f"Have the planner shard the step, with {setting}. {needs}"
+
+
+def _gathered_bytes(gradient: Gradient) -> int:
+    """Returns the bytes of the weights and gradients that a device holds whole at one time."""
+    trained, frozen = (
+        gradient.weights_in_use[: gradient.trained],
+        gradient.weights_in_use[gradient.trained :],
+    )
+    if gradient.placement.device.platform == "cpu":
+        # XLA gathers all weights at once there, and reduces all gradients at once into a copy.
+        return 3 * sum(trained) + sum(frozen)
+    return max([2 * size for size in trained] + frozen, default=0)
 
 
 def _share_of_data(gradient: Gradient, size: int, devices: int) -> float:

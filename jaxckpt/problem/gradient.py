@@ -93,16 +93,13 @@ class Gradient:
         return self.placement.size(names)
 
     @functools.cached_property
-    def largest_weight_bytes(self) -> int:
-        """The whole size of the largest weight that is used at once, with its gradient."""
+    def weights_in_use(self) -> list[int]:
+        """The whole bytes of each weight that are used at once: one layer's, if it is scanned."""
         scanned = scanned_dims(self.program)
-        sizes = (
-            byte_size(x)
-            // max(math.prod(x.shape[dim] for dim in scanned[i]), 1)
-            * (2 if i < self.trained else 1)
+        return [
+            byte_size(x) // max(math.prod(x.shape[dim] for dim in scanned[i]), 1)
             for i, x in enumerate(self.inputs[: self.weights])
-        )
-        return max(sizes, default=0)
+        ]
 
     @functools.cached_property
     def vendors(self) -> Vendors:

@@ -140,6 +140,8 @@ def _as_buffers(held: Sequence[HeldArray]) -> Iterator[Buffer]:
     for group in groups.values():
         levels = zip(*(x.path for x in group), strict=False)
         shared = tuple(x[0] for x in itertools.takewhile(lambda x: len(set(x)) == 1, levels))
+        while shared and isinstance(shared[-1], int):
+            shared = shared[:-1]
         for _, use, array in group:
             yield Buffer(
                 nbytes=tree_bytes(array),

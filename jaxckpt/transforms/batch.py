@@ -233,7 +233,8 @@ def _eager_reduction(plan: Plan, shortfall: Shortfall) -> str:
         return ""
     gain = plan.accumulator_bytes - plan.accumulator_bytes // replicas.count
     # Each weight's gradient is then whole for a moment, and so is a buffer to reduce it in.
-    if not shortfall.is_helped_by(gain - plan.gradient.largest_weight_bytes):
+    largest = max(plan.gradient.weights_in_use[: plan.gradient.trained], default=0)
+    if not shortfall.is_helped_by(gain - 2 * largest):
         return ""
     setting = plan.step.memory_setting(shortfall, "lazy_gradients", "False")
     return (

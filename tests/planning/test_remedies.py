@@ -241,3 +241,12 @@ def test_a_step_that_follows_its_note_is_planned(case):
     step, remedy = case(follows=False)
     assert any(remedy in note for note in notes(step))
     assert not [note for note in notes(case(follows=True)[0]) if "planned" in note]
+
+
+def test_a_second_derivative_whose_rows_mix_is_not_sent_to_jaxckpt_grad():
+    def product(w, x):
+        gradient = jax.jit(jaxckpt.grad(lambda w: jax.nn.softmax(x @ w @ x.T).var()))
+        return jax.jvp(gradient, (w,), (w,))[1]
+
+    error = refusal(lambda: jaxckpt.jit(product, memory=1).plan_for(jnp.eye(8), MANY))
+    assert "a plain derivative is taken" in str(error) and "jaxckpt.grad" not in str(error)

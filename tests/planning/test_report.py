@@ -74,7 +74,7 @@ def test_names_stay_text_in_a_notebook():
 
     for shown in (explain(loss, WEIGHTS, X, strategy="uniform"), plan_of(loss)):
         html = shown._repr_mimebundle_(None, None)["text/html"]
-        assert "[red]a&lt;b&amp;0" in html and "a<b" not in html
+        assert "[red]a&lt;b&amp;" in html and "a<b" not in html
 
 
 @pytest.mark.parametrize("scanned", [False, True])

@@ -55,21 +55,22 @@ def _way_across(method: TilingMethod) -> str:
     return way.description if way else ""
 
 
-def untiled_notes(
-    analysis: Analysis, regions: Sequence[TileableRegion], activations: int
-) -> list[str]:
-    """Names the tensors that stay whole and are a large part of `activations` bytes, and why."""
+def untiled_notes(regions: Sequence[TileableRegion], activations: int) -> list[str]:
+    """Names the regions that stay whole and are a large part of `activations` bytes, and why."""
     large = (x for x in reversed(regions) if sets_the_minimum(x.nbytes, activations))
-    notes = [
+    return [
         f"A tensor of shape {list(x.region.graph.program.shape(x.region.largest))} in "
         f"{module_path(x)} is not tiled, as {x.reason}."
         for x in {x.kind: x for x in large if x.reason}.values()
     ]
+
+
+def advice_to_tile(analysis: Analysis, regions: Sequence[TileableRegion], activations: int) -> str:
+    """Advises to tile the largest tensor by hand, if it is in no region and sets the minimum."""
     tensors = largest_tensors(analysis)
     nbytes = tensors[0].nbytes if tensors else 0
-    if nbytes >= SMALLEST and all(region.nbytes < nbytes for region in regions):
-        notes.append(tiling_advice(tensors, activations))
-    return notes
+    is_missed = nbytes >= SMALLEST and all(region.nbytes < nbytes for region in regions)
+    return tiling_advice(tensors, activations) if is_missed else ""
 
 
 def module_path(region: TileableRegion) -> str:

@@ -15,9 +15,9 @@ from jaxckpt.problem.uses import Use
 from jaxckpt.recompute.analysis import Analysis
 from jaxckpt.recompute.layers import ScopeTree
 from jaxckpt.recompute.report import folded
-from jaxckpt.rewrites.tiling.sites import TileChoice, Tiling
+from jaxckpt.rewrites.tiling.sites import TileableRegion, TileChoice, Tiling
 from jaxckpt.transforms.remat import Remat
-from jaxckpt.transforms.tiles.described import Tiled, described, untiled_notes
+from jaxckpt.transforms.tiles.described import Tiled, advice_to_tile, described, untiled_notes
 from jaxckpt.transforms.tiles.estimates import repeated_flops, stored_bytes
 from jaxckpt.transforms.tiles.offers import TileOffers, offers_for
 from jaxckpt.transforms.tiles.unfused import unfused_notes
@@ -106,19 +106,25 @@ class Tiles(Decision):
         # With room for the plain step, what was done is for speed, and memory is of no concern.
         notes = []
         if outcome.is_tight:
-            notes += self._untiled_notes(
-                plan, outcome.options, plan[Remat].summary(plan).peak_bytes
-            )
+            regions = self._open_regions(plan, outcome.options)
+            activations = plan[Remat].summary(plan).peak_bytes
+            notes += untiled_notes(regions, activations)
+            notes.append(advice_to_tile(plan.analysis(), regions, activations))
         if outcome.options.planner_recomputes and plan.gradient.vendors.kernels:
             notes += unfused_notes(self._offers(plan), self.tilings[0] if self.tilings else ())
         return notes
 
-    def obstacles(self, plan: Plan, shortfall: Shortfall) -> list[str]:
-        return self._untiled_notes(plan, shortfall.options, shortfall.uses[Use.ACTIVATIONS])
+    def remedies(self, plan: Plan, shortfall: Shortfall) -> list[str]:
+        regions = self._open_regions(plan, shortfall.options)
+        return [advice_to_tile(plan.analysis(), regions, shortfall.uses[Use.ACTIVATIONS])]
 
-    def _untiled_notes(self, plan: Plan, options: Options, activations: int) -> list[str]:
-        regions = self._offers(plan).regions if options.planner_recomputes else ()
-        return untiled_notes(plan.analysis(), regions, activations)
+    def obstacles(self, plan: Plan, shortfall: Shortfall) -> list[str]:
+        regions = self._open_regions(plan, shortfall.options)
+        return untiled_notes(regions, shortfall.uses[Use.ACTIVATIONS])
+
+    def _open_regions(self, plan: Plan, options: Options) -> Sequence[TileableRegion]:
+        """Returns the regions that the planner was allowed to tile."""
+        return self._offers(plan).regions if options.planner_recomputes else ()
 
     def _offers(self, plan: Plan, rows: int | None = None) -> TileOffers:
         return offers_for(plan.before(self), rows or plan.size)
