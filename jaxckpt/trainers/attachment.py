@@ -75,7 +75,7 @@ class Attachment(abc.ABC):
         mesh = self._options.get("mesh")
         devices = beside.sharding.device_set if mesh is None else set(mesh.devices.flat)
         arrays = (x for x in arrays if isinstance(x, jax.Array) and not is_on_host(x))
-        return [x for x in arrays if x.sharding.device_set == devices]
+        return [x for x in arrays if x.sharding.device_set == devices and not x.is_deleted()]
 
 
 @contextlib.contextmanager

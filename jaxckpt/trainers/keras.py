@@ -65,7 +65,9 @@ class KerasAttachment(Attachment):
         def step(state: Any, data: Any) -> Any:
             # `fit` puts the optimizer's state back into its variables before it evaluates.
             idle = [x.value for x in model.optimizer.variables] if model.optimizer else []
-            held = self._held(idle, beside=jax.tree.leaves(state)[0])
+            # With `use_ema`, `fit` ends by making the averages the weights, which a step donates.
+            donated = set(map(id, arrays := jax.tree.leaves(state)))
+            held = self._held((x for x in idle if id(x) not in donated), beside=arrays[0])
             return _run(planned, groups, state, data, held=held)
 
         self._build(make, test_step=step)

@@ -84,6 +84,15 @@ def test_compile_may_come_later_with_accumulation_and_several_steps_an_execution
 
 
 @pytest.mark.slow
+def test_evaluating_weights_that_are_the_optimizers_own_averages():
+    ours, theirs = (compiled(built(), keras.optimizers.SGD(1.0, use_ema=True)) for _ in range(2))
+    jaxckpt.attach(ours, memory=BUDGET)
+    assert_same(fit(ours), fit(theirs))
+    for _ in range(2):  # The first evaluation uses up the averages.
+        assert_same(*(model.evaluate(X[:16], Y[:16], verbose=0) for model in (ours, theirs)))
+
+
+@pytest.mark.slow
 def test_a_refusal_leaves_the_model_whole_and_its_minimum_works():
     ours, theirs = (compiled(built(keras.layers.BatchNormalization())) for _ in range(2))
     first = jaxckpt.attach(ours, memory="10KiB")
