@@ -109,7 +109,16 @@ class Jitted:
     @property
     def plan(self) -> TrainPlan | None:
         """The plan of the latest call, or None before the first."""
-        return self._latest.report() if self._latest else None
+        if self._latest is None:
+            return None
+        try:
+            return self._latest.report()
+        except Exception as error:  # Only a step from the cache makes its report this late.
+            raise ConfigError(
+                f"{self._latest.request.name} came from the cache, so its plan is described by a "
+                "new trace, and that failed. If the function has changed since the call, as when "
+                "a layer is unfrozen, read the plan before the change. The step is not affected."
+            ) from error
 
     @property
     def compiled(self) -> jax.stages.Compiled | None:

@@ -77,6 +77,17 @@ def test_a_second_start_runs_the_cached_program_and_reports_the_same_plan(source
     assert second.compiled.memory_analysis().temp_size_in_bytes <= first.plan.peak_bytes
 
 
+def test_a_cached_step_that_has_changed_since_says_why_it_has_no_plan(source):
+    losses = [loss]
+    first, second = (jitted(lambda w, x: losses[0](w, x)) for _ in range(2))
+    assert [source(fn, W, X)[0] for fn in (first, second)] == ["search", "program"]
+    losses.clear()
+    assert first.plan.peak_bytes
+    with pytest.raises(jaxckpt.ConfigError, match="read the plan before the change"):
+        _ = second.plan
+    assert_close(second(W, X), step_of(jax)(W, X))
+
+
 def clipping(bound):
     clip = jax.custom_vjp(lambda x: x)
     clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -bound, bound),))
