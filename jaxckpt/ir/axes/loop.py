@@ -48,10 +48,7 @@ def over_tiles(
     def full_tile(index: Value, totals: T) -> T:
         return step(dataclasses.replace(first, start=index * stride), totals, *operands)
 
-    if in_loss:
-        totals = repeat(count, full_tile, totals)
-    else:
-        totals = lax.fori_loop(np.int32(0), np.int32(count), full_tile, totals)
+    totals = (repeat if in_loss else _counted)(count, full_tile, totals)
     if not rest:
         return totals
     if in_loss:  # XLA would keep this tile's values from the forward pass for the backward pass.
@@ -64,7 +61,17 @@ def over_tiles(
 def repeat(count: int, step: Callable[[Value, PyTree], PyTree], carry: PyTree) -> PyTree:
     """Runs a `fori_loop` under the name by which the cost model knows a loop over tiles."""
     with jax.named_scope(params.tile_scope()):
-        return lax.fori_loop(np.int32(0), np.int32(count), step, carry)
+        return _counted(count, step, carry)
+
+
+def _counted(count: int, step: Callable[[Value, PyTree], PyTree], carry: PyTree) -> PyTree:
+    """Runs a `fori_loop` whose index is an int32."""
+
+    def body(index: Value, carry: PyTree) -> PyTree:
+        # Under `jax_enable_x64`, JAX counts in int64 whatever the type of constant bounds.
+        return step(index if index.dtype == np.int32 else index.astype(np.int32), carry)
+
+    return lax.fori_loop(np.int32(0), np.int32(count), body, carry)
 
 
 def wide(dtype: np.dtype) -> np.dtype:
