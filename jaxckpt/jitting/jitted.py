@@ -116,8 +116,8 @@ class Jitted:
         except Exception as error:  # Only a step from the cache makes its report this late.
             raise ConfigError(
                 f"{self._latest.request.name} came from the cache, so its plan is described by a "
-                "new trace, and that failed. If the function has changed since the call, as when "
-                "a layer is unfrozen, read the plan before the change. The step is not affected."
+                "new trace, and that failed. If the function or JAX's settings have changed since "
+                "the call, as when a layer is unfrozen, read the plan before the change."
             ) from error
 
     @property

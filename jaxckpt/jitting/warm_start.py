@@ -144,9 +144,13 @@ class WarmStart:
     def _compiled(self, found: cache.Cached) -> Loaded | None:
         request, exported = self.request, jax.export.deserialize(bytearray(found.program))
         form, avals = jax.tree.structure(self._traced.out_info), self._traced.jaxpr.out_avals
+        plain = self._plain()
+        as_written = plain.jitted_fn if request.is_nnx else plain
 
         @functools.wraps(request.fn, updated=())
         def step(*args: Any, **kwargs: Any) -> Any:
+            if dispatch.is_eager():  # `debug_nans` looks for the operation, which an export hides.
+                return as_written(*args, **kwargs)
             arrays = jax.tree.leaves(request.chosen("static").blanked((args, kwargs)))
             results = _exported_p.bind(*arrays, call=exported.call, avals=tuple(avals))
             return jax.tree.unflatten(form, results)
@@ -155,7 +159,7 @@ class WarmStart:
         options: dict[str, Any] = request.options | {"keep_unused": True}
         xla = compiler_options(self.placement.device.platform, overrides=request.compiler_options)
         if request.is_nnx:
-            jitted = dispatch.with_inner(self._plain(), step, xla, (), options)
+            jitted = dispatch.with_inner(plain, step, xla, (), options)
         else:
             jitted = dispatch.guarded_jit(step, is_nnx=False, compiler_options=xla, **options)
         with dispatch.permitting(), request.call_context():

@@ -88,6 +88,16 @@ def test_a_cached_step_that_has_changed_since_says_why_it_has_no_plan(source):
     assert_close(second(W, X), step_of(jax)(W, X))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [jnp.asarray, nnx.Param])
+def test_debug_nans_names_the_operation_in_a_cached_program(source, wrap):
+    with jax.debug_nans(True):
+        steps = [jaxckpt.jit(lambda w, x: loss(w[...], x), memory=BUDGET) for _ in range(2)]
+        assert [source(fn, wrap(W), X)[0] for fn in steps] == ["search", "program"]
+        with pytest.raises(FloatingPointError, match="dot_general"):
+            steps[1](wrap(W), jnp.full_like(X, np.inf))
+
+
 def clipping(bound):
     clip = jax.custom_vjp(lambda x: x)
     clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -bound, bound),))
