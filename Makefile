@@ -25,7 +25,9 @@ TRAINERS_VENV ?= .venvtrainers
 # What they ask for and the tests never import: TensorFlow, Transformers and the loaders of data sets.
 UNUSED := tensorflow-text tensorflow-datasets transformers datasets
 
-.PHONY: demo finetune test test-slow test-cuda test-trainers test-tpu lint bench card pins pins-trainers clean
+DOCS_VENV ?= .venvdocs
+
+.PHONY: demo finetune test test-slow test-cuda test-trainers test-tpu lint docs bench card pins pins-trainers clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -66,6 +68,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The API reference is read from the source without importing it, so this needs no JAX.
+docs: $(DOCS_VENV)/.docs
+	$(DOCS_VENV)/bin/zensical $(or $(ARGS),build --clean --strict)
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks.budgets $(ARGS)
 
@@ -83,6 +89,9 @@ pins:
 		--no-emit-package jaxckpt pyproject.toml >> constraints.new
 	mv constraints.new constraints.txt
 	$(MAKE) pins-trainers
+	head -n 1 .ci/docs.txt > docs.new
+	uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --group docs >> docs.new
+	mv docs.new .ci/docs.txt
 
 # Lists what the trainers add to the environment of `dev`, in which they may change Keras alone.
 pins-trainers:
@@ -95,7 +104,7 @@ pins-trainers:
 	rm constraints.new trainers.all
 
 clean:
-	rm -rf $(VENV) $(CUDA_VENV) $(TRAINERS_VENV) runs
+	rm -rf $(VENV) $(CUDA_VENV) $(TRAINERS_VENV) $(DOCS_VENV) runs site
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxckpt needs Python 3.11 or newer. Name one with PYTHON=.")'
@@ -114,4 +123,9 @@ $(TRAINERS_VENV)/.trainers: pyproject.toml constraints.txt .ci/trainers.txt
 	$(CUDA_PYTHON) -m venv $(TRAINERS_VENV)
 	$(call install,$(TRAINERS_VENV),dev)
 	$(call installer,$(TRAINERS_VENV)) --quiet --no-deps -r .ci/trainers.txt
+	touch $@
+
+$(DOCS_VENV)/.docs: .ci/docs.txt
+	$(PYTHON) -m venv $(DOCS_VENV)
+	$(call installer,$(DOCS_VENV)) --quiet -r .ci/docs.txt
 	touch $@

@@ -96,7 +96,9 @@ def within(
 
 
 def floors(target: str) -> None:
-    print_row("model", "tokens", "stock, GiB", "by hand, GiB", "our floor, GiB", header=True)
+    print_row(
+        "model", "tokens", "baseline, GiB", "specialist, GiB", "our minimum, GiB", header=True
+    )
     found = {}
     for model, length in [(GPT2(), 8192), *((Llama(), 2**n) for n in (13, 17, 18))]:
         stock = gib(apart(stock_peak, model, length, target)) if length == 8192 else "not run"

@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stages: [lint, quick-3.11, quick-3.12]
+        stages: [lint docs, quick-3.11, quick-3.12]
     uses: ./.github/workflows/stages.yml
     with:
       stages: ${{ matrix.stages }}

@@ -38,7 +38,7 @@ class GradientAccumulator:
     A layer is a leaf of the gradients, named by its path. Each is counted alone, so an `add` may
     leave layers out, or give None for them.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> accumulator = GradientAccumulator()
         >>> accumulator.add({"body": jnp.array(1.0), "head": jnp.array(5.0)})

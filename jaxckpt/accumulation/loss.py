@@ -13,7 +13,7 @@ from jaxckpt.types import PyTree, Value
 class Loss:
     """A loss, with what is needed to combine it exactly across microbatches. It is a pytree.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> def loss_fn(model, batch, key):
         ...     errors = (batch["x"] @ model["w"] - batch["y"]) ** 2

@@ -37,7 +37,7 @@ def microbatch_value_and_grad(
 
     It warns if that changes the result, as it does where rows depend on each other.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> def loss_fn(model, batch, key):
         ...     return jnp.mean(model["w"] * batch)

@@ -58,7 +58,7 @@ class Mean(GcAccumulationMode):
 class WeightedMean(GcAccumulationMode):
     """Takes the weighted mean Σwg / Σw. With token counts as weights it equals the full batch's.
 
-    Example:
+    Examples:
         >>> WeightedMean([1, 3])
         WeightedMean(weights=(1.0, 3.0))
 

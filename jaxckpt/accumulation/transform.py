@@ -63,7 +63,7 @@ def accumulate(
     Other calls give updates of zero. A window that is not finite, or whose weights are all 0,
     changes neither the parameters nor the optimizer, and is counted in the state's `skipped`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax
         >>> tx = accumulate(optax.sgd(1.0), every=2, mode="weighted_mean")
         >>> state = tx.init(jnp.zeros(()))

@@ -23,7 +23,7 @@ def value_and_grad(fun: Callable[..., Any] | None = None, *args: Any, **options:
     The result has an attribute `value`: the loss alone, which is planned whoever differentiates
     it. Give that to an optimizer that takes gradients of its own, as optax's `value_fn=`.
 
-    Example:
+    Examples:
         >>> import jaxckpt
         >>> value, gradient = jaxckpt.value_and_grad(lambda x: x**2)(3.0)
         >>> float(value), float(gradient)
@@ -35,7 +35,7 @@ def value_and_grad(fun: Callable[..., Any] | None = None, *args: Any, **options:
 def grad(fun: Callable[..., Any] | None = None, *args: Any, **options: Any) -> Any:
     """Stands in for `jax.grad` and `nnx.grad`, as `value_and_grad` does for its namesakes.
 
-    Example:
+    Examples:
         >>> import jaxckpt
         >>> float(jaxckpt.grad(jaxckpt.grad(lambda x: x**3))(2.0))
         12.0

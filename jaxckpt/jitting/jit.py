@@ -51,7 +51,7 @@ def jit(
     itself if it has none. The results are those of `jax.jit`, up to rounding, random draws too. It
     plans wherever `jax.jit` would compile, as on the first call with each new shape.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxckpt
         >>> @jaxckpt.jit(memory="300KiB", donate_argnums=0)
         ... def train_step(w, x):

@@ -64,7 +64,7 @@ def compress_state(
     they are chained or masked. Arrays of under 4096 elements, counters, sums and copies of weights
     stay as they are. If that leaves nothing to compress, `init` warns.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, optax
         >>> tx = compress_state(optax.adamw(1e-3))
         >>> state = tx.init(jnp.ones((64, 128)))

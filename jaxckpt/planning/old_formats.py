@@ -49,8 +49,8 @@ def load(data: dict[str, Any], step: Step) -> stored.StoredPlan:
             size = parts[main]["microbatch_size"]
             why = (
                 f"plan runs the loss on microbatches of {size}, which an earlier release chose by "
-                "itself and which may change the result. They are planned again, in tiles of the "
-                f"whole batch. If you had pinned that size, pass microbatch_size={size} in place "
+                "itself and which may change the result. They are planned again, so as to give the "
+                f"whole batch's. If you had pinned that size, pass microbatch_size={size} in place "
                 "of plan=."
             )
             return stored.decode(current, given, why)
@@ -137,9 +137,7 @@ def _why_traced_otherwise(old: Any, gradient: Gradient, *, is_jit: bool) -> str:
     if gradient.precision and old.get("precision_rules") != 3:
         return "plan is for an earlier release's half precision, or for another model."
     if (tiles := row_tiles(gradient) if old.get("tiled") else None) and tiles.replicas:
-        return (
-            "plan reduces its gradients after each tile, and they can now be reduced once a step."
-        )
+        return "plan reduces its gradients after each microbatch, and once a step now does."
     if is_jit:  # It traced copies of a loss's arguments, which differs if two are one array.
         return "plan is for an earlier release's trace of the loss, or for another model."
     return ""

@@ -46,7 +46,7 @@ def profile(
     The figures are the compiler's own buffers. The function is compiled and not run, so it need
     not fit its device, and that device need not be attached.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxckpt
         >>> def nearest(x):
         ...     return jnp.sort(x @ x.T)[:, -2]

@@ -35,7 +35,7 @@ def tiled(
     queries, where one tensor is far larger than the inputs and results. Unlike `jax.vmap`, `fn`
     sees the tiled axis. The last tile may be shorter.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> def total_loss(hidden, weights):
         ...     return jax.nn.logsumexp(hidden @ weights, axis=-1).sum()

@@ -46,7 +46,7 @@ def remat(target: Any = None, strategy: Strategy = None, *, layers: Layers = Non
     Parameter paths, initial values, dropout masks, batch statistics, outputs and gradients are
     those of `target`. Arguments that are not arrays, such as a `train` flag, stay Python values.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(4)))
         >>> lean = remat(model, "uniform:2")
@@ -102,7 +102,7 @@ def explain(
 
     Nothing runs, and no module's state changes. Arrays may be `jax.ShapeDtypeStruct`s.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> def rnn(w, x):
         ...     return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=100)[0]

@@ -74,7 +74,7 @@ class Checkpointer:
             `{"model": model}` before a fine-tune. An array that still has its value from here is
             not saved. Restoring takes it from the target, and checks that it is the same.
 
-    Example:
+    Examples:
         with Checkpointer(CheckpointConfig("runs/a", checkpoint_frequency=100)) as ckpt:
             restored = ckpt.resume(initial_state())
             state = restored.state

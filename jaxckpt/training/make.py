@@ -62,7 +62,7 @@ def make_train_step(
     model, and allocates no array of its size. If the model or the batch is sharded on a mesh, so is
     the step, and the budget is for each device.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, optax, jaxckpt
         >>> def loss_fn(w, batch, key):
         ...     return jaxckpt.Loss(jnp.mean(jnp.tanh(batch @ w) ** 2), weight=len(batch))

@@ -19,7 +19,7 @@ RELEASED = Path(__file__).parent / "released"
 
 
 def as_documented(stored, bits):
-    """Decodes by the table in docs/precision.md. Each row is one block."""
+    """Decodes by the table in docs/reference/numerics.md. Each row is one block."""
     codes, signed = np.asarray(stored.codes), stored.codes.dtype == np.int8
     if bits == 8:
         c = codes.astype(float)

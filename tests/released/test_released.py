@@ -90,7 +90,7 @@ def test_microbatches_that_a_release_chose_become_tiles():
     path = stored_by_568b5b5("microbatches")
     stored = json.loads(path.read_text())
     assert stored["microbatch_size"] < stored["batch_size"] and not stored["tiled"]
-    with pytest.warns(UserWarning, match="planned again, in tiles"):
+    with pytest.warns(UserWarning, match="planned again, so as to give"):
         loss_fn, step = programs.microbatched(path)
     assert step.plan.peak_bytes <= step.plan.max_memory_bytes == stored["max_memory_bytes"]
     key = jax.random.fold_in(programs.KEY, 0)

@@ -86,7 +86,7 @@ def flip(path, at=None, bit=0):
 
 
 def rewrite_manifest(step_dir, change):
-    """Edits a manifest and seals it again, by the rule in docs/checkpoint-format.md."""
+    """Edits a manifest and seals it again, by the rule in docs/reference/checkpoint-format.md."""
     path = step_dir / "jaxckpt.json"
     document = json.loads(path.read_bytes())
     change(document)

@@ -142,7 +142,7 @@ def test_a_base_needs_values_and_is_not_kept_alive(tmp_path):
 
 
 def by_the_formula(array):
-    """As docs/checkpoint-format.md gives it, in Python's own integers."""
+    """As docs/reference/checkpoint-format.md gives it, in Python's own integers."""
     size, bits = min(array.dtype.itemsize, 4), min(jax.dtypes.itemsize_bits(array.dtype), 32)
     data, first, second = array.tobytes(), 0, 0
     for i in range(len(data) // size):

@@ -1,4 +1,4 @@
-"""Format version 1, as docs/checkpoint-format.md gives it. It may never change."""
+"""Format version 1, as docs/reference/checkpoint-format.md gives it. It may never change."""
 
 import hashlib
 import json

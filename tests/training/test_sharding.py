@@ -1,7 +1,5 @@
 import functools
 import math
-import pathlib
-import re
 
 import jax
 import jax.numpy as jnp
@@ -288,11 +286,3 @@ def test_mistakes_in_placement_are_named():
 def test_arrays_from_the_host_are_placed_as_planned():
     step, _, _ = split_step("fsdp", False)
     assert_as_on_one_device(step, jax.device_get(sharded.weights()), sharded.examples())
-
-
-def test_the_manuals_example():
-    page = (pathlib.Path(__file__).parents[2] / "docs/accelerators.md").read_text("utf-8")
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["step"].plan.peak_bytes <= 2 * 2**20 < names["step"].plan.plain_peak_bytes
-    assert names["state"].model["up"].sharding == names["rows"]

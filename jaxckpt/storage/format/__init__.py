@@ -1,1 +1,1 @@
-"""Describes a pytree by names, blocks and a manifest, as docs/checkpoint-format.md specifies."""
+"""Describes a pytree by names, blocks and a manifest. See docs/reference/checkpoint-format.md."""

@@ -19,7 +19,7 @@ KINDS = (*CONTAINERS, *ARRAYS, BASE, "literal", "none", "omitted")
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One node of a saved tree. docs/checkpoint-format.md describes the fields."""
+    """One node of a saved tree. docs/reference/checkpoint-format.md describes the fields."""
 
     path: TreePath
     kind: str

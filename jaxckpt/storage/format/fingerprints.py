@@ -1,7 +1,7 @@
 """Checksums arrays on the devices where they lie, with the same result in any sharding.
 
 A CRC would need every byte on the host, in order. These are sums, so the devices add up their own
-shards, and eight bytes come back. docs/checkpoint-format.md has the formula.
+shards, and eight bytes come back. docs/reference/checkpoint-format.md has the formula.
 """
 
 import math

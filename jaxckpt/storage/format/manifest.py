@@ -1,4 +1,4 @@
-"""Writes and reads the manifest of a step, in the format of docs/checkpoint-format.md.
+"""Writes and reads the manifest of a step, in the format of docs/reference/checkpoint-format.md.
 
 A manifest may be damaged or come from anyone, so every field is checked before it is used.
 """

@@ -93,7 +93,7 @@ def import_weights(
     Raises:
         CheckpointError: A file cannot be used, or weights are missing, extra or misshapen.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, safetensors.numpy, jaxckpt
         >>> safetensors.numpy.save_file({"fc.weight": np.ones((4, 2), "float32")}, "a.safetensors")
         >>> target = {"fc": {"kernel": jax.ShapeDtypeStruct((2, 4), "bfloat16")}}
