@@ -114,6 +114,11 @@ def scan_counts(params: Params) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
+def closes_over_tracer(traced: jax.stages.Traced) -> bool:
+    """Returns whether a trace uses another's tracer. If that leaked, JAX raises only on a call."""
+    return any(isinstance(x, jax.core.Tracer) for x in getattr(traced, "_consts", ()))
+
+
 def is_being_differentiated() -> bool:
     """Returns whether the caller runs under `grad` or `jvp`, with no `jit` or loop between."""
     return _has_transform(source_info_util.current_name_stack(), "jvp")

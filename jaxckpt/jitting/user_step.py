@@ -18,6 +18,7 @@ from jaxckpt.devices import agreement
 from jaxckpt.devices.shardings import tree_bytes
 from jaxckpt.errors import ConfigError
 from jaxckpt.frameworks import is_nnx
+from jaxckpt.ir import versions
 from jaxckpt.ir.derivatives import open_rule_in
 from jaxckpt.ir.evaluate import run
 from jaxckpt.ir.identity import digest, fingerprint
@@ -57,14 +58,7 @@ class UserStep(Step):
 
     def __init__(self, request: Request) -> None:
         super().__init__()
-        traced = request.trace(handler := GradientHandler())
-        if node := next(filter(None, (open_rule_in(x.program) for x in handler.losses)), None):
-            request = dataclasses.replace(request, is_plain=True)
-            traced = request.trace(handler := GradientHandler())
-            handler.decline(
-                f"{request.name} runs unplanned, since the custom derivative at {node.source} "
-                "closes over a traced value. Pass that value to it as an argument."
-            )
+        request, traced, handler = _first_trace(request)
         program = read(traced.jaxpr)
         if reach := _reach(request, program, handler):
             request = dataclasses.replace(request, reach=reach)
@@ -241,6 +235,28 @@ class UserStep(Step):
 def run_edited(edit: StepEdit | None, program: Program, args: list[Value]) -> list[Value]:
     """Runs the program of a whole function, after the `edit` if there is one."""
     return run(edit(MarkedStep(program, infer_aliases(program))) if edit else program, args)
+
+
+def _first_trace(request: Request) -> tuple[Request, jax.stages.Traced, GradientHandler]:
+    """Traces a function with its losses apart, or else as written, with a note that says why."""
+    traced = request.trace(handler := GradientHandler())
+    if node := next(filter(None, (open_rule_in(x.program) for x in handler.losses)), None):
+        reason = (
+            f"the custom derivative at {node.source} closes over a traced value. Pass that value "
+            "to it as an argument."
+        )
+    elif handler.losses and versions.closes_over_tracer(traced):
+        # `jax.grad` lets out what it does not differentiate, which a trace of the loss cannot.
+        reason = (
+            "a loss stores a traced value outside itself, as in a closure or in a Keras "
+            "StatelessScope that was opened around the gradient. Return that value as aux."
+        )
+    else:
+        return request, traced, handler
+    request = dataclasses.replace(request, is_plain=True)
+    traced = request.trace(handler := GradientHandler())
+    handler.decline(f"{request.name} runs unplanned, since {reason}")
+    return request, traced, handler
 
 
 def _reach(

@@ -320,3 +320,30 @@ def test_bad_input_gets_the_usual_errors():
         captured(lambda w, x: jax.grad(lambda w: x @ w)(w))(W, X)
     with pytest.raises(TypeError, match="fun"):
         captured(lambda w, x: jax.grad(argnums=0))(W, X)
+
+
+def test_a_loss_that_stores_values_in_its_closure_runs_as_written():
+    def noisy(w, x, key):
+        logs = {}
+
+        def drawing(w):
+            nonlocal key
+            key, own = jax.random.split(key)
+            logs["rows"] = jnp.sum(x[:, 0] > 0)
+            return loss(w, x + jax.random.normal(own, x.shape))
+
+        return jax.grad(drawing)(w), key, logs
+
+    fn, key = captured(noisy, memory="10MiB"), jax.random.PRNGKey(0)
+    assert_close(fn(W, X, key), jax.jit(noisy)(W, X, key))
+    assert "stores a traced value outside itself" in " ".join(fn.plan.notes)
+
+
+def test_a_leak_that_jax_refuses_is_still_an_error():
+    def leaking(w, x):
+        kept = []
+        jax.grad(lambda w: kept.append(loss(w, x)) or kept[0])(w)
+        return kept
+
+    with pytest.raises(jax.errors.UnexpectedTracerError):
+        captured(leaking)(W, X)
