@@ -23,7 +23,7 @@ from benchmarks.llama import Llama
 from benchmarks.models import GPT, loss_of
 
 ATTACHED = "attached"
-STOCK = {
+BASELINES = {
     "nothing recomputed": None,
     "dots_saveable": jaxckpt.Uniform(policy="dots_saveable"),
     "dots_with_no_batch_dims_saveable": jaxckpt.Uniform(policy="dots_with_no_batch_dims_saveable"),
@@ -39,7 +39,7 @@ class Job:
     shape: tuple[int, int]
     target: str
     budget: int = 0
-    stock: str | None = None
+    baseline: str | None = None
     split: bool = False
     precision: str | None = "bfloat16"
 
@@ -126,9 +126,9 @@ def measure(job: Job) -> Result:
     start = time.perf_counter()
     attached = job.target == ATTACHED
     options: dict[str, Any] = {"microbatch_size": None if job.split else job.shape[0]}
-    if job.stock and STOCK[job.stock]:
-        options["strategy"] = STOCK[job.stock]
-    elif job.stock:
+    if job.baseline and BASELINES[job.baseline]:
+        options["strategy"] = BASELINES[job.baseline]
+    elif job.baseline:
         options = {"settings": jaxckpt.MemorySettings(job.shape[0], False, bool(job.precision), 1)}
     try:
         step = jaxckpt.make_train_step(
@@ -181,18 +181,18 @@ def rows_of(jobs: dict[str, Job]) -> Iterator[Result]:
 
 
 def gpt2(job: Job) -> None:
-    """The stock policies, and our plan within each one's peak."""
+    """The baseline policies, and our plan within each one's peak."""
     print_row("step", *COLUMNS, header=True)
-    for name in STOCK:
-        (stock,) = rows_of({f"stock: {name}": dataclasses.replace(job, stock=name)})
-        if STOCK[name]:
-            list(rows_of({"ours, in that peak": dataclasses.replace(job, budget=stock.peak)}))
+    for name in BASELINES:
+        (baseline,) = rows_of({f"baseline: {name}": dataclasses.replace(job, baseline=name)})
+        if BASELINES[name]:
+            list(rows_of({"ours, in that peak": dataclasses.replace(job, budget=baseline.peak)}))
 
 
 def bfloat16(job: Job) -> None:
     """The activations with nothing recomputed, in each precision."""
     print_row("precision", *COLUMNS, header=True)
-    plain = dataclasses.replace(job, stock="nothing recomputed")
+    plain = dataclasses.replace(job, baseline="nothing recomputed")
     full, half = rows_of({"float32": dataclasses.replace(plain, precision=None), "bfloat16": plain})
     if full.compiles and half.compiles:
         print(

@@ -1,4 +1,4 @@
-"""Time against memory: our plans, with and without `tune`, beside the best stock setting.
+"""Time against memory: our plans, with and without `tune`, beside the best baseline.
 
 python -m benchmarks.budgets [--models gpt,vit] [--rounds 8] [--plot FILE]
 """
@@ -15,13 +15,13 @@ import numpy as np
 
 import jaxckpt
 from benchmarks import peer
-from benchmarks.models import CASES, STOCK, Case, loss_of
+from benchmarks.models import BASELINES, CASES, Case, loss_of
 from benchmarks.plot import plot
 from benchmarks.timing import geometric_mean, in_turn, mib, print_setting, print_table, stepping
 
 BUDGETS = 5
 CUT = 0.7
-# A stock setting is a finalist if screening put it within this factor of the best, up to so many.
+# A baseline is a finalist if screening put it within this factor of the best, up to so many.
 NEAR, FINALISTS = 1.1, 3
 # One that is this much slower than another with less memory is screened no further.
 HOPELESS = 1.3
@@ -41,14 +41,14 @@ class Point:
 
 @dataclasses.dataclass
 class Row:
-    """The "planned", "tuned" and "stock" step at one budget, and their times in the same rounds."""
+    """The "planned", "tuned" and "baseline" step at one budget, and their times."""
 
     budget: int
     points: dict[str, Point]
     seconds: dict[str, float]
 
     def ratio(self, who: str) -> float:
-        return self.seconds[who] / self.seconds["stock"]
+        return self.seconds[who] / self.seconds["baseline"]
 
     @property
     def noise(self) -> float | None:
@@ -76,10 +76,10 @@ def point_of(name: str, compiled: Any, variables: Any, microbatches: int, *rest:
 
 def peer_points(case: Case, initial: Any) -> list[Point]:
     points, variables = [], initial[0]
-    for stock, size in peer.settings(case, variables):
-        state = peer.copy_for(case, stock, initial)
-        step = peer.compile_step(case, stock, size, state)
-        name, run = f"{stock.name} ×{size}", stepping(step, state, case.batch())
+    for baseline, size in peer.settings(case, variables):
+        state = peer.copy_for(case, baseline, initial)
+        step = peer.compile_step(case, baseline, size, state)
+        name, run = f"{baseline.name} ×{size}", stepping(step, state, case.batch())
         points.append(point_of(name, step, variables, case.batch_size // size, run))
     return points
 
@@ -117,13 +117,13 @@ def row_at(case: Case, variables: Any, peers: Sequence[Point], budget: int, roun
     best = min(finalists, key=seconds.__getitem__)
     for point in points.values():  # On the scale of the screening, for the plot.
         point.run, point.seconds = None, seconds[point] * best.seconds / seconds[best]
-    points["stock"] = best
+    points["baseline"] = best
     return Row(budget, points, {who: seconds[point] for who, point in points.items()})
 
 
 def measure(name: str, rounds: int) -> Result:
     case = CASES[name]
-    initial = peer.initial_state(case, STOCK[0])
+    initial = peer.initial_state(case, BASELINES[0])
     peers, variables = peer_points(case, initial), initial[0]
     screen(peers, max(rounds // 4, 1))
     plain, lowest = peers[0], min(point.peak for point in peers)
@@ -150,9 +150,17 @@ def estimate_ratio(plan: jaxckpt.TrainPlan) -> float:
 
 
 def print_rows(result: Result) -> None:
-    header = [f"{result.name}, MiB", "best stock", "ms", "planned", "÷ stock", "tuned", "÷ stock"]
+    header = [
+        f"{result.name}, MiB",
+        "best baseline",
+        "ms",
+        "planned",
+        "÷ baseline",
+        "tuned",
+        "÷ baseline",
+    ]
     rows = [
-        [mib(row.budget), row.points["stock"].name, f"{row.seconds['stock'] * 1e3:.0f}"]
+        [mib(row.budget), row.points["baseline"].name, f"{row.seconds['baseline'] * 1e3:.0f}"]
         + [x for who in ("planned", "tuned") for x in (row.points[who].name, row.ratio(who))]
         + [estimate_ratio(row.points["planned"].plan), row.points["planned"].plan.compiles]
         for row in result.rows
@@ -166,14 +174,14 @@ def print_summary(results: Sequence[Result]) -> None:
         return [", ".join(f"{x:.2f}" for x in found), geometric_mean(found)]
 
     print_table(
-        ["model", "planned ÷ stock", "mean", "tuned ÷ stock", "mean", "70% cut ÷ plain"],
+        ["model", "planned ÷ baseline", "mean", "tuned ÷ baseline", "mean", "70% cut ÷ plain"],
         [
             [r.name, *ratios(r.rows, "planned"), *ratios(r.rows, "tuned"), r.cut or "no fit"]
             for r in results
         ],
     )
     rows = [row for result in results for row in result.rows]
-    # A CPU runs the U-Net's stock microbatches ten times too slowly, which would flatter the mean.
+    # A CPU runs the U-Net's plain microbatches ten times too slowly, which would flatter the mean.
     others = [row for result in results if result.name != "unet" for row in result.rows]
     for who in ("planned", "tuned"):
         mean = f"; geometric mean without the U-Net {ratios(others, who)[1]:.3f}" if others else ""

@@ -1,4 +1,4 @@
-"""One workload on the attached device: our step beside the best stock one and a specialist's.
+"""One workload on the attached device: our step beside the best baseline and a specialist's.
 
 It needs a process of its own, as the allocator's peak only ever rises.
 """
@@ -21,7 +21,7 @@ from jaxckpt.devices.rates import hardware_of
 from jaxckpt.sizes import format_size
 
 HEADER = (
-    *("model", "budget", "ours, ms", "best stock", "ours ÷ stock"),
+    *("model", "budget", "ours, ms", "best baseline", "ours ÷ baseline"),
     *("specialist", "ours ÷ specialist", "planned peak", "allocator's", "allocator's ÷ planned"),
 )
 # Budgets, as shares of what the device has besides the state. They rise, for the allocator's peak.
@@ -144,7 +144,7 @@ def rows_of(name: str, workload: Workload, tune: float) -> Iterator[list[str] | 
                 yield [name, format_size(budget), *row_of(step, peers, workload.batch)]
     for p in peers:
         if error := p.compiled.exception():
-            who = "the specialist's" if p.is_specialist else "stock"
+            who = "the specialist's" if p.is_specialist else "baseline"
             yield f"{name}: {who} {p.name} did not compile: {str(error).strip()[:120]!r}"
 
 

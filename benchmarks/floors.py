@@ -1,4 +1,4 @@
-"""The least that activations can take: our plans beside stock settings. Nothing is run.
+"""The least that activations can take: our plans beside baselines. Nothing is run.
 
 python -m benchmarks.floors [--models gpt,vit]
 """
@@ -12,7 +12,7 @@ import jaxckpt
 from benchmarks import peer
 from benchmarks.accelerators import print_row
 from benchmarks.budgets import Point, our_point, point_of
-from benchmarks.models import CASES, STOCK, Case
+from benchmarks.models import BASELINES, CASES, Case
 from benchmarks.timing import geometric_mean, mib, print_setting
 
 
@@ -25,18 +25,23 @@ def our_floor(case: Case, variables: Any) -> Point:
 
 def ratio(name: str) -> float:
     case = CASES[name]
-    variables, _ = peer.initial_state(case, STOCK[0])
+    variables, _ = peer.initial_state(case, BASELINES[0])
     size = min(size for _, size in peer.settings(case, variables))
     peers = []
-    # The other stock settings keep all that these two do, and more.
-    for stock in (stock for stock in STOCK if stock.name in ("per-layer", "sqrt")):
+    # The other baselines keep all that these two do, and more.
+    for baseline in (baseline for baseline in BASELINES if baseline.name in ("per-layer", "sqrt")):
         step = peer.compile_step(
-            case, stock, size, jax.eval_shape(lambda s=stock: peer.initial_state(case, s))
+            case, baseline, size, jax.eval_shape(lambda s=baseline: peer.initial_state(case, s))
         )
-        peers.append(point_of(stock.name, step, variables, case.batch_size // size, None))
-    stock, ours = min(peers, key=lambda p: p.activations), our_floor(case, variables)
-    share = ours.activations / stock.activations
-    cells = (f"{stock.name} ×{size}", mib(stock.activations), ours.name, mib(ours.activations))
+        peers.append(point_of(baseline.name, step, variables, case.batch_size // size, None))
+    baseline, ours = min(peers, key=lambda p: p.activations), our_floor(case, variables)
+    share = ours.activations / baseline.activations
+    cells = (
+        f"{baseline.name} ×{size}",
+        mib(baseline.activations),
+        ours.name,
+        mib(ours.activations),
+    )
     print_row(name, *cells, f"{share:.2f}")
     return share
 
@@ -45,9 +50,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", default=",".join(CASES), help=", ".join(CASES))
     print_setting()
-    print_row("model", "stock", "MiB", "ours", "MiB", "ours ÷ stock", header=True)
+    print_row("model", "baseline", "MiB", "ours", "MiB", "ours ÷ baseline", header=True)
     ratios = [ratio(name) for name in parser.parse_args().models.split(",")]
-    print(f"\nSmallest activations ÷ stock's: {geometric_mean(ratios):.2f}")
+    print(f"\nSmallest activations ÷ baseline's: {geometric_mean(ratios):.2f}")
 
 
 if __name__ == "__main__":

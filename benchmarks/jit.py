@@ -1,4 +1,4 @@
-"""`jaxckpt.jit` on steps of people's own: each one's floor, and what calling and planning cost.
+"""`jaxckpt.jit` on steps of people's own: each minimum, and what calling and planning cost.
 
 JAX_NUM_CPU_DEVICES=4 python -m benchmarks.jit floors
 python -m benchmarks.jit calls
@@ -23,7 +23,7 @@ CALLS = 100
 
 
 def floors() -> None:
-    print_row("step", "plain peak, MiB", "floor, MiB", "floor ÷ plain", header=True)
+    print_row("step", "plain peak, MiB", "minimum, MiB", "minimum ÷ plain", header=True)
     for name, make in STEPS.items():
         unlimited, least = make(Library(0)), make(Library(1))
         plain = unlimited.step.plan_for(*unlimited.state, *unlimited.batch).peak_bytes

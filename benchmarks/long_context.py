@@ -61,7 +61,9 @@ def plain_step(model: LanguageModel, optimizer: Any) -> Callable[[Any, Any], Any
     return step
 
 
-def stock_peak(model: LanguageModel, length: int, target: str, optimizer: Any = OPTIMIZER) -> int:
+def baseline_peak(
+    model: LanguageModel, length: int, target: str, optimizer: Any = OPTIMIZER
+) -> int:
     """That of a hand-written step, with `nn.remat` on every layer."""
     sharding = NamedSharding(jaxckpt.target_mesh(target), PartitionSpec())
     model = model.clone(remat=True)
@@ -101,10 +103,10 @@ def floors(target: str) -> None:
     )
     found = {}
     for model, length in [(GPT2(), 8192), *((Llama(), 2**n) for n in (13, 17, 18))]:
-        stock = gib(apart(stock_peak, model, length, target)) if length == 8192 else "not run"
-        tiled = gib(apart(stock_peak, model.clone(tiles=(256, 1024)), length, target))
+        baseline = gib(apart(baseline_peak, model, length, target)) if length == 8192 else "not run"
+        tiled = gib(apart(baseline_peak, model.clone(tiles=(256, 1024)), length, target))
         found[length] = apart(floor, model, length, target)
-        print_row(type(model).__name__, f"{length:,}", stock, tiled, gib(found[length]))
+        print_row(type(model).__name__, f"{length:,}", baseline, tiled, gib(found[length]))
     weights = jax.tree.leaves(jax.eval_shape(Llama().init, jax.random.key(0), text(8)))
     state = 3 * sum(4 * x.size for x in weights)
     growth = (found[2**18] - state) / (found[2**17] - state)
@@ -126,7 +128,7 @@ def budgets(target: str) -> None:
         memory = jaxckpt.MemoryConfig(budget, compress_state=bits, max_host_bytes=host)
         cells = within(model, length, memory, target, optimizer)
         print_row(name, f"{length:,}", bits or 32, budget, host, *cells)
-    print(f"\nLlama 8B, stock: {gib(stock_peak(LLAMA_8B, 2**13, target, clipped))} GiB")
+    print(f"\nLlama 8B, baseline: {gib(baseline_peak(LLAMA_8B, 2**13, target, clipped))} GiB")
 
 
 def longest(target: str) -> None:
@@ -136,9 +138,11 @@ def longest(target: str) -> None:
         Llama(layers=1, width=256, vocabulary=256, hidden=256), 8, memory, target=target
     ).plan.max_memory_bytes
 
-    def stock_fits(length: int) -> bool:
+    def baseline_fits(length: int) -> bool:
         try:
-            return stock_peak(Llama(), length, target, jaxckpt.compress_state(OPTIMIZER)) <= limit
+            return (
+                baseline_peak(Llama(), length, target, jaxckpt.compress_state(OPTIMIZER)) <= limit
+            )
         except jax.errors.JaxRuntimeError:  # A TPU's compiler refuses what does not fit.
             return False
 
@@ -146,7 +150,10 @@ def longest(target: str) -> None:
         return not within(Llama(), length, memory, target)[0].startswith("needs")
 
     print_row("step", f"longest context on one {target}", header=True)
-    for name, fits in {"stock: every layer recomputed": stock_fits, "ours": ours_fits}.items():
+    for name, fits in {
+        "baseline: every layer recomputed": baseline_fits,
+        "ours": ours_fits,
+    }.items():
         length = 2048
         while fits(length):
             length *= 2

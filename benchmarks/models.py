@@ -20,8 +20,8 @@ Layer = Callable[[nn.Module, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Stock:
-    """A stock setting: no recomputation, one checkpoint a layer with a policy, or √L segments."""
+class Baseline:
+    """A baseline: no recomputation, one checkpoint a layer with a policy, or √L segments."""
 
     name: str = "nothing"
 
@@ -47,9 +47,10 @@ class Stock:
         return x
 
 
-STOCK = tuple(
+BASELINES = tuple(
     map(
-        Stock, ("nothing", "per-layer", "dots_saveable", "dots_with_no_batch_dims_saveable", "sqrt")
+        Baseline,
+        ("nothing", "per-layer", "dots_saveable", "dots_with_no_batch_dims_saveable", "sqrt"),
     )
 )
 
@@ -86,7 +87,7 @@ def token_loss(hidden: jax.Array, targets: jax.Array, table: jax.Array) -> jax.A
 class Scanned(nn.Module):
     block: Layer
     layers: int
-    stock: Stock
+    baseline: Baseline
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -99,10 +100,10 @@ class Scanned(nn.Module):
             )
             return lambda module, x: lifted(module, x, None)[0]
 
-        lengths = range(1, self.stock.segment_length(self.layers) + 1)
+        lengths = range(1, self.baseline.segment_length(self.layers) + 1)
         length = max(n for n in lengths if self.layers % n == 0)
         segment = repeat(self.block, length) if length > 1 else self.block
-        return repeat(self.stock.wrap(segment, in_scan=True), self.layers // length)(self, x)
+        return repeat(self.baseline.wrap(segment, in_scan=True), self.layers // length)(self, x)
 
 
 class GPT(nn.Module):
@@ -111,7 +112,7 @@ class GPT(nn.Module):
     heads: int = 4
     vocabulary: int = 512
     scanned: bool = False
-    stock: Stock = Stock()
+    baseline: Baseline = Baseline()
 
     @nn.compact
     def __call__(self, batch: dict[str, jax.Array]) -> jax.Array:
@@ -121,10 +122,10 @@ class GPT(nn.Module):
         x = embed(tokens) + positions
         options = {"heads": self.heads}
         if self.scanned:
-            x = Scanned(_named(Block, "block", **options), self.layers, self.stock)(x)
+            x = Scanned(_named(Block, "block", **options), self.layers, self.baseline)(x)
         else:
             blocks = [_named(Block, f"block_{i}", **options) for i in range(self.layers)]
-            x = self.stock.run(self, blocks, x)
+            x = self.baseline.run(self, blocks, x)
         return token_loss(nn.LayerNorm()(x), batch["targets"], embed.embedding) / tokens.size
 
 
@@ -135,7 +136,7 @@ def label_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
 class ViT(nn.Module):
     layers: int = 8
     width: int = 192
-    stock: Stock = Stock()
+    baseline: Baseline = Baseline()
 
     @nn.compact
     def __call__(self, batch: dict[str, jax.Array]) -> jax.Array:
@@ -143,7 +144,7 @@ class ViT(nn.Module):
         x = x.reshape(x.shape[0], -1, self.width)
         x += self.param("positions", nn.initializers.normal(0.02), x.shape[1:])
         blocks = [_named(Block, f"block_{i}", heads=3, causal=False) for i in range(self.layers)]
-        x = self.stock.run(self, blocks, x)
+        x = self.baseline.run(self, blocks, x)
         return label_loss(nn.Dense(100)(nn.LayerNorm()(x).mean(1)), batch["labels"])
 
 
@@ -164,7 +165,7 @@ class Residual(nn.Module):
 
 class ResNet(nn.Module):
     blocks: int = 3
-    stock: Stock = Stock()
+    baseline: Baseline = Baseline()
 
     @nn.compact
     def __call__(self, batch: dict[str, jax.Array]) -> jax.Array:
@@ -174,7 +175,7 @@ class ResNet(nn.Module):
             for s in range(3)
             for i in range(self.blocks)
         ]
-        x = self.stock.run(self, blocks, x)
+        x = self.baseline.run(self, blocks, x)
         return label_loss(nn.Dense(100)(x.mean((1, 2))), batch["labels"])
 
 
@@ -198,14 +199,14 @@ class Level(nn.Module):
 
 
 class UNet(nn.Module):
-    stock: Stock = Stock()
+    baseline: Baseline = Baseline()
 
     @nn.compact
     def __call__(self, batch: dict[str, jax.Array]) -> jax.Array:
         levels = [("down", 16), ("down", 32), ("down", 64), ("middle", 128)]
         levels += [("up", 64), ("up", 32), ("up", 16)]
         layers = [_named(Level, f"{d}_{w}", width=w, direction=d) for d, w in levels]
-        (x,) = self.stock.run(self, layers, (batch["images"],))
+        (x,) = self.baseline.run(self, layers, (batch["images"],))
         return jnp.mean((nn.Conv(3, (1, 1))(x) - batch["images"]) ** 2)
 
 

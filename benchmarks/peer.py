@@ -1,4 +1,4 @@
-"""The training step that a careful user writes by hand, with stock recomputation."""
+"""The training step that a careful user writes by hand, with baseline recomputation."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.models import STOCK, Case, Stock
+from benchmarks.models import BASELINES, Baseline, Case
 from jaxckpt.problem.xla_options import compiler_options
 
 OPTIMIZER = optax.adamw(1e-4)
@@ -21,30 +21,30 @@ def peak_of(compiled: Any) -> int:
     return kept + memory.temp_size_in_bytes
 
 
-def settings(case: Case, variables: Any) -> Iterator[tuple[Stock, int]]:
-    """Each stock policy, with each power-of-two microbatch that leaves the result unchanged."""
+def settings(case: Case, variables: Any) -> Iterator[tuple[Baseline, int]]:
+    """Each baseline policy, with each power-of-two microbatch that leaves the result unchanged."""
     sizes = [case.batch_size]
     while sizes[-1] % 2 == 0 and "batch_stats" not in variables:
         sizes.append(sizes[-1] // 2)
-    return ((stock, size) for stock in STOCK for size in sizes)
+    return ((baseline, size) for baseline in BASELINES for size in sizes)
 
 
-def initial_state(case: Case, stock: Stock) -> Any:
-    model = dataclasses.replace(case.model, stock=stock)
+def initial_state(case: Case, baseline: Baseline) -> Any:
+    model = dataclasses.replace(case.model, baseline=baseline)
     variables = jax.jit(model.init)(jax.random.key(0), case.batch())
     return variables, OPTIMIZER.init(variables["params"])
 
 
-def copy_for(case: Case, stock: Stock, state: Any) -> Any:
+def copy_for(case: Case, baseline: Baseline, state: Any) -> Any:
     """The same weights in that setting's shapes, which differ for nested scans."""
-    like, form = jax.tree.flatten(jax.eval_shape(lambda: initial_state(case, stock)))
+    like, form = jax.tree.flatten(jax.eval_shape(lambda: initial_state(case, baseline)))
     pairs = zip(jax.tree.leaves(state), like, strict=True)
     return form.unflatten(jnp.copy(x).reshape(y.shape) for x, y in pairs)
 
 
-def compile_step(case: Case, stock: Stock, size: int, state: Any) -> jax.stages.Compiled:
+def compile_step(case: Case, baseline: Baseline, size: int, state: Any) -> jax.stages.Compiled:
     return compiled(
-        step_of(dataclasses.replace(case.model, stock=stock), size), state, case.batch()
+        step_of(dataclasses.replace(case.model, baseline=baseline), size), state, case.batch()
     )
 
 

@@ -18,7 +18,7 @@ def plot(results: Sequence[Any], path: pathlib.Path) -> None:
         axes = figure.add_subplot(rows, columns, index + 1)
         planned, tuned = ([row.points[who] for row in result.rows] for who in ("planned", "tuned"))
         for label, points, style in (
-            ("stock policy × microbatch", result.peers, {"fmt": ".", "color": "0.55"}),
+            ("baseline policy × microbatch", result.peers, {"fmt": ".", "color": "0.55"}),
             ("jaxckpt", planned, {"fmt": "o-", "color": "tab:blue", "markersize": 4}),
             ("jaxckpt, tuned", tuned, {"fmt": "x--", "color": "tab:orange", "markersize": 5}),
         ):

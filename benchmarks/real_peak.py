@@ -15,7 +15,7 @@ import jax
 
 import jaxckpt
 from benchmarks import peer
-from benchmarks.models import CASES, STOCK, loss_of
+from benchmarks.models import BASELINES, CASES, loss_of
 from benchmarks.timing import mib, print_setting, print_table, stepping
 
 BUDGETS = (("gpt", "0"), ("gpt", "120MiB"), ("gpt-long", "150MiB"), ("resnet", "60MiB"))
@@ -28,7 +28,7 @@ def status(field: str) -> int:
 
 def measure(name: str, budget: str) -> list[Any]:
     case = CASES[name]
-    (variables, _), batch = peer.initial_state(case, STOCK[0]), case.batch()
+    (variables, _), batch = peer.initial_state(case, BASELINES[0]), case.batch()
     memory = jaxckpt.MemoryConfig(budget)
     step = jaxckpt.make_train_step(
         loss_of(case.model), peer.OPTIMIZER, variables, batch, memory=memory

@@ -19,7 +19,7 @@ import jax
 import jaxckpt
 from benchmarks import peer
 from benchmarks.accelerators import print_row
-from benchmarks.models import CASES, STOCK, loss_of
+from benchmarks.models import BASELINES, CASES, loss_of
 from benchmarks.timing import in_turn, mib, print_setting, stepping
 
 # The middle budget, as a share of the plain step's temporaries.
@@ -41,7 +41,7 @@ def released(commit: str, folder: pathlib.Path) -> Any:
 
 def rows_of(name: str, old: Any, rounds: int) -> Iterator[list[Any]]:
     case = CASES[name]
-    variables, batch = peer.initial_state(case, STOCK[0])[0], case.batch()
+    variables, batch = peer.initial_state(case, BASELINES[0])[0], case.batch()
 
     def planned(lib: Any, budget: int) -> Any:
         def loss_fn(*args: Any) -> Any:

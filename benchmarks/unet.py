@@ -16,7 +16,7 @@ import jax
 
 import jaxckpt
 from benchmarks import peer
-from benchmarks.models import CASES, STOCK, loss_of
+from benchmarks.models import BASELINES, CASES, loss_of
 from benchmarks.timing import mib, print_setting, print_table, stepping
 
 T = TypeVar("T")
@@ -39,11 +39,11 @@ def main() -> None:
     arguments = parser.parse_args()
     print_setting()
     case = CASES["unet"]
-    state, batch = peer.initial_state(case, STOCK[0]), case.batch()
-    plain, compiling = timed(lambda: peer.compile_step(case, STOCK[0], case.batch_size, state))
+    state, batch = peer.initial_state(case, BASELINES[0]), case.batch()
+    plain, compiling = timed(lambda: peer.compile_step(case, BASELINES[0], case.batch_size, state))
     saved = int(arguments.cut * plain.memory_analysis().temp_size_in_bytes)
     memory = jaxckpt.MemoryConfig(peer.peak_of(plain) - saved)
-    run_plain = stepping(plain, peer.copy_for(case, STOCK[0], state), batch)
+    run_plain = stepping(plain, peer.copy_for(case, BASELINES[0], state), batch)
     rows = []
     for name, size in {"free": None, "whole": case.batch_size}.items():
         problem = (loss_of(case.model), peer.OPTIMIZER, state[0], batch)

@@ -76,7 +76,9 @@ def main() -> None:
     print_setting()
     header = ["24 scanned layers", "temporaries ÷ weights: after", "inside", "time inside ÷ after"]
     print_table(header, [row for length in (16, 128) for row in update_rows(length, rounds)])
-    print_table(["LoRA on int8: base, MiB", "plain peak", "floor", "floor ÷ plain"], [lora_row()])
+    print_table(
+        ["LoRA on int8: base, MiB", "plain peak", "minimum", "minimum ÷ plain"], [lora_row()]
+    )
 
 
 if __name__ == "__main__":

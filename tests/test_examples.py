@@ -44,9 +44,9 @@ def test_nnx(example):
 @pytest.mark.slow
 def test_from_multisteps(example):
     rows = re.findall(r"\[(.*)\]", example("from_multisteps"))
-    stock, ours, weighted, full = (np.array(row.split(), float) for row in rows)
-    np.testing.assert_allclose([ours, weighted], [stock, full], atol=1e-6)
-    assert not np.allclose(stock, full, atol=1e-3)
+    baseline, ours, weighted, full = (np.array(row.split(), float) for row in rows)
+    np.testing.assert_allclose([ours, weighted], [baseline, full], atol=1e-6)
+    assert not np.allclose(baseline, full, atol=1e-3)
 
 
 def test_from_checkpoint_manager(example):

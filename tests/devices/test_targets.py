@@ -110,15 +110,17 @@ def test_long_attention_compiles_for_a_tpu_in_little_memory():
     "target", [pytest.param("v5e", marks=tpu), pytest.param("h100", marks=cuda)]
 )
 @pytest.mark.parametrize("policy", ["dots_saveable", "dots_with_no_batch_dims_saveable"])
-def test_at_a_stock_policys_peak_no_more_flops_are_recomputed(target, policy):
+def test_at_a_baselines_peak_no_more_flops_are_recomputed(target, policy):
     model = GPT2(layers=3, vocabulary=2048)
     batch = dict.fromkeys(("tokens", "targets"), jax.ShapeDtypeStruct((8, 1024), jnp.int32))
     variables = jax.eval_shape(model.init, jax.random.key(0), batch)
     problem = lambda w, batch, key: model.apply(w, batch), optax.adamw(1e-3), variables, batch
     options = {"target": target, "microbatch_size": 8}
-    stock = make_train_step(*problem, strategy=Uniform(policy=policy), **options).plan
-    ours = make_train_step(*problem, memory=MemoryConfig(stock.peak_bytes), **options).plan
-    assert ours.recompute_flops <= stock.recompute_flops and ours.extra_time <= stock.extra_time
+    baseline = make_train_step(*problem, strategy=Uniform(policy=policy), **options).plan
+    ours = make_train_step(*problem, memory=MemoryConfig(baseline.peak_bytes), **options).plan
+    assert (
+        ours.recompute_flops <= baseline.recompute_flops and ours.extra_time <= baseline.extra_time
+    )
 
 
 DEVICES = {
