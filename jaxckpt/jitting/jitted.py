@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
-from jaxckpt.devices.shardings import axes_of, is_on_host
 from jaxckpt.devices.targets import find_target
 from jaxckpt.errors import BudgetError, ConfigError
 from jaxckpt.fallbacks import first_that_works
@@ -21,13 +20,13 @@ from jaxckpt.jitting import capture, tracing
 from jaxckpt.jitting.arguments import Arguments, ArgumentSet
 from jaxckpt.jitting.calls import JitSettings, requests_for, step_for
 from jaxckpt.jitting.dispatch import TraceKey, TraceKeys, UnplannedCall, permitting
-from jaxckpt.jitting.losses import Shape
 from jaxckpt.jitting.request import Request
 from jaxckpt.jitting.stages import PlannedLowered, PlannedTraced, Stages
 from jaxckpt.jitting.tracing import is_in_step
 from jaxckpt.jitting.trial_runs import trial_runs
 from jaxckpt.jitting.user_step import UserStep
 from jaxckpt.jitting.warm_start import WarmStart
+from jaxckpt.jitting.whereabouts import Whereabouts
 from jaxckpt.planning import cache, old_formats, stored
 from jaxckpt.planning.budget import resolve_limits
 from jaxckpt.planning.compile import compile_within
@@ -100,10 +99,8 @@ class Jitted:
             requests_for, fn, settings, self._options, self._compiler_options
         )
         self.clear_cache()
-        # The shapes and types of the state that some plan has moved to the host.
-        self._offloaded: set[tuple[Shape, Any]] = set()
-        # The shapes, types and places of the arrays that the planner has sharded, and its layout.
-        self._sharded: set[Hashable] = set()
+        donated = ArgumentSet(self._options["donate_argnums"], self._options["donate_argnames"])
+        self._moved = Whereabouts(self._static, donated, settings.mesh)
         self._layout: MeshLayout | None = None
 
     @property
@@ -138,10 +135,8 @@ class Jitted:
         if entry:
             try:
                 result = entry.call(*args, **kwargs)
-            except (
-                UnplannedCall,
-                TypeError,
-            ):  # Both come before the step runs. A real TypeError recurs.
+            except (UnplannedCall, TypeError):
+                # Both come before the step runs. A real TypeError recurs.
                 pass
             else:
                 self._latest = entry
@@ -226,15 +221,14 @@ class Jitted:
             )
         entry = entry or self._entry(arguments)
         args, kwargs = entry.request.with_arrays_in_place(arguments)
-        if self._offloaded:
+        if self._moved.offloaded:
             args, kwargs = entry.request.with_state_in_place((args, kwargs), entry.on_host)
         with permitting():
             return entry.call(*args, **kwargs)
 
     def _requests(self, arguments: Arguments) -> tuple[_CallKey, list[Callable[[], Request]]]:
         """Returns the key under which a call's step is kept, and the ways to trace that step."""
-        fetched = self._as_on_device(arguments) if self._offloaded else arguments
-        fetched = self._as_unsharded(fetched) if self._settings.mesh or self._sharded else fetched
+        fetched = self._moved.as_first_given(arguments)
         dynamic = self._static.blanked(fetched)
         hides = parts.holds_settings(dynamic)
         visible = self._static.on_others(parts.hidden, fetched) if hides else fetched
@@ -274,14 +268,13 @@ class Jitted:
                 return step_for(requests)
         except (TypeError, ValueError) as error:
             # Another jitted step may have left state on the host that this one cannot read.
-            found = {(x.shape, x.dtype) for x in self._donated_on_host(arguments)}
-            if "memory_space" not in str(error) or found <= self._offloaded:
+            hosted = self._moved.donated_on_host(arguments)
+            if not ("memory_space" in str(error) and self._moved.note_offloaded(hosted)):
                 raise
-            self._offloaded |= found
             return None
 
     def _warm_start(self, requests: list[Callable[[], Request]]) -> WarmStart | None:
-        if self._given or self._offloaded or self._settings.mesh or not cache.folder():
+        if self._given or self._moved.offloaded or self._settings.mesh or not cache.folder():
             return None
         return WarmStart.of(requests[0](), self._settings)
 
@@ -329,7 +322,7 @@ class Jitted:
         step = cast(UserStep, plan.step)
         self._plans[step.key, step.layout.of_model if step.request.wanted else None] = earlier
         state = [step.optimizer_state(plan.gradient)[i] for i in plan.on_host]
-        self._offloaded.update((x.shape, x.dtype) for x in state)
+        self._moved.note_offloaded(state)
         if step.request.wanted:
             self._note_layout(step)
         assert executable.compiled is not None
@@ -338,8 +331,7 @@ class Jitted:
 
     def _note_layout(self, step: UserStep) -> None:
         """Records what the planner has sharded, and forgets plans that want the state elsewhere."""
-        self._sharded.update(map(_kind, step.request.wanted))
-        self._sharded.difference_update(map(_kind, step.request.given))
+        self._moved.note_sharded(step.request)
         if self._layout and self._layout.of_model != step.layout.of_model:
             self._shapes = ShapeCache()
             for entries in self._entries.values():
@@ -353,47 +345,6 @@ class Jitted:
             with contextlib.suppress(BudgetError):
                 return plan_with(dataclasses.replace(options, model_layout=self._layout.of_model))
         return plan_with(options)
-
-    def _as_unsharded(self, arguments: Arguments) -> Arguments:
-        """Puts abstract arrays with no sharding in place of those that the user has not sharded.
-
-        A call then has the same key before and after the planner's shardings are applied.
-        """
-        mesh = self._settings.mesh
-
-        def bare(x: Value) -> Value:
-            sharding: Any = getattr(x, "sharding", None)
-            is_named = isinstance(sharding, jax.sharding.NamedSharding) and any(sharding.spec)
-            is_here = is_named and (mesh is None or sharding.mesh.shape == mesh.shape)
-            if is_on_host(x) or (is_here and _kind(x) not in self._sharded):
-                return x
-            aval = jax.typeof(x)
-            return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-        return self._static.on_others(functools.partial(parts.mapped, bare), arguments)
-
-    def _donated_on_host(self, arguments: Arguments) -> list[Value]:
-        donate = ArgumentSet(self._options["donate_argnums"], self._options["donate_argnames"])
-        return list(filter(is_on_host, parts.arrays_in([*donate.among(arguments).values()])))
-
-    def _as_on_device(self, arguments: Arguments) -> Arguments:
-        """Puts abstract arrays on the device in place of the state that a plan has offloaded.
-
-        The user's function expects its state there, wherever an earlier call left it.
-        """
-        hosted = set(map(id, self._donated_on_host(arguments)))
-
-        def fetched(x: Value) -> Value:
-            if not (id(x) in hosted and (x.shape, x.dtype) in self._offloaded):
-                return x
-            sharding = x.sharding.with_memory_kind("device")
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-        return self._static.on_others(functools.partial(parts.mapped, fetched), arguments)
-
-
-def _kind(x: Value) -> Hashable:
-    return x.shape, x.dtype, axes_of(x)
 
 
 def _repeated(step: UserStep, earlier: _Earlier) -> Executable | None:

@@ -125,7 +125,7 @@ def test_planning_a_huge_model_runs_and_allocates_nothing():
 
 def test_the_report_is_plain_and_narrow(plain):
     text = str(plan_for(unweighted, plain.plan.peak_bytes * 2 // 3).plan)
-    assert all(word in text for word in ("Planned peak", "Plain peak", "Microbatches", "layer_"))
+    assert all(word in text for word in ("Planned peak", "Plain peak", "Recomputed", "layer_"))
     assert text.isascii()
     assert max(map(len, text.splitlines())) <= 80
 
