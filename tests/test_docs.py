@@ -94,6 +94,12 @@ def test_profile():
     assert run_page("docs/profile.md")["report"].at_peak[0].source.function == "loss"
 
 
+@pytest.mark.slow
+def test_sharding():
+    names = run_page("docs/sharding.md")
+    assert "tokens" in str(names["plan"]) and names["plan"].peak_bytes <= 4 * 2**20
+
+
 def test_rows():
     assert "two passes" in run_page("docs/rows.md")["step"].plan.notes[0]
 

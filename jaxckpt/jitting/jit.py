@@ -47,7 +47,7 @@ def jit(
 ) -> Any:
     """Stands in for `jax.jit` and `nnx.jit`, and makes the whole function fit a memory budget.
 
-    What gets planned is each `jaxckpt.grad` and `jaxckpt.value_and_grad` in it, or the function
+    Each `jaxckpt.grad` and `jaxckpt.value_and_grad` in it is planned, or else the function
     itself if it has none. The results are those of `jax.jit`, up to rounding, random draws too. It
     plans wherever `jax.jit` would compile, as on the first call with each new shape.
 
@@ -66,7 +66,8 @@ def jit(
             "auto" for what is free, a share of that such as "80%", "min" for the leanest plan,
             None for no limit, or a `MemoryConfig`. With its `max_host_bytes`, donated optimizer
             state may be moved to the host, and stay there.
-        target: As for `make_train_step`. For hardware that is not attached, use `plan_for`.
+        target: Hardware to compile for, such as "h100", "h100-8" or "v5e-8". If it is not
+            attached, the step cannot be called: use `plan_for`.
         mesh: Devices over which the planner shards whatever the user has not, as it does on a
             `target` of several. Arguments are moved to the plan's `in_shardings`.
         strategy: What each gradient recomputes, in place of the planner's choice.
@@ -74,7 +75,8 @@ def jit(
             tuple with an entry for each positional argument, and None for what has no rows.
         precision: "bfloat16" runs the matmuls of what is planned in that type.
         plan: An earlier plan, its JSON or a file, to apply to the first shapes without a search.
-        tune: As for `make_train_step`, for each shape. Donated arguments are copied for it.
+        tune: Time the best few plans for each shape, on copies of the donated arguments, and keep
+            the fastest. A number is a limit in seconds, and True means 300.
         capture_grads: Whether to plan the plain `grad` and `value_and_grad` of JAX, NNX and
             Equinox too, in a function that you cannot edit. A gradient is out of reach if those
             names were looked up before the function ran, and the plan's notes then give its line.
