@@ -22,12 +22,12 @@ from benchmarks.cards import step_of
 from benchmarks.language_models import GPT2, Llama
 from benchmarks.timing import print_setting
 
-# Each model with a budget of about a third of its plain peak.
+# Each model with a budget that is well below its plain peak.
 MODELS = {
     "GPT-2's shape, 12 unrolled layers": (GPT2(jnp.float32, width=128, vocabulary=4096), "90MiB"),
     "Llama's shape, 12 scanned layers": (
-        Llama(jnp.float32, layers=12, width=256, vocabulary=4096),
-        "300MiB",
+        Llama(jnp.float32, layers=12, width=256, vocabulary=4096, hidden=512),
+        "250MiB",
     ),
 }
 

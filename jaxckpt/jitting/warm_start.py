@@ -65,10 +65,12 @@ class WarmStart:
         self.limits = resolve_limits(self, settings.memory, tune=settings.tune)
 
         def identity() -> object:
-            # The text leaves out constants that become arguments, and the digest some parameters.
             with request.call_context():
                 text = self._traced.lower().as_text()
-            return "program", text, digest(program), census.names, request.identity()
+            # The text leaves out constants that have become arguments, and the digest has those.
+            signature = text.partition("@main(")[2].partition("\n")[0]
+            is_whole = signature.count("%arg") == len(jax.tree.leaves(self._traced.args_info))
+            return "program", text, is_whole or digest(program), census.names, request.identity()
 
         is_small = sum(map(byte_size, self._constants)) <= _MAX_CONSTANTS
         self._entry = None

@@ -138,7 +138,10 @@ def saved_bytes_in(tree: PyTree, bits: int) -> int:
     """Returns the bytes that `compress_state` would save of the optimizer states in any tree."""
     nodes = jax.tree.leaves(tree, lambda x: type(x) in _MOMENTS or _is_compressed(x))
     plain = [node for node in nodes if type(node) in _MOMENTS]
-    small = jax.eval_shape(lambda x: _compress(x, bits), plain)
+    # Only sizes matter here, and the arrays' mesh need not be the one that the caller has set.
+    plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), plain)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        small = jax.eval_shape(lambda x: _compress(x, bits), plain)
     before, after = (sum(map(byte_size, jax.tree.leaves(state))) for state in (plain, small))
     return before - after
 
