@@ -1,4 +1,4 @@
-"""Starts a step from its cached StableHLO, about as fast as `jax.jit` starts from its own cache.
+"""Starts a step from its cached StableHLO, with one trace of the function as under `jax.jit`.
 
 Applying a cached plan still traces the function four times, and the rewritten loss is slower to
 trace than the plain one. So the planned program is cached as well, by `jax.export`. Its key is the
