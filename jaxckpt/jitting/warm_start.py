@@ -74,7 +74,7 @@ class WarmStart:
 
         is_small = sum(map(byte_size, self._constants)) <= _MAX_CONSTANTS
         self._entry = None
-        if is_small and self.limits.budgets[0].size and not self._traced.jaxpr.effects:
+        if is_small and not self._traced.jaxpr.effects:
             self._entry = cache.entry_for(self.placement, self.limits, settings.options, identity)
 
     @classmethod
@@ -82,8 +82,9 @@ class WarmStart:
         """Returns the call's warm start, or None if it can have none."""
         placement = request.context.placement
         is_fixed = not (placement.may_shard or agreement.spans_processes(placement))
+        has_budget = settings.memory.max_memory_bytes or settings.tune or placement.target
         # A strategy may name modules, which the key does not see.
-        if not (cache.folder() and placement.attached and is_fixed) or settings.options.strategy:
+        if not (has_budget and placement.attached and is_fixed) or settings.options.strategy:
             return None
         with _optional("The plain step cannot be lowered, so its program is not cached"):
             return cls(request, settings)
