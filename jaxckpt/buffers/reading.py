@@ -19,10 +19,9 @@ from jaxckpt.buffers.assignment import assigned_in
 from jaxckpt.buffers.graph import HloGraph, HloValue
 from jaxckpt.buffers.memory import Buffer, StepMemory
 from jaxckpt.buffers.origins import Origins, Provenance
+from jaxckpt.ir.program import LITERAL_BYTES
 
 _HOST = 5  # XLA's number for the host's memory space.
-# Constants of up to this many bytes are literals in the code, which no budget counts.
-_TINY = 32
 _IDLE = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "bitcast"})
 
 
@@ -43,7 +42,7 @@ def read_buffers(compiled: jax.stages.Compiled) -> StepMemory | None:
     buffers: list[Buffer] = []
     total = 0
     for number, allocation in enumerate(assigned.assignment.allocations):
-        is_literal = allocation.is_constant and allocation.size <= _TINY
+        is_literal = allocation.is_constant and allocation.size <= LITERAL_BYTES
         if allocation.is_thread_local or allocation.memory_space == _HOST or is_literal:
             continue
         total += allocation.size

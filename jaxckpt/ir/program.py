@@ -30,7 +30,7 @@ from jaxckpt.ir.reader import Frame, Jaxpr, JaxprReader, jaxprs_in
 from jaxckpt.types import Aval, Policy, PyTree, Value
 
 # Constants of up to this many bytes are embedded in the compiled code in every JAX version.
-_TINY = 32
+LITERAL_BYTES = 32
 
 
 class MeshAxis(NamedTuple):
@@ -321,7 +321,11 @@ class Program:
     def constants(self) -> list[Value]:
         """Lists each large constant that this program or a nested one reads, once."""
         used = self.last_use
-        found = [x for v, x in self.given.items() if v in used and byte_size(self.avals[v]) > _TINY]
+        found = [
+            x
+            for v, x in self.given.items()
+            if v in used and byte_size(self.avals[v]) > LITERAL_BYTES
+        ]
         for node in self.nodes:
             bodies = node.expanded_bodies() if node.is_a(Op.OUR_KERNEL) else node.bodies
             found += (x for body in bodies for x in body.constants())
