@@ -69,7 +69,8 @@ def profile(
     if isinstance(fn, TrainStep | TrainPlan):
         plan = _checked_plan(fn, (args, kwargs), target)
         report = _of_plan(plan, "the training step")
-        return _with_minimum(report, functools.partial(_leanest, plan)) if minimum else report
+        way = 'memory=jaxckpt.MemoryConfig("min")'  # `make_train_step` takes no bare string.
+        return _with_minimum(report, functools.partial(_leanest, plan), way) if minimum else report
     if not callable(fn):
         raise ConfigError(
             f"profile takes a function and then its arguments, as in profile(step, state, batch), "
@@ -117,9 +118,7 @@ def _of_jitted(fn: Jitted, arguments: Arguments, target: str | None) -> Profile:
     return report
 
 
-def _with_minimum(
-    report: Profile, find: Callable[[], TrainPlan], way: str = 'memory="min"'
-) -> Profile:
+def _with_minimum(report: Profile, find: Callable[[], TrainPlan], way: str) -> Profile:
     """Adds the leanest plan to a report. `way` tells the user how to get that plan."""
     try:
         plan = find()
